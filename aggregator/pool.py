@@ -70,7 +70,7 @@ class Pool:
         if not (self.records and encoding.columns):
             return np.zeros((0, len(encoding.columns)))
         table = encoding.select(encoding.table(self.records), self.records.source)
-        return np.column_stack([parsed(each, table[each.name]) for each in encoding.columns])
+        return np.array([parsed(each, table[each.name]) for each in encoding.columns]).T
 
     @cached_property
     def marginals(self) -> list[Marginal]:

@@ -60,7 +60,7 @@ class Votes:
         self.queries = [_padded(each.asked.queries.full, size) for each in self.rounds]
         students = np.hstack([_padded(each.asked.student.T, size) for each in self.rounds])
         self.logits = (self.design @ students).T.astype(float)
-        self.squares = np.array([np.square(self.design @ m).sum(axis=1) for m in self.queries])
+        self.squares = np.array([_squared_lengths(self.design, m) for m in self.queries], float)
 
     def moments(self, targets: Floats, chances: Floats) -> tuple[Floats, Floats]:
         """Return the (rounds, rows) mean and mean square of a row's residual, once it is clipped.
@@ -143,15 +143,17 @@ class _Equations:
         system = np.eye(x.shape[1]) + (scaled.T @ scaled).astype(float) @ precision
         self._mixing = linalg.solve(system, response)
         self._instruments = precision @ self._mixing
-        self._expected = self._pooled(self._means)
+        # What a unit of each round's mean gradient adds to each equation.
+        mixing = self._mixing.astype(np.float32)
+        self._projections = np.stack([m @ (m.T @ mixing) for m in votes.queries])
         released = sum(
             weight * (m @ each.sums[: m.shape[1]])
             for weight, m, each in zip(self._weights, votes.queries, votes.rounds, strict=True)
         )
-        self.misses: Floats = released @ self._mixing - self._expected
+        self.misses: Floats = released @ self._mixing - self._pooled(self._means)
         # A baseline hazard is inferred from how widely the logits are spread.
         wider = votes.moments(*model(self._logits, centred * (1 + NUDGE)))[0]
-        self._by_spread = (self._pooled(wider) - self._expected) / NUDGE
+        self._by_spread = self._pooled(wider - self._means) / NUDGE
         spreading = centred @ z / max(centred @ centred, 1e-9)
         self.jacobian: Floats = self._instruments.T @ response + np.outer(
             self._by_spread, spreading
@@ -160,7 +162,7 @@ class _Equations:
     def variances(self, loadings: Floats, redrawn: Sequence[OutcomeModel]) -> Floats:
         """Return the variance of each of (moves, terms) `loadings` @ `misses`."""
         votes, worth = self._votes, self._votes.population.worth
-        influence = np.square(votes.design @ (self._instruments @ loadings.T))
+        influence = np.square(votes.design @ (self._instruments @ loadings.T).astype(np.float32))
         # Nothing tells how alike a patient's outcomes are, so they are taken to be the same.
         visits = np.bincount(votes.population.patients)[votes.population.patients]
         sampling = self._each * (self._spread * visits) @ influence
@@ -173,16 +175,22 @@ class _Equations:
         population = self._rows.max() * self._each * misfit @ influence
         population += (loadings @ self._by_spread) ** 2 / 2
         others = (votes.moments(*each(self._logits, self._centred))[0] for each in redrawn)
-        counts = [(loadings @ (self._pooled(each) - self._expected)) ** 2 for each in others]
+        counts = [(loadings @ self._pooled(each - self._means)) ** 2 for each in others]
         total = sampling + privacy + population / worth + sum(counts) / max(len(counts), 1)
         return np.asarray(total)
 
     def _pooled(self, means: Floats) -> Floats:
         """Return each equation's expected value, from (rounds, rows) `means` of clipped residuals."""
-        votes = self._votes
-        gradients = (self._weights * self._rows)[:, None] * means @ votes.design / means.shape[1]
-        total = sum(m @ (own @ m) for m, own in zip(votes.queries, gradients, strict=True))
-        return np.asarray(total @ self._mixing)
+        totals = (self._weights * self._rows / means.shape[1])[:, None] * means
+        gradients = totals.astype(np.float32) @ self._votes.design
+        return np.tensordot(gradients, self._projections, 2).astype(float)
+
+
+def _squared_lengths(design: Floats, queries: Floats) -> Floats:
+    """Return each row's in the space of the `queries`, skipping the features that none reads."""
+    used = np.flatnonzero(queries.any(axis=1))
+    products = design[:, : used.max(initial=0) + 1] @ queries[: used.max(initial=0) + 1]
+    return np.asarray(np.einsum("ij,ij->i", products, products))
 
 
 def _padded(matrix: Floats, size: int) -> Floats:

@@ -68,8 +68,11 @@ class Population:
 
 def _levels(values: Floats, generator: np.random.Generator) -> Floats:
     """Return ranks down each column, from 0 to 1. Ties are broken at random, and NaN comes last."""
-    order = np.lexsort([generator.random(values.shape), values], axis=0)
-    return np.asarray((order.argsort(axis=0) + 0.5) / len(values))
+    levels, even = np.empty(values.shape[::-1]), (np.arange(len(values)) + 0.5) / len(values)
+    for own, column in zip(levels, values.T, strict=True):
+        shuffled = generator.permutation(len(values))
+        own[shuffled[np.argsort(column[shuffled], kind="stable")]] = even
+    return levels.T
 
 
 def _encoded(marginal: Marginal, values: Floats) -> Floats:

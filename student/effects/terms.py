@@ -41,9 +41,12 @@ def moves(column: Number | Category, pool: Floats) -> list[Move]:
         first = int(np.bincount(pool.astype(int), minlength=len(names))[: len(names)].argmax())
         others = (at for at in range(len(names)) if at != first)
         return [Move(names[first], names[at], (first, at)) for at in others]
-    known = pool[~np.isnan(pool)]
+    known = np.sort(pool)  # NaN comes last.
+    known = known[: np.searchsorted(known, np.nan)]
     for span in SPANS * bool(len(known)):
-        start, end = (f"{each:.6g}" for each in np.quantile(known, span))
+        places = (len(known) - 1) * np.array(span)
+        below, above = known[np.floor(places).astype(int)], known[np.ceil(places).astype(int)]
+        start, end = (f"{each:.6g}" for each in below + places % 1 * (above - below))
         if start != end:
             return [Move(start, end, (float(start), float(end)))]
     return []

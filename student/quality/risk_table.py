@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from protocols.arrays import Bools, Floats, Ints
 from student.quality.estimate import Z95, Estimate
@@ -20,6 +20,7 @@ from student.quality.metrics import BANDS, variance_by_patient
 CALIBRATION_BINS = 5
 LARGEST_LOGIT = 15.0
 MAX_TYPICAL = 2_000
+NEWTON_STEPS = 50
 
 
 class Decision(NamedTuple):
@@ -115,23 +116,21 @@ class RiskTable(ABC):
         """Solve the score equations, weighted by what is `known`, with a sandwich variance."""
         weights = np.column_stack([self.known(each) for each in terms.T])
         sizes = self.cases + self.controls
-
-        def equations(coefficients: Floats) -> tuple[Floats, Floats]:
-            risk = special.expit(offset + terms @ coefficients)
+        solved = np.zeros(terms.shape[1])
+        for _ in range(NEWTON_STEPS):
+            risk = special.expit(offset + terms @ solved)
             steepness = weights.T @ (terms * (sizes * risk * (1 - risk))[:, None])
-            return weights.T @ (sizes * risk - self.cases), steepness
-
-        solved = optimize.root(equations, np.zeros(terms.shape[1]), jac=True)
-        steepness = equations(solved.x)[1]
-        if np.abs(solved.fun).max() > 1e-4 or np.linalg.det(steepness) < 1e-6:
+            if not np.linalg.det(steepness) >= 1e-6:
+                return None
+            step = np.linalg.solve(steepness, weights.T @ (self.cases - sizes * risk))
+            if (length := np.sqrt(np.square(terms @ step).mean())) < 1e-8:
+                break
+            solved += step / max(1, length)
+        else:
             return None
-        risk, pull = (
-            special.expit(offset + terms @ solved.x),
-            weights @ np.linalg.inv(steepness)[-1],
-        )
-        mean = self.known(risk)
+        pull, mean = weights @ np.linalg.inv(steepness)[-1], self.known(risk)
         half = Z95 * math.sqrt(self.variance(pull * (1 - mean), -pull * mean))
-        value = start + solved.x[-1]
+        value = start + solved[-1]
         return Estimate(value=value, low=value - half, high=value + half)
 
     def _share(self, part: tuple[Floats, Floats], whole: tuple[Floats, Floats]) -> Estimate | None:

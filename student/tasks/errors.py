@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import ndimage, optimize, special
+import scipy  # which loads `optimize` and `ndimage` only for a study that uses them
+from scipy import special
 
 from protocols.arrays import Bools, Floats
 from student.counts import CountTable
@@ -42,7 +43,7 @@ def occupied(counts: Floats, noise: Floats) -> Bools:
         clear = (np.abs(np.arange(len(runs)) - runs.argmax()) <= RUN // 2) | (
             runs.max() < CLEAR - 1
         )
-    return np.asarray(ndimage.binary_propagation(clear, mask=clear | (sizes > FAINT)))
+    return np.asarray(scipy.ndimage.binary_propagation(clear, mask=clear | (sizes > FAINT)))
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,12 @@ class Errors:
             return np.concatenate([misses, prior, [balance, free[-1] / 0.5]])
 
         starts = (np.array([0, width, 0, 0, 0]) for width in (-0.3, -2))
-        fits = (optimize.least_squares(misfit, each, bounds=(-6, 6), ftol=1e-4) for each in starts)
+        fits = (
+            scipy.optimize.least_squares(misfit, each, bounds=(-6, 6), ftol=1e-4) for each in starts
+        )
         free = min(fits, key=lambda fit: fit.cost).x
         smooth, through = expected(free), _curve(free[:-1], EDGES)
-        seen = ndimage.binary_fill_holes(
+        seen = scipy.ndimage.binary_fill_holes(
             occupied(pooled, variance) & (pooled.max() > CLEAR * np.sqrt(variance))
         )
         kept = seen | ((through[1:] > THIN) & (through[:-1] < 1 - THIN))

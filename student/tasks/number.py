@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
-from scipy import ndimage, optimize, special
+import scipy  # which loads `optimize` and `ndimage` only for a study that uses them
+from scipy import special
 
 from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
@@ -181,8 +182,8 @@ class Quantity(Task):
         if tables[0].edges.size:  # The histogram was lost.
             return []
         ((counts,),), (noise,), knots = tables[0].counts, tables[0].variance, self._knots
-        near = ndimage.binary_dilation(
-            ndimage.binary_fill_holes(occupied(counts, noise)), iterations=2
+        near = scipy.ndimage.binary_dilation(
+            scipy.ndimage.binary_fill_holes(occupied(counts, noise)), iterations=2
         )
         edges = np.r_[knots[0], (knots[:-1] + knots[1:]) / 2, knots[-1]]
         even = np.interp(np.linspace(0, CELLS, 50 * CELLS), np.arange(CELLS + 1), edges)
@@ -230,7 +231,7 @@ class Quantity(Task):
         (head,), (centre, scale) = self.outcome.heads, calibration.baseline[:2]
         found = Errors.read(table)
         # A long tail can hide in the next bins, so the intervals carry their noise too.
-        counts, noise = found.counts, ndimage.maximum_filter1d(found.noise, 5)
+        counts, noise = found.counts, scipy.ndimage.maximum_filter1d(found.noise, 5)
         rows, middles = max(0, round(counts.sum())), _band_means(scores, table, scores[:, 0])
         if rows < 2 * MIN_PER_CLASS + 6 * math.sqrt(len(counts) * noise.sum()):
             return [Quality(head=head, rows=rows)]
@@ -322,7 +323,7 @@ class Quantity(Task):
             misses = (counts @ MIDDLES - counts.sum(axis=1) * expected) / np.sqrt(variance)
             return np.asarray(np.r_[misses, curve / prior])
 
-        curve = optimize.least_squares(mean_misfit, np.zeros(3)).x
+        curve = scipy.optimize.least_squares(mean_misfit, np.zeros(3)).x
 
         def tail(level: float) -> Floats:
             """Return, at the knots, the error that a share `level` of the rows stay below."""
@@ -339,7 +340,7 @@ class Quantity(Task):
                 misses = (counts * (found.below(error(width, middles)) - level)).sum(axis=1)
                 return np.asarray(np.r_[misses / deviations, width / TAIL_DEVIATIONS])
 
-            return error(optimize.least_squares(misfit, np.zeros(2)).x, spread * KNOTS)
+            return error(scipy.optimize.least_squares(misfit, np.zeros(2)).x, spread * KNOTS)
 
         knots = middle + spread * KNOTS
         lines = [mean_error(curve, spread * KNOTS), *map(tail, RANGE)]

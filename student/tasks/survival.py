@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
-from scipy import optimize, special
+import scipy  # which loads `optimize` only for a study that uses it
+from scipy import special
 
 from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
@@ -221,7 +222,7 @@ class Survival(Task):
             np.cumprod(1 - each[..., :bands] / self._at_risk(each).clip(1), axis=-1)
             for each in (counts, redrawn(counts, noise, generator))
         )
-        curve = optimize.isotonic_regression(curve, increasing=False).x
+        curve = scipy.optimize.isotonic_regression(curve, increasing=False).x
         followed = self._at_risk(counts) > MIN_PER_CLASS + 3 * np.sqrt(self._at_risk(noise))
         followed &= ~self._ending(counts)
         for at in np.flatnonzero(np.logical_and.accumulate(followed)):
@@ -417,7 +418,7 @@ class Survival(Task):
             share = shares(free)
             variance = len(tables) * at_risk * share * (1 - share) + 0.1
             variance += noise[:, :bands] * (1 - 2 * share) + share**2 * self._at_risk(noise)
-            free = optimize.least_squares(
+            free = scipy.optimize.least_squares(
                 misfit, free, args=(np.sqrt(variance),), bounds=(-15, 15), ftol=1e-4
             ).x
         return calibration(free)
