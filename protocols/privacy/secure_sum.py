@@ -1,16 +1,17 @@
 """Pairwise masks that cancel modulo 2^64, so that only the sum of all replies can be read."""
 
 from collections.abc import Collection, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from protocols.arrays import Ints
 from protocols.errors import InputError
+from protocols.limits import MAX_HOSPITALS
 
 WORD = np.dtype("<u8")
 CHECK_WORDS = 2  # zeros that follow the values, and that stay zero only if every mask cancels
@@ -31,36 +32,39 @@ class Masks:
         own = public_key(key)
         if own not in roster or len(set(roster)) < len(roster):
             raise InputError("The roster must hold this hospital's key, and no key twice.")
-        self._own, self._study = own, study
+        self._own, context = own, b"fedpate mask" + study
         try:
-            self._secrets = {
-                peer: key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(peer)))
-                for peer in roster
-                if peer != own
-            }
+            secrets = {peer: key.exchange(_public(peer)) for peer in roster if peer != own}
         except ValueError:
             raise InputError("The roster holds a key that is not a valid X25519 key.") from None
         # Two spellings of one point would give masks that cancel each other.
-        if len(set(self._secrets.values())) < len(self._secrets):
+        if len(set(secrets.values())) < len(secrets):
             raise InputError("The roster holds one key under two spellings.")
+        self._keys = {
+            peer: HKDF(hashes.SHA256(), length=32, salt=None, info=context).derive(secret)
+            for peer, secret in secrets.items()
+        }
 
     def hide(
         self, values: Ints, *, among: Collection[str], release: int, request_hash: bytes
     ) -> bytes:
         """`values` under masks that cancel only if every key `among` answers this very request.
 
-        No mask is ever disclosed. If one of those hospitals does not reply, the release is lost.
+        A pair's mask is the key stream of AES-GCM, under their key for the study, with the release
+        and the request's whole hash as its nonce. No mask is ever disclosed. If one of those
+        hospitals does not reply, the release is lost.
         """
         words = np.append(values.astype(np.int64), np.zeros(CHECK_WORDS, np.int64)).astype(WORD)
-        context = b"fedpate mask" + self._study + release.to_bytes(4, "big") + request_hash
+        nonce, zeros = release.to_bytes(4, "big") + request_hash, bytes(words.nbytes)
         for peer in set(among) - {self._own}:
-            key = HKDF(hashes.SHA256(), length=32, salt=None, info=context).derive(
-                self._secrets[peer]
-            )
-            stream = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
-            mask = np.frombuffer(stream.update(bytes(words.nbytes)), WORD)
-            (np.add if self._own < peer else np.subtract)(words, mask, out=words)
+            mask = np.frombuffer(AESGCM(self._keys[peer]).encrypt(nonce, zeros, None), WORD)
+            (np.add if self._own < peer else np.subtract)(words, mask[: len(words)], words)
         return words.tobytes()
+
+
+@lru_cache(maxsize=MAX_HOSPITALS)
+def _public(key: str) -> X25519PublicKey:
+    return X25519PublicKey.from_public_bytes(bytes.fromhex(key))
 
 
 def reply_bytes(size: int) -> int:
