@@ -116,15 +116,15 @@ class Learning:
     def count_tables(self) -> list[CountTable]:
         """The overall counts and then those by band, as far as they were released.
 
-        Each is scaled up for any hospitals that were away.
+        Each is scaled up for any hospitals that were away, or patients who were not asked.
         """
         found = []
         for total in self._released("prevalence") + self._released("calibration"):
             (table,), part = self._tables(total), total.coverage
             freedom = self.trainer.degrees_of_freedom()
-            found.append(
-                CountTable(table.counts / part, table.variance / part**2, table.edges, freedom)
-            )
+            sampling = np.abs(table.counts).mean(axis=1) * (1 - total.step.share_asked)
+            variance = (table.variance + sampling) / part**2
+            found.append(CountTable(table.counts / part, variance, table.edges, freedom))
         return found
 
     def validation(self) -> list[Quality]:

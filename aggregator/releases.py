@@ -57,7 +57,7 @@ class SecureSums:
         else:
             shares = study.shares_among(len(named))
             values, variance = step.estimate(total["sum"], len(named), shares)
-        coverage = sum(each.patients for each in named) / study.patients
+        coverage = step.share_asked * sum(each.patients for each in named) / study.patients
         return NoisyTotal(step, request, values, variance, entry.get("pool_rows"), coverage)
 
     def participation(self) -> list[Participation]:

@@ -10,7 +10,6 @@ from protocols.records.events.settings import EventSpelling
 from protocols.records.read.headers import folded
 from protocols.records.settings import LocalColumn, Sources
 from protocols.study.settings import Data, validated
-from protocols.study.study_file import read_settings
 from protocols.toml import read_toml
 from student.student import Student
 from teacher_node.site.config import CONFIG, FOLDER_VARIABLE, USUAL_FOLDER, SiteConfig
@@ -36,6 +35,8 @@ def local_student(
         config = _config(Path(site))
         sources, columns = config.files.with_paths(Path(site).joinpath), dict(config.columns)
     if study:
+        from protocols.study.study_file import read_settings  # which imports the accountant
+
         stated = read_settings(Path(study)).files
         own = {n: v for n, v in stated if n in Sources.model_fields and v != getattr(Sources(), n)}
         sources = sources.model_copy(update=own)

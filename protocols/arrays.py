@@ -1,5 +1,7 @@
-"""Names for the array types that cross package boundaries."""
+"""The array types that cross package boundaries."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,3 +21,11 @@ class Rows(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, rows: Ints, /) -> Floats: ...
+
+
+@contextmanager
+def unbuffered() -> Iterator[None]:
+    """Stop NumPy copying a broadcast column into buffers, which takes longer than the arithmetic."""
+    with np.errstate():  # It restores the size.
+        np.setbufsize(256)
+        yield

@@ -14,6 +14,12 @@ def batches(rows: int, size: int) -> Iterator[Ints]:
         yield np.arange(first, min(first + size, rows))
 
 
+def as_slice(rows: Ints) -> Ints | slice:
+    """Return consecutive rows as a slice, which selects them without a copy. Others stay as given."""
+    unbroken = len(rows) and rows[0] >= 0 and (np.diff(rows) == 1).all()
+    return slice(rows[0], rows[-1] + 1) if unbroken else rows
+
+
 @dataclass(frozen=True)
 class Subset:
     """A lazy view of `inputs[rows]`."""

@@ -1,20 +1,26 @@
-"""Using the cores well for many small matrix products."""
+"""Using every core, for work that NumPy and Arrow do outside Python's lock."""
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache
+from itertools import islice
 from typing import TypeVar
 
-import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the controller finds it too)
 from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 
-@cache
 def _blas() -> ThreadpoolController:
+    return _loaded_blas("scipy.linalg" in sys.modules, "scipy.special" in sys.modules)
+
+
+@cache
+def _loaded_blas(*_: bool) -> ThreadpoolController:
+    """SciPy brings a BLAS of its own, which is found only once it has been imported."""
     return ThreadpoolController().select(user_api="blas")
 
 
@@ -24,11 +30,23 @@ def one_blas_thread() -> AbstractContextManager[object]:
     return limited
 
 
+def blas_threads() -> int:
+    return int(max((each.num_threads for each in _blas().lib_controllers), default=1))
+
+
 def threaded_map(function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
     """Return `function` of each item, on as many threads as BLAS would have used."""
     items = list(items)
-    threads = min(len(items), max((each["num_threads"] for each in _blas().info()), default=1))
-    if threads <= 1:
+    if len(items) <= 1 or (threads := min(len(items), blas_threads())) <= 1:
         return list(map(function, items))
     with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))
+
+
+def prefetched(items: Iterator[Item]) -> Iterator[Item]:
+    """Yield the `items`, while another thread is already making the next."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(list, islice(items, 1))
+        while ready := coming.result():
+            coming = pool.submit(list, islice(items, 1))
+            yield ready.pop()

@@ -1,12 +1,19 @@
-"""A whole federation in one process: the real apps, masks, noise and ledgers on a local Grid."""
+"""A whole federation on one machine: the real apps, masks, noise and ledgers on a local Grid."""
 
+import multiprocessing
+import sys
 from contextlib import ExitStack, closing
 
 from aggregator.app import aggregate
 from aggregator.journal import Journal
 from aggregator.results.run import Run
+from learners.models import model_spec
 from protocols.observer import Observer
 from protocols.privacy.secure_sum import public_key
+from protocols.study.cohort_counts import CohortCounts
+from protocols.study.steps import SampledStep
+from protocols.threads import blas_threads
+from protocols.transport.forked_grid import ForkedGrid
 from protocols.transport.local_grid import LocalGrid
 from simulations.preparing import Simulation
 from teacher_node.app import client_app
@@ -16,19 +23,55 @@ from teacher_node.policy import Policy, approve
 from teacher_node.responder import Responder
 from teacher_node.work import Context
 
+# isort: split
+from flwr.clientapp import ClientApp
+
+NUMPY_STEPS = SampledStep, CohortCounts
+LEAST_ROWS_TO_FORK = 5_000
+REPLY_ROWS = 3_000  # A reply's noise and masks take as long as the votes of so many rows.
+
 
 def federate(simulation: Simulation, observer: Observer) -> Run:
-    """Have every hospital approve the study, and run it over an in-process Grid."""
-    study, apps = simulation.study, {}
+    """Have every hospital approve the study, and run it over a Grid on this machine."""
+    study, pool = simulation.study, simulation.data.pool
     with ExitStack() as stack:
-        progress = observer.progress("Approval")
-        for done, name in enumerate(simulation.data.hospitals, 1):
+
+        def app_of(name: str) -> ClientApp:
             ledger = stack.enter_context(closing(Ledger()))
-            apps[name] = client_app(approved_hospital(simulation, name, ledger).answer, _raise)
-            progress(done, len(study.hospitals))
+            return client_app(approved_hospital(simulation, name, ledger).answer, _raise)
+
+        if groups := _side_by_side(simulation):
+            grid: LocalGrid = stack.enter_context(closing(ForkedGrid(groups, app_of)))
+        else:
+            apps, progress = {}, observer.progress("Approval")
+            for done, name in enumerate(simulation.data.hospitals, 1):
+                apps[name] = app_of(name)
+                progress(done, len(study.hospitals))
+            grid = LocalGrid(apps)
         journal = stack.enter_context(closing(Journal(study)))
-        pool, grid = simulation.data.pool, LocalGrid(apps)
         return aggregate(study, pool, grid, journal=journal, observer=observer, simulated=True)
+
+
+def _side_by_side(simulation: Simulation) -> list[list[str]]:
+    """Return a group of hospitals for each core, where a process for each saves time and is safe.
+
+    Torch does not survive a fork, nor do some systems' libraries. Both then use threads instead.
+    """
+    study, sizes = simulation.study, {n: len(own) for n, own in simulation.data.hospitals.items()}
+    models = study.method.teacher_model, study.student_model
+    if (
+        sys.platform != "linux"
+        or multiprocessing.current_process().daemon
+        or study.encoding.images
+        or not all(isinstance(step, NUMPY_STEPS) for step in study.plan)
+        or not all(model_spec(name).linear for name in models)
+        or sum(sizes.values()) < max(LEAST_ROWS_TO_FORK, 1.7 * max(sizes.values()))
+    ):
+        return []
+    groups: list[list[str]] = [[] for _ in range(min(blas_threads(), len(sizes)))]
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        min(groups, key=lambda own: sum(REPLY_ROWS + sizes[each] for each in own)).append(name)
+    return groups if groups[1:] else []
 
 
 def approved_hospital(simulation: Simulation, name: str, ledger: Ledger) -> Responder:

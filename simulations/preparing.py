@@ -1,5 +1,6 @@
 """Everything that a simulation does before it spends: reading, splitting, drafting and checking."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from protocols.observer import Observer
 from protocols.privacy.noise import Entropy
 from protocols.privacy.secure_sum import public_key
 from protocols.records import cells
-from protocols.records.check.mistakes import MIN_PER_CLASS, against_the_rest
+from protocols.records.check.mistakes import MAX_ROWS_EXAMINED, MIN_PER_CLASS, against_the_rest
 from protocols.records.events.encoding import STATISTICS
 from protocols.records.images.pictures import FINDINGS_MARK, LABELS, NUMBER
 from protocols.records.loading import Events
@@ -25,7 +26,7 @@ from protocols.records.records import Records, Source
 from protocols.study import plan
 from protocols.study.settings import Settings
 from protocols.study.study import Hospital, Study, declared_size
-from simulations.splitting import Given, Split, load_simulation, split
+from simulations.splitting import Assignment, Given, Split, assign, load_simulation
 from student.tasks.task import label_is_a_number
 from teacher_node.data_checks import (
     check_models,
@@ -35,7 +36,7 @@ from teacher_node.data_checks import (
 )
 
 MAX_NOTICES = 8
-ROWS_COMPARED = 1_000
+ROWS_COMPARED, ALL_ROWS_COMPARED = 1_000, 30_000  # at one hospital, and at all
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,16 @@ def prepare(
     settings = settings.model_copy(update={"files": settings.files.with_paths(Path.resolve)})
     _check_names(tables, pool_records, settings, observer)
     entropy = Entropy.for_simulation(settings.running.seed)
-    data = split(tables, settings, entropy.stream("split"), pool=pool_records, test=test_records)
-    study = draft_for(settings, data, entropy, observer)
+    assigned = assign(
+        tables, settings, entropy.stream("split"), pool=pool_records, test=test_records
+    )
+    sizes = {name: share.patients for name, share in assigned.shares.items()}
+    study = _draft(settings, sizes, assigned.pool, entropy, observer)
     check_models(study, study.running.device)
     with observer.about_patients():
-        _check_data(tables, data, study, observer)
-    caveats = _caveats(data, study)
+        _check_data(tables, assigned, study, observer)
+    data = assigned.deal(tables)
+    caveats = _caveats(data, study, assigned.most_hospitals, own_pool=pool_records is not None)
     for caveat in caveats:
         observer.notice(caveat)
     return Simulation(study, data, entropy, caveats)
@@ -86,16 +91,22 @@ def prepare(
 def draft_for(settings: Settings, data: Split, entropy: Entropy, observer: Observer) -> Study:
     """A study of these hospitals, whose rounded sizes are taken as declared."""
     patient = settings.data.patient
-    roster = [
-        Hospital(
-            name=name,
-            patients=declared_size(records.ids(patient).nunique() if patient else len(records)),
-            key=public_key(_key(entropy, name)),
-        )
+    sizes = {
+        name: records.ids(patient).nunique() if patient else len(records)
         for name, records in data.hospitals.items()
+    }
+    return _draft(settings, sizes, data.pool, entropy, observer)
+
+
+def _draft(
+    settings: Settings, sizes: dict[str, int], pool: Records, entropy: Entropy, observer: Observer
+) -> Study:
+    roster = [
+        Hospital(name=name, patients=declared_size(size), key=public_key(_key(entropy, name)))
+        for name, size in sizes.items()
     ]
     study_id = entropy.child("study").key[:16].hex()
-    return draft_study(settings, roster, data.pool, study_id=study_id, observer=observer)
+    return draft_study(settings, roster, pool, study_id=study_id, observer=observer)
 
 
 def _with_classes(settings: Settings, tables: dict[str, Records], observer: Observer) -> Settings:
@@ -161,14 +172,18 @@ def _event_names(tables: dict[str, Records]) -> list[str]:
     return [*seen, *(f"{name} ({what})" for name in seen for what in STATISTICS)]
 
 
-def _check_data(tables: dict[str, Records], data: Split, study: Study, observer: Observer) -> None:
-    findings = [check_records(each, study) for each in [*tables.values(), data.test] if each]
-    raise_problems([fault for each in findings for fault in each.faults][:20])
+def _check_data(
+    tables: dict[str, Records], assigned: Assignment, study: Study, observer: Observer
+) -> None:
     given = list(tables.values())
-    raise_problems(leaking_columns(Records.joined(given, given[0].source), study))
+    findings = [check_records(each, study) for each in [*given, assigned.test] if each]
+    raise_problems([fault for each in findings for fault in each.faults][:20])
+    stride = math.ceil(sum(map(len, given)) / MAX_ROWS_EXAMINED)
+    examined = [each.take(np.arange(0, len(each), stride)) for each in given]
+    raise_problems(leaking_columns(Records.joined(examined, given[0].source), study))
     doubts = [doubt for each in findings[: len(tables)] for doubt in each.doubts]
     if study.data.site or len(tables) > 1:
-        doubts = _flipped_labels(data, study) + doubts
+        doubts = _flipped_labels(tables, assigned, study) + doubts
     for doubt in doubts[:MAX_NOTICES]:
         observer.notice(doubt)
     if doubts[MAX_NOTICES:]:
@@ -177,17 +192,24 @@ def _check_data(tables: dict[str, Records], data: Split, study: Study, observer:
         )
 
 
-def _flipped_labels(data: Split, study: Study) -> list[str]:
+def _flipped_labels(tables: dict[str, Records], assigned: Assignment, study: Study) -> list[str]:
     """Hospitals that seem to code the label the other way round."""
     if not (study.outcome.binary and study.encoding.columns):
         return []
-    samples = {}
-    for name, records in data.hospitals.items():
-        if len(records) >= 2 * MIN_PER_CLASS:
-            sample = records.take(np.arange(0, len(records), 1 + len(records) // ROWS_COMPARED))
+    samples, most = {}, min(ROWS_COMPARED, ALL_ROWS_COMPARED // len(assigned.shares))
+    for name, records in tables.items():
+        chosen = {
+            site: share.rows[:: 1 + len(share.rows) // most]
+            for site, share in assigned.shares.items()
+            if share.table == name and len(share.rows) >= 2 * MIN_PER_CLASS
+        }
+        if chosen:
+            sample = records.take(np.concatenate(list(chosen.values())))
             labelled, truth = study.outcome.read(sample.column(study.label), sample.source)
             features = study.encoding.encode(study.encoding.table(sample))
-            samples[name] = features[labelled], truth[labelled, 0]
+            ends = np.cumsum([len(rows) for rows in chosen.values()])
+            for site, own in zip(chosen, np.split(np.arange(ends[-1]), ends[:-1]), strict=True):
+                samples[site] = features[own[labelled[own]]], truth[own[labelled[own]], 0]
     return [
         f"At {name}, what raises the risk at the other hospitals lowers it. Is its label "
         f"{study.label!r} flipped?"
@@ -195,22 +217,28 @@ def _flipped_labels(data: Split, study: Study) -> list[str]:
     ]
 
 
-def _caveats(data: Split, study: Study) -> tuple[str, ...]:
-    """Where the simulation's own data breaks what the guarantee assumes."""
+def _caveats(data: Split, study: Study, most: int, *, own_pool: bool) -> tuple[str, ...]:
+    """Where the simulation's own data breaks what the guarantee assumes.
+
+    `most` hospitals hold one patient. Caveats are stored with the student, so they give no counts.
+    """
     column, found = study.data.patient, []
     if not column:
         return ()
-    held = pd.concat(each.ids(column).drop_duplicates() for each in data.hospitals.values())
-    held_by = held.value_counts()  # Caveats are stored with the student, so they give no counts.
-    if (most := int(held_by.max())) > 1:
+    if most > 1:
         found.append(
             f"Some patient ids occur at more than one hospital, and at up to {most}. "
             "If they are the same people, the stated ε does not hold for them: theirs is up to "
             f"{rounded_up(plan.cost(study.plan, study.delta, most))}."
         )
-    if data.pool.has(column) and held.isin(cells.identifiers(data.pool.column(column))).any():
+    if own_pool and data.pool.has(column) and _shares_ids(data, column):
         found.append(
             "Some patient ids occur in the pool as well as at a hospital. If they are the same "
             "people, the guarantee does not cover their records in the pool."
         )
     return tuple(found)
+
+
+def _shares_ids(data: Split, column: str) -> bool:
+    held = pd.concat(each.ids(column) for each in data.hospitals.values())
+    return bool(held.isin(cells.identifiers(data.pool.column(column))).any())

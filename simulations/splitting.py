@@ -1,7 +1,7 @@
 """From the records that a user gives to hospitals, a pool and a test set."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +13,9 @@ from protocols.limits import MAX_HOSPITALS, check_limit
 from protocols.observer import Observer
 from protocols.records import cells
 from protocols.records.loading import Events, Role, Table, load_tables
-from protocols.records.records import Records, Source
+from protocols.records.records import Records, Source, patient_numbers
 from protocols.study.settings import Settings
+from simulations.large_tables import measurements
 
 DEALT_HOSPITALS = 10
 SET_ASIDE = 0.15
@@ -49,7 +50,9 @@ def load_simulation(
     ]
     others = {role: Table(given, role, name) for role, name, given in extras if given is not None}
     hospitals = _hospital_tables(records, settings, whole=not others)
-    tables = [*hospitals.values(), *others.values()]
+    paths = filter(None, (table.path for table in hospitals.values()))
+    numbers = measurements(paths, settings)
+    tables = [*(table._replace(numbers=numbers) for table in hospitals.values()), *others.values()]
     loaded = load_tables(tables, reading, files, observer=observer, events=events)
     rest = dict(zip(others, loaded[len(hospitals) :], strict=True))
     return dict(zip(hospitals, loaded, strict=False)), rest.get("pool"), rest.get("test")
@@ -79,50 +82,84 @@ def _hospital_tables(given: Given | None, settings: Settings, *, whole: bool) ->
     }
 
 
-def split(
+@dataclass(frozen=True)
+class Share:
+    """One hospital's `rows` of the labelled `table` of that name, and how many `patients` they hold."""
+
+    table: str
+    rows: Ints
+    patients: int
+    source: str
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Where each record goes. `most_hospitals` is the most that hold any one patient."""
+
+    shares: dict[str, Share]
+    pool: Records
+    test: Records | None
+    most_hospitals: int
+
+    def deal(self, tables: dict[str, Records]) -> Split:
+        """Give each hospital its records. This empties `tables`, so that none is held twice."""
+        hospitals = {}
+        for name in list(tables):
+            own = {site: share for site, share in self.shares.items() if share.table == name}
+            rows, first = np.concatenate([np.zeros(0, int), *(s.rows for s in own.values())]), 0
+            columns, length = dict(tables[name].table.items()), len(tables[name])
+            rest = replace(tables.pop(name), table=pd.DataFrame(index=range(length)))
+            moved = {each: columns.pop(each).array.take(rows) for each in list(columns)}
+            dealt = replace(rest.take(rows), table=pd.DataFrame(moved, copy=False))
+            for site, share in own.items():
+                hospitals[site] = dealt.take(first + np.arange(len(share.rows)), share.source)
+                first += len(share.rows)
+        return Split(hospitals, self.pool, self.test)
+
+
+def assign(
     tables: dict[str, Records],
     settings: Settings,
     generator: np.random.Generator,
     *,
     pool: Records | None,
     test: Records | None,
-) -> Split:
+) -> Assignment:
     """Without a pool, patients are set aside for one, and for a test set if there is none."""
     data = settings.data
     if data.site and len(tables) > 1:
         raise InputError("Several files are one hospital each, so --site does not apply.")
     patients = _patients(tables, data.patient)
     count = max(int(each.max()) for each in patients.values()) + 1
-    place = generator.permutation(count)
+    place, held_by = generator.permutation(count), np.zeros(count, np.int16)
     aside = 0 if pool else min(round(SET_ASIDE * count), MAX_SET_ASIDE)
     tested = aside if test else 2 * aside
-    hospitals, for_pool, for_test = {}, [], []
+    shares, for_pool, for_test = {}, [], []
     for name, records in tables.items():
         own = place[patients[name]]
         for_pool.append(records.take(np.flatnonzero(own < aside)))
         for_test.append(records.take(np.flatnonzero((aside <= own) & (own < tested))))
         sites, names = _sites(records, name, own, data.site, alone=len(tables) == 1)
         kept = np.flatnonzero(own >= tested)
-        kept = kept[np.argsort(sites[kept], kind="stable")]
-        dealt = records.take(kept)  # one pass over a large table, not one for each hospital
-        found, sizes = np.unique_counts(sites[kept])
-        for site, first, size in zip(found, sizes.cumsum() - sizes, sizes, strict=True):
-            source = records.source if len(tables) > 1 else f"{records.source} ({names[site]})"
-            hospitals[names[site]] = dealt.take(first + np.arange(size), source)
+        kept = kept[np.argsort(sites[kept].astype(np.int16), kind="stable")]
+        ends = np.bincount(sites[kept], minlength=len(names)).cumsum()
+        for site, rows in zip(names, np.split(kept, ends[:-1]), strict=True):
+            if len(held := pd.unique(own[rows])):
+                source = records.source if len(tables) > 1 else f"{records.source} ({site})"
+                shares[site] = Share(name, rows, len(held), source)
+                held_by[held] += 1
     if not pool:
         pool = Records.joined(for_pool, "The pool that was set aside").without(
             *settings.outcome_columns, data.site
         )
         test = test or Records.joined(for_test, "The test set that was set aside")
-    return Split(hospitals, pool, test)
+    return Assignment(shares, pool, test, int(held_by.max()))
 
 
 def _patients(tables: dict[str, Records], column: str | None) -> dict[str, Ints]:
     """Each row's patient, numbered across all the tables."""
     ends = np.cumsum([len(records) for records in tables.values()])
-    numbers = np.arange(ends[-1])
-    if column:
-        numbers = pd.factorize(pd.concat(records.ids(column) for records in tables.values()))[0]
+    numbers = patient_numbers(list(tables.values()), column) if column else np.arange(ends[-1])
     return dict(zip(tables, np.split(numbers, ends[:-1]), strict=True))
 
 

@@ -3,7 +3,8 @@
 from typing import Self
 
 import numpy as np
-from scipy import optimize, special
+import scipy  # which loads `optimize` only when a curve is fitted
+from scipy import special
 
 from protocols.arrays import Floats, Ints
 from protocols.frozen import Frozen
@@ -84,7 +85,7 @@ def calibrate_on(scores: Floats, truth: Floats) -> Calibration:
             prior = np.square((curve - USUAL_CURVE) / CURVE_DEVIATIONS).sum() / 2
             return float((np.logaddexp(0, logits) - outcome * logits).sum() + prior) / len(logits)
 
-        return np.asarray(optimize.minimize(loss, USUAL_CURVE, bounds=[(-20, 20)] * 3).x)
+        return np.asarray(scipy.optimize.minimize(loss, USUAL_CURVE, bounds=[(-20, 20)] * 3).x)
 
     pairs = zip((scores - scores.mean(axis=0)).T.astype(float), truth.T, strict=True)
     return Calibration.of(np.array([fit(*pair) for pair in pairs]), scores)
@@ -131,7 +132,7 @@ def _curve(
 
     for _ in range(2):
         deviations = np.sqrt(_variance(sizes, rates(curve), noise) + 1e-3)
-        curve = optimize.least_squares(misfit, curve, args=(deviations,)).x
+        curve = scipy.optimize.least_squares(misfit, curve, args=(deviations,)).x
     return np.asarray(curve)
 
 

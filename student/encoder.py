@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -10,9 +11,10 @@ from learners.architecture import Architecture, Weights
 from learners.examples import Augment, Progress, no_progress
 from learners.linear.fixed_point import snap_features
 from learners.models import LINEAR, model_spec
-from protocols.arrays import Floats, Rows
+from protocols.arrays import Floats, Ints, Rows
 from protocols.batches import batches
 from protocols.records.check.drift import CheckResult, check_table
+from protocols.records.encode.features import FeatureMap, Parsed
 from protocols.records.encode.study import Encoding, hourly_of, pictures_of
 from protocols.records.encode.table import TableEncoding
 from protocols.records.outcome import Outcome
@@ -22,6 +24,24 @@ from student.tasks import task_of
 
 RECORDS_AT_ONCE = 256
 MAX_FAULTS = 5
+
+
+@dataclass(frozen=True)
+class Features:
+    """A table's features on the exact grid, made from its `cells` as rows are asked for."""
+
+    features_of: FeatureMap
+    cells: Parsed
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), self.features_of.size
+
+    def __len__(self) -> int:
+        return self.cells.length
+
+    def __getitem__(self, rows: Ints, /) -> Floats:
+        return snap_features(self.features_of(self.cells, rows))
 
 
 @dataclass(frozen=True)
@@ -99,32 +119,41 @@ class Encoder:
             return encoding.events.sequences(hourly_of(records), static)
         return _features(encoding, Records(encoding.table(records), records.source))
 
+    def streamed(self, records: Records, model: str = LINEAR) -> Rows:
+        """As `inputs`, for one pass in batches. A linear model's features are then never held whole."""
+        if self.encoding.images or not model_spec(model).linear:
+            return self.inputs(records, model)
+        cells = self.encoding.parse(self.encoding.table(records), records.source)
+        return Features(self.feature_map, cells)
+
+    @cached_property
+    def feature_map(self) -> FeatureMap:
+        return FeatureMap(self.encoding.columns)
+
     def contents(self, records: Records) -> Iterator[bytes]:
         """Yield all that any model can read of each record, whatever is learnt or refitted."""
         encoding = self.encoding
-        table = encoding.static.select(records.table, records.source)
-        parsed = [each for own in encoding.static.columns for each in own.parsed(table[own.name])]
-        static = np.column_stack([np.zeros(len(records)), *parsed])
-        static = np.nan_to_num(static, copy=False, nan=np.inf)  # one spelling of a gap
+        parsed = encoding.static.parse(records.table, records.source).columns
         for rows in batches(len(records), RECORDS_AT_ONCE):
+            own = slice(rows[0], rows[-1] + 1)
+            static = np.array([np.zeros(len(rows)), *(part[own] for c in parsed for part in c)]).T
+            static = np.fmin(static, np.inf, order="C") + 0.0  # one spelling of a gap, and of 0
             rest = [b""] * len(rows)
             if encoding.events:
                 rest = encoding.events.contents(hourly_of(records)[rows])
             elif encoding.images:
                 images = encoding.images.rows(pictures_of(records), lenient=True)
                 rest = [image.tobytes() for image in images[rows]]
-            yield from (
-                row.tobytes() + more for row, more in zip(static[rows] + 0.0, rest, strict=True)
-            )
+            yield from (row.tobytes() + more for row, more in zip(static, rest, strict=True))
 
     def architecture(self, model: str, outcome: Outcome) -> Architecture:
         events, images, variables = self.encoding.events, self.encoding.images, 0
-        shape: tuple[int, ...] = (len(self.encoding.names) + (images.features if images else 0),)
+        shape: tuple[int, ...] = (self.encoding.size + (images.features if images else 0),)
         if images and not model_spec(model).flat:
             shape = images.shape
         elif events and not model_spec(model).flat:
             variables = len(events.variables)
-            shape = events.window, 3 * variables + len(self.encoding.static.names)
+            shape = events.window, 3 * variables + self.encoding.static.size
         fields = {
             "name": model,
             "input_shape": shape,
@@ -145,4 +174,4 @@ class Encoder:
 
 
 def _features(encoding: TableEncoding, records: Records) -> Floats:
-    return snap_features(np.ascontiguousarray(encoding.encode(records.table, records.source)))
+    return snap_features(encoding.encode(records.table, records.source))

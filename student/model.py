@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -13,8 +14,9 @@ from learners.linear.fixed_point import snapped_weights
 from learners.models import LINEAR
 from protocols.arrays import Floats, Rows
 from protocols.study.request import nested, section
+from protocols.threads import threaded_map
 
-CHUNK_ROWS = 1024
+BATCH_VALUES = 2**20
 BASE, SHARE = "linear", "correction/share"
 
 Inputs = Callable[[str], Rows]
@@ -47,7 +49,7 @@ class Model:
         """A linear model's weights: a row for each output, with the intercept first."""
         return np.column_stack([self.weights["output.bias"], self.weights["output.weight"]])
 
-    @property
+    @cached_property
     def expansion(self) -> Expansion:
         """The features that a linear model adds to those that it reads."""
         return Expansion.from_arrays(self.weights)
@@ -90,8 +92,10 @@ class Model:
         """Return (records, outputs), without those of any `base`."""
         if self.is_linear:
             rows, design = snapped_weights(self.rows).T, self.expansion.design
-            parts = np.array_split(np.arange(len(inputs)), len(inputs) // CHUNK_ROWS + 1)
-            return np.concatenate([design(inputs[part]) @ rows for part in parts])
+            parts = np.array_split(
+                np.arange(len(inputs)), len(inputs) * len(rows) // BATCH_VALUES + 1
+            )
+            return np.concatenate(threaded_map(lambda part: design(inputs[part]) @ rows, parts))
         from learners.devices import choose_device
         from learners.prediction import predict_logits
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -61,11 +61,11 @@ class Student:
     def task(self) -> Task:
         return task_of(self.outcome)
 
-    @property
+    @cached_property
     def encoder(self) -> Encoder:
         return Encoder(self.description.encoding, self.learnt)
 
-    @property
+    @cached_property
     def model(self) -> Model:
         return Model(self.description.architecture, self.weights)
 
@@ -147,7 +147,7 @@ class Student:
         raise_problems(checked.faults)
         for doubt in checked.doubts:
             (observer or Observer()).notice(doubt)
-        return self.model.scores_of(partial(self.encoder.inputs, records))
+        return self.model.scores_of(partial(self.encoder.streamed, records))
 
     def probabilities(self, scores: Floats) -> Floats:
         """Calibrated (records, classes) probabilities, in the order of the outcome's classes."""

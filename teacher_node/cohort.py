@@ -6,14 +6,17 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from learners.models import LINEAR
 from protocols.arrays import Bools, Ints, Rows
 from protocols.privacy.noise import Entropy
-from protocols.records.records import Records
+from protocols.records.encode.features import Parsed
+from protocols.records.records import Records, patient_numbers
+from protocols.study.steps import Step
 from protocols.study.study import Study
-from student.encoder import Encoder
+from student.encoder import Encoder, Features
 from student.tasks import task_of
 from student.tasks.task import Targets
 
@@ -36,12 +39,12 @@ class Cohort:
         self.unlabelled = int((~labelled).sum())
         self.records = records.take(np.flatnonzero(labelled)) if self.unlabelled else records
         self.truth: Targets = truth[labelled]
-        self._study, self._secret = study, secret
+        self._study, self._secret, self._encoder = study, secret, Encoder(study.encoding)
         self._given = records.unfiltered or records
         self._inputs: dict[str, tuple[object, Rows]] = {}
         self.patient: Ints = np.arange(len(self.truth))
         if study.data.patient:
-            self.patient, self._ids = pd.factorize(self.records.ids(study.data.patient))
+            self.patient = patient_numbers([self.records], study.data.patient)
 
     @property
     def patients(self) -> int:
@@ -55,10 +58,16 @@ class Cohort:
         return self._hashes[:, 1] / 2.0**64 < share
 
     @cached_property
-    def table(self) -> pd.DataFrame:
+    def cells(self) -> Parsed:
         """The columns of the study's encoding, with summaries of any events."""
         encoding = self._study.encoding
-        return encoding.select(encoding.table(self.records), self.records.source)
+        return encoding.parse(encoding.table(self.records), self.records.source)
+
+    def asked(self, step: Step) -> Ints:
+        """Return the rows that a step reads. A smaller sample is part of every larger one."""
+        sample = step.share_asked
+        sampled = sample == 1 or self._hashes[:, 0] < np.uint64(sample * 2**64)
+        return np.flatnonzero((self.held_out == step.held_out) & sampled)
 
     def lifetime_ids(self) -> Hashes | None:
         """Names for the patients that are the same in every study, if they have ids.
@@ -100,6 +109,14 @@ class Cohort:
                 self._inputs[model] = version, encoder.inputs(self.records, model, lenient=True)
         return self._inputs[model][1]
 
+    def features(self, encoder: Encoder) -> Rows:
+        """As `inputs` for a linear model. A table's are made batch by batch, and never held whole."""
+        if encoder.encoding.images:
+            return self.inputs(LINEAR, encoder)
+        if encoder.encoding.columns != self._encoder.encoding.columns:
+            self._encoder = encoder
+        return Features(self._encoder.feature_map, self.cells)
+
     def one_row_each(self) -> Ints:
         """Return one row of each patient who is not held out, chosen among their own."""
         rows = np.flatnonzero(~self.held_out)
@@ -111,7 +128,10 @@ class Cohort:
     def _hashes(self) -> Hashes:
         """Two keyed hashes of each row's patient: for the shard, and for the hold-out."""
         if self._study.data.patient:
-            names = [name.encode() for name in self._ids.tolist()]
+            rows = np.empty(self.patients, int)
+            rows[self.patient] = np.arange(len(self.patient))
+            ids = self.records.ids(self._study.data.patient).array.take(rows)
+            names = pa.array(ids).cast(pa.large_binary()).to_numpy(zero_copy_only=False).tolist()
         else:  # Identical rows are numbered, so that each is a unit of its own.
             content = self._row_hashes
             copy = pd.Series(content).groupby(content).cumcount().to_numpy(np.uint64)
@@ -129,5 +149,8 @@ class Cohort:
 
 
 def _keyed(names: Iterable[bytes], key: Entropy, words: int = 1) -> Hashes:
-    digests = (hashlib.blake2b(name, key=key.key, digest_size=8 * words).digest() for name in names)
-    return np.frombuffer(b"".join(digests), "<u8").reshape(-1, words)
+    fresh, digests = hashlib.blake2b(key=key.key, digest_size=8 * words).copy, bytearray()
+    for name in names:
+        (state := fresh()).update(name)
+        digests += state.digest()
+    return np.frombuffer(digests, "<u8").reshape(-1, words)

@@ -7,7 +7,7 @@ import numpy as np
 from learners.teachers.graded import clipped_sum, clipped_table
 from protocols.arrays import Floats, Ints
 from protocols.batches import Subset
-from protocols.study.cohort_counts import CohortCounts, CohortRequest, cells_of, parsed
+from protocols.study.cohort_counts import CohortCounts, CohortRequest, cells_of
 from protocols.study.request import Refusal, RefusedError, Request
 from protocols.study.steps import CLIP, Counts, CountsRequest, Moments
 from student.counts import band_of
@@ -32,7 +32,7 @@ def counts(step: Counts, request: Request, context: Context) -> Work:
         model = checked_student(asked.student, study.student_model, encoder, study.outcome)
 
     def work() -> Result:
-        rows = np.flatnonzero(cohort.held_out == step.held_out)
+        rows = cohort.asked(step)
         band: Ints = np.zeros((len(rows), step.heads), int)
         added = task.counts(cohort.truth[rows])
         if model and asked.baseline is not None:
@@ -63,14 +63,14 @@ def cohort_counts(step: CohortCounts, request: Request, context: Context) -> Wor
     asked = CohortRequest.read(request, step, encoding)
 
     def work() -> Result:
-        rows = np.flatnonzero(~cohort.held_out)
+        rows = cohort.asked(step)
         # A patient's cells in a column add up to at most CLIP / √columns, whatever they are.
         weights = math.isqrt(CLIP**2 // step.columns) // np.bincount(cohort.patient)[cohort.patient]
         total = np.zeros(step.shape, np.int64)
         for own, place, cuts in zip(total, asked.columns, asked.cuts, strict=True):
             column = encoding.columns[place]
-            cells = cells_of(column, parsed(column, cohort.table[column.name])[rows], cuts)
-            np.add.at(own, cells, weights[rows])
+            cells = cells_of(column, cohort.cells.values(place, rows), cuts)
+            own += np.bincount(cells, weights[rows], len(own)).astype(np.int64)
         return Result(total)
 
     return work
@@ -98,9 +98,9 @@ def _scores(model: Model, encoder: Encoder, rows: Ints, context: Context) -> Flo
     """Return each row's scores, from that row alone. A linear model's are exact sums."""
 
     def logits(part: Model) -> Floats:
-        kind, inputs = part.architecture, context.cohort.inputs(part.architecture.name, encoder)
         if part.is_linear:
-            return part.logits(Subset(inputs, rows))
+            return part.logits(Subset(context.cohort.features(encoder), rows))
+        kind, inputs = part.architecture, context.cohort.inputs(part.architecture.name, encoder)
         from learners.devices import choose_device
         from learners.prediction import separate_logits
 

@@ -57,15 +57,15 @@ def approve(
 ) -> None:
     """Pin the study and the hash of the data, and charge the study's whole stated cost."""
     raise_problems(objections(study, policy, own_key))
+    # A simulated hospital takes part in one study, so it has nothing to compose.
     approval = Approval(
         id=study.id,
         fingerprint=study.fingerprint,
         data=data,
         label=study.label,
         cost=Budget(study.privacy.epsilon, study.delta),
-        patients=cohort.lifetime_ids(),
+        patients=None if policy.simulated else cohort.lifetime_ids(),
     )
-    # A simulated hospital takes part in one study, so it has nothing to compose.
     divergence_at = None if policy.simulated else partial(divergence, study)
     ledger.approve(approval, policy.lifetime, divergence_at)
 

@@ -29,6 +29,8 @@ PATIENTS_FOR_A_FEATURE = 25  # at a signal-to-noise ratio μ of 1
 MIN_ADDED, MAX_ADDED, USUAL_SIZE = 20, 300, 450
 # Products in one round, over all hospitals, from which there are fewer rounds, and simpler queries.
 LARGE_WORK, LARGE_ROUNDS, MAX_DENSE_WORK = 5e9, 8, 2e10
+SAMPLED_ROUNDS, SAMPLE_GROWTH = 7, 3.0
+LEAST_SAMPLED, PATIENTS_FOR_A_WEIGHT, NOISE_MARGIN = 40_000, 100, 3
 
 
 class GradedVoting(Method):
@@ -45,6 +47,8 @@ class GradedVoting(Method):
         raise_problems(_problems(method))
         size = min(facts.teacher.features, most_coordinates(facts.heads)) + 1 + _added(facts)
         rounds = ROUNDS if facts.patients * size**2 < LARGE_WORK else LARGE_ROUNDS
+        if _least_sample(facts, SAMPLED_ROUNDS) < 1:
+            rounds = SAMPLED_ROUNDS
         if descends(facts.encoding, facts.task.outcome):
             size, rounds = facts.teacher.features + 1, IMAGE_ROUNDS
         return method.model_copy(
@@ -63,19 +67,31 @@ class GradedVoting(Method):
         assert method.rounds and method.queries_per_round
         before = [] if method.queries == "synthetic" else _repairs(facts)
         each = (1 - sum(share for _, share in before)) / method.rounds
-        rounds: list[tuple[ClippedStep, float]] = []
+        least = _least_sample(facts, method.rounds)
+        steps = [(step.model_copy(update={"sample": least}), share) for step, share in before]
         for done in range(method.rounds):
             added = _added(facts) if done >= max(1, round(PLAIN_ROUNDS * method.rounds)) else 0
             size = features + 1 + added
             queries = min(size, method.queries_per_round)
             large = facts.patients * size**2 > MAX_DENSE_WORK
             diagonal = queries == size and (large or descends(facts.encoding, facts.task.outcome))
-            step = GradedVotes(heads=facts.heads, queries=queries, added=added, diagonal=diagonal)
-            rounds.append((step, each))
-        return [
-            (facts.copied(step.model_copy(update={"noise": facts.noise})), share)
-            for step, share in before + rounds
-        ]
+            step = GradedVotes(
+                heads=facts.heads,
+                queries=queries,
+                added=added,
+                diagonal=diagonal,
+                sample=max(least, round(SAMPLE_GROWTH ** (done + 1 - method.rounds), 3)),
+            )
+            steps.append((step, each))
+        noised = [(step.model_copy(update={"noise": facts.noise}), share) for step, share in steps]
+        # Where noise hardly matters, it is not worth drawing and masking copies.
+        return [(step if least < 1 else facts.copied(step), share) for step, share in noised]
+
+    def plan(self, facts: Facts) -> list[Step]:
+        steps = super().plan(facts)
+        if (least := min(step.share_asked for step in steps)) < 1:  # The last is the calibration.
+            steps[-1] = steps[-1].model_copy(update={"sample": round(SAMPLE_GROWTH * least, 3)})
+        return steps
 
     def trainer(self, start: Start) -> Trainer:
         return (ImageTrainer if ImageTrainer.suits(start.study) else GradedTrainer)(start)
@@ -146,6 +162,20 @@ def _added(facts: Facts) -> int:
         min(supported, MAX_ADDED, room, facts.pool_rows / 2, 40 * len(facts.encoding.columns))
     )
     return added if added >= MIN_ADDED else 0
+
+
+def _least_sample(facts: Facts, rounds: int) -> float:
+    """Return the share of the patients that the first steps ask.
+
+    A very large study makes its rough steps on a sample, which grows until the last round asks
+    everyone. The first is large enough for its own sampling error to outweigh the noise.
+    """
+    if facts.encoding.images or not facts.delta or rounds < SAMPLED_ROUNDS:
+        return 1
+    weights = facts.heads * (facts.teacher.features + 1 + _added(facts))
+    needed = weights * max(PATIENTS_FOR_A_WEIGHT, NOISE_MARGIN * rounds / facts.mu**2)
+    share = max(needed, LEAST_SAMPLED) / facts.patients
+    return math.ceil(1000 * share) / 1000 if share < 0.99 / SAMPLE_GROWTH else 1
 
 
 def _repairs(facts: Facts) -> list[tuple[ClippedStep, float]]:

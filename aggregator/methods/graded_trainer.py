@@ -85,7 +85,7 @@ class GradedTrainer(Trainer):
         if isinstance(step, GradedVotes):
             asked = self._graded_request(total)
             with one_blas_thread():
-                self.fit.learn(asked, total.values, total.variance, total.coverage)
+                self.fit.learn(asked, total.values, total.variance, total.coverage, step.sample)
         elif isinstance(step, Means):
             size = step.features + 1
             queries = Queries.read(total.request, size, size, diagonal=True)

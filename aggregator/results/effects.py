@@ -105,7 +105,9 @@ def _contrasts(learning: Learning, asked: list[list[Move]]) -> tuple[Contrasts, 
         generator=generator,
     )
     rows, rounds = _rows(learning, np.bincount(population.patients)), []
-    for total in learning.rounds:
+    largest = max(total.step.share_asked for total in learning.rounds)
+    # Smaller samples of the same patients would add a sampling error of their own.
+    for total in (each for each in learning.rounds if each.step.share_asked == largest):
         assert isinstance(total.step, GradedVotes)
         request = GradedRequest.read(
             total.request, total.step, features=len(encoding.names), cells=task.cells

@@ -18,6 +18,7 @@ from protocols.records.records import Records
 from protocols.records.writing import beside, write_csv
 from protocols.study.study import Study
 from protocols.study.study_file import study_text
+from protocols.threads import one_blas_thread
 from student.description import Description, Provenance
 from student.quality.quality import Quality
 from student.strongest import Strength, strongest_columns
@@ -123,6 +124,8 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
             pool.records.without(study.label, *study.outcome.columns).table,
             student.task.predictions(scores, calibration),
         )
+    with one_blas_thread():
+        effects, strongest = effects_table(learning), strongest_columns(student, pool.inputs)
     return Run(
         study=study,
         student=student,
@@ -131,9 +134,9 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
         labelled_pool=labelled,
         pool=pool.records,
         queries=learning.trainer.queries(learning.rounds),
-        effects=effects_table(learning),
+        effects=effects,
         cohort=cohort_table(learning),
-        strongest=tuple(strongest_columns(student, pool.inputs)),
+        strongest=tuple(strongest),
         validation=tuple(validation),
         by_hospital=tuple(learning.by_hospital()),
         notices=tuple(observer.notices),

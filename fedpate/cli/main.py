@@ -1,5 +1,6 @@
 """The `fedpate` command."""
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -21,6 +22,9 @@ from fedpate.cli.simulate import simulate
 from fedpate.cli.synthesize import synthesize
 from fedpate.cli.terminal import say
 from protocols.errors import InputError
+
+# Importing makes a million objects that all stay, and Python's own threshold scans them repeatedly.
+GC_ALLOCATIONS = 200_000
 
 # Help is plain text. Otherwise typer escapes its brackets for rich, and prints the backslashes.
 typer.core.HAS_RICH = False
@@ -73,6 +77,7 @@ app.add_typer(
 
 
 def main() -> None:
+    gc.set_threshold(GC_ALLOCATIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show an ε.
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import combinations
 from typing import Self
 
 import numpy as np
 
 from learners.architecture import Weights
-from learners.linear.fixed_point import FEATURE_STEPS, snapped_weights
-from protocols.arrays import Floats
+from learners.linear.fixed_point import on_grid, snapped_weights
+from protocols.arrays import Floats, Ints
+from protocols.knots import Knots
 
 LARGEST_SCORE = 3.0
 PAIR_SCALE = 0.5
@@ -70,25 +72,38 @@ class Expansion:
         ) and (self.scores.shape == (0, 0) or self.scores.shape[1:] == (features + 1,))
 
     def design(self, features: Floats) -> Floats:
-        """Return float64 rows of a 1, the `features` and the added ones, all on the exact grid."""
+        """Return float64 rows of a 1, the `features` and the added ones, all on the exact grid.
+
+        They are in column-major order, and are made fastest from features that are too.
+        """
         rows, first = len(features), 1 + features.shape[1]
-        design = np.empty((rows, first + self.size))
-        design[:, 0], design[:, 1:first], design[:, first:] = 1, features, 0
+        design = np.empty((first + self.size, rows))
+        design[0], design[1:first], design[first : len(design) - self.pairs] = 1, features.T, 0
+        if self.splines:
+            along, knots = design[1 + np.array(list(self.splines))], self._knots.flat
+            cells = self._knots.locate(along)
+            along -= knots.take(cells, mode="wrap")
+            along /= np.diff(knots).take(cells, mode="wrap")
+            on_grid(along)
+            cells *= rows
+            cells += first * rows + np.arange(rows)
+            design.ravel()[cells], design.ravel()[cells + rows] = 1 - along, along
         if self.pairs:
-            scores = design[:, :first] @ snapped_weights(self.scores).T
+            read, weights = self._scoring
+            scores = weights @ design[read]
             scores.clip(-LARGEST_SCORE, LARGEST_SCORE, out=scores)
-            one, other = np.triu_indices(len(self.scores), 1)
-            design[:, -self.pairs :] = _on_grid(PAIR_SCALE * scores[:, one] * scores[:, other])
-        for place, knots in self.splines.items():
-            knots = knots.astype(float)
-            values = design[:, 1 + place].clip(knots[0], knots[-1])
-            below = np.searchsorted(knots[1:-1], values, "right")
-            along = _on_grid((values - knots[below]) / np.diff(knots)[below])
-            cells = np.arange(rows) * design.shape[1] + first + below
-            design.ravel()[cells], design.ravel()[cells + 1] = 1 - along, along
-            first += len(knots)
-        return design
+            pairs, done = design[-self.pairs :], 0
+            for at, score in enumerate(PAIR_SCALE * scores[:-1], 1):
+                np.multiply(score, scores[at:], out=pairs[done : (done := done + len(scores) - at)])
+            on_grid(pairs)
+        return design.T
 
+    @cached_property
+    def _scoring(self) -> tuple[Ints, Floats]:
+        """The few places in a row that the scores read, and their weights on the exact grid."""
+        read = np.flatnonzero(self.scores.any(axis=0))
+        return read, snapped_weights(self.scores[:, read])
 
-def _on_grid(values: Floats) -> Floats:
-    return np.asarray(np.rint(values * FEATURE_STEPS) / FEATURE_STEPS)
+    @cached_property
+    def _knots(self) -> Knots:
+        return Knots(list(self.splines.values()))

@@ -15,10 +15,16 @@ WEIGHT_STEPS = 2**18  # 14 + 24 bits a product leaves 15 for the sum over featur
 
 def snap_features(features: Floats) -> Floats:
     """Round float32 features onto their grid, in place."""
-    np.nan_to_num(features, copy=False).clip(-LARGEST, LARGEST, out=features)
+    if not -LARGEST <= features.min(initial=0) <= features.max(initial=0) <= LARGEST:
+        np.nan_to_num(features, copy=False).clip(-LARGEST, LARGEST, out=features)
+    return on_grid(features)
+
+
+def on_grid(features: Floats) -> Floats:
+    """Round features that are known to be in range, in place."""
     features *= FEATURE_STEPS
     np.rint(features, out=features)
-    features /= FEATURE_STEPS
+    features *= 1 / FEATURE_STEPS
     return features
 
 

@@ -17,7 +17,7 @@ from protocols.threads import threaded_map
 LEFT_STEPS = 2**10
 RIGHT_STEPS = CLIP // LEFT_STEPS
 LARGEST_FACTOR = 64
-VALUES_AT_ONCE = 2**18
+VALUES_AT_ONCE = 2**20
 BATCHES_AT_ONCE = 64
 INSIDE = 1 - 1e-9  # keeps the rounding of a square root from lengthening a vector
 
@@ -104,7 +104,8 @@ def _clipped_patients(left: Floats, right: Floats, patient: Ints, norm: int) -> 
 def _whole(values: Floats, steps: int) -> Floats:
     values *= steps
     limit = LARGEST_FACTOR * steps
-    np.fmax(np.fmin(values, limit, out=values), -limit, out=values)  # These replace a NaN too.
+    if not -limit <= values.min(initial=0) <= values.max(initial=0) <= limit:
+        np.fmax(np.fmin(values, limit, out=values), -limit, out=values)  # These replace a NaN too.
     return np.rint(values, out=values)
 
 

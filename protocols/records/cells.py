@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -21,6 +21,9 @@ TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _WHOLE = re.compile(r"^([-+]?\d+)\.0*$")
 _CODED_GAP = re.compile(r"\.[a-z_]")  # how Stata and SAS write a number that is missing
 PLAIN_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+USUAL_GAPS = ("", "?", "NA", "N/A", "#N/A", "null", "NULL", "nan", "NaN")
+_USUAL_GAPS, _NO_TEXT = pa.array(USUAL_GAPS), pa.scalar(None, pa.string())
 _RESPELLINGS = (
     (r"^[\s\pZ]*[<>≤≥]?=?[\s\pZ]*|[\s\pZ]*%?[\s\pZ]*$", ""),  # ">89" is read as 89
     ("−", "-"),
@@ -43,14 +46,25 @@ class Distinct:
     def counts(self) -> Ints:
         return np.bincount(self.places, minlength=len(self.spellings))
 
+    def respelt(self, spellings: Iterable[str]) -> "Distinct":
+        """Return it with another spelling for each of its own. Those that are then alike merge."""
+        seen: dict[str, int] = {}
+        places = np.array([seen.setdefault(text, len(seen)) for text in spellings])
+        return Distinct(list(seen), places[self.places])
+
 
 def distinct(cells: pd.Series, *, keep_zeros: bool = False) -> Distinct:
     """Spellings without surrounding spaces. A gap is "", and 3.0 is "3" unless `keep_zeros`."""
     if cells.dtype == object:  # 1 and True are equal as objects, so compare them as text
         cells = cells.map(str, na_action="ignore")
-    places, values = pd.factorize(cells)
+    if len(cells) == 1:  # A record system asks about one patient at a time.
+        values = [value for value in cells.tolist() if not pd.isna(value)]
+        places = np.array([len(values) - 1])
+    else:
+        places, found = cells.array.factorize()
+        values = found.tolist()
     # 0 and -0 are one value here, and whichever came first must not spell it.
-    stripped = (str(v + 0.0 if isinstance(v, float) else v).strip() for v in values.tolist())
+    stripped = (str(v + 0.0 if isinstance(v, float) else v).strip() for v in values)
     spellings = [
         _WHOLE.sub(r"\1", text) if "." in text and not keep_zeros else text for text in stripped
     ]
@@ -68,20 +82,14 @@ def key(spelling: str) -> str:
 def keyed(cells: pd.Series, missing: Collection[str] = ()) -> Distinct:
     """A column as its distinct keys. Those in `missing` join the empty one."""
     column, gaps = distinct(cells), {key(spelling) for spelling in missing}
-    keys = np.array(["" if (k := key(text)) in gaps else k for text in column.spellings], object)
-    places, keys = pd.factorize(keys)
-    return Distinct(keys.tolist(), places[column.places])
+    return column.respelt("" if (own := key(text)) in gaps else own for text in column.spellings)
 
 
 def code_keys(cells: pd.Series, missing: Collection[str] = ()) -> Distinct:
     """As `keyed`, but as `code_key` has them. A column of numbers has lost its zeros already."""
     column = distinct(cells, keep_zeros=not pd.api.types.is_numeric_dtype(cells.dtype))
     gaps = set(map(key, missing))
-    keys = np.array(
-        ["" if key(text) in gaps else code_key(text) for text in column.spellings], object
-    )
-    places, keys = pd.factorize(keys)
-    return Distinct(keys.tolist(), places[column.places])
+    return column.respelt("" if key(text) in gaps else code_key(text) for text in column.spellings)
 
 
 def code_key(spelling: str) -> str:
@@ -141,14 +149,24 @@ def check_unrounded(ids: pd.Series, source: str) -> None:
 
 def numbers(cells: pd.Series, missing: Collection[str] = ()) -> Floats:
     """Each cell as a finite number, or else NaN. `missing` lists sentinels such as 999."""
-    if pd.api.types.is_numeric_dtype(cells.dtype):
-        values = cells.to_numpy(np.float64, na_value=np.nan)
+    return compact_numbers(cells, missing).astype(np.float64)
+
+
+def compact_numbers(cells: pd.Series, missing: Collection[str] = ()) -> Floats:
+    """As `numbers`, but in the column's own float32 or float64 memory where that will do."""
+    if cells.dtype in _FLOATS:
+        values = cells.to_numpy()
+    elif pd.api.types.is_numeric_dtype(cells.dtype):
+        own = getattr(cells.dtype, "numpy_dtype", cells.dtype)
+        values = cells.to_numpy(np.float32 if own == np.float32 else np.float64, na_value=np.nan)
     else:
         values = _parsed(as_text(cells))
-    unusable = ~np.isfinite(values)
+    unusable = np.isinf(values)
     if missing:
-        unusable |= np.isin(values, _parsed(pa.array(list(missing), pa.string())))
-    return np.where(unusable, np.nan, values)
+        with np.errstate(over="ignore"):  # A float32 column holds 99.9 as the nearest float32.
+            codes = _parsed(pa.array(list(missing), pa.string())).astype(values.dtype)
+        unusable |= np.isin(values, codes)
+    return np.where(unusable, np.nan, values) if unusable.any() else values
 
 
 def numbers_or_truths(cells: pd.Series, missing: Collection[str] = ()) -> Floats:
@@ -164,7 +182,10 @@ def numbers_or_truths(cells: pd.Series, missing: Collection[str] = ()) -> Floats
 def unread(cells: pd.Series, values: Floats, missing: Collection[str] = ()) -> dict[str, int]:
     """The spellings that gave no number and are not known gaps, with how often each occurs."""
     gaps = {"", *(key(spelling) for spelling in missing)}
-    column = distinct(cells[np.isnan(values)])
+    given = ~np.isnan(cells.to_numpy()) if cells.dtype in _FLOATS else cells.array.isna() == 0
+    if not (absent := np.isnan(values) & given).any():
+        return {}
+    column = distinct(cells[absent])
     return {
         spelling: int(count)
         for spelling, count in zip(column.spellings, column.counts, strict=True)
@@ -174,6 +195,8 @@ def unread(cells: pd.Series, values: Floats, missing: Collection[str] = ()) -> d
 
 def sentinels(numbers: Floats) -> list[float]:
     """The least or greatest number, if it is a usual code for "unknown" and lies far from the rest."""
+    if not len(numbers) or {numbers.min(), numbers.max()}.isdisjoint(SENTINELS):
+        return []
     values, counts = np.unique(numbers, return_counts=True)
     found = []
     for end, others in ((0, values[1:]), (-1, values[:-1])):
@@ -199,14 +222,17 @@ def _is_text(cells: pd.Series) -> bool:
 
 
 def _parsed(text: pa.Array) -> Floats:
-    text = pc.if_else(pc.equal(text, ""), None, text)
+    if pc.any(blank := pc.is_in(text, _USUAL_GAPS)).as_py():
+        text = pc.if_else(blank, _NO_TEXT, text)
     try:
         parsed = pc.cast(text, pa.float64())
     except pa.ArrowInvalid:  # the same rule, spelling by spelling
-        spellings = pc.unique(text)
+        plain = pc.match_substring_regex(text, PLAIN_NUMBER)
+        spellings = pc.unique(text.filter(pc.invert(plain)))
         respelt = pc.utf8_normalize(spellings, "NFKC")
         for pattern, replacement in _RESPELLINGS:
             respelt = pc.replace_substring_regex(respelt, pattern, replacement)
-        plain = pc.if_else(pc.match_substring_regex(respelt, PLAIN_NUMBER), respelt, None)
-        parsed = pc.take(pc.cast(plain, pa.float64()), pc.index_in(text, spellings))
+        respelt = pc.if_else(pc.match_substring_regex(respelt, PLAIN_NUMBER), respelt, None)
+        text = pc.if_else(plain, text, pc.take(respelt, pc.index_in(text, spellings)))
+        parsed = pc.cast(text, pa.float64())
     return np.asarray(parsed.to_numpy(zero_copy_only=False), dtype=np.float64)

@@ -22,6 +22,7 @@ from protocols.records.mapping import in_study_terms, with_gaps
 from protocols.records.outcome import Outcome
 from protocols.records.read.headers import find, folded, matching
 from protocols.records.read.joins import join_tables
+from protocols.records.read.numbers import NumberTypes
 from protocols.records.records import Records, Source
 from protocols.records.select.timeline import timeline_records
 from protocols.records.settings import LocalColumn, Reading, Sources
@@ -42,6 +43,7 @@ class Table(NamedTuple):
     role: Role
     name: str = "The table"
     whole: bool = False
+    numbers: NumberTypes | None = None
 
     @property
     def path(self) -> Path | None:
@@ -153,7 +155,12 @@ def _read(
     else:
         part = None if table.whole else ARCHIVE_PARTS[table.role]
         records = Records.load(
-            table.given, name=table.name, saved_as=sources, part=part, id_column=patient
+            table.given,
+            name=table.name,
+            saved_as=sources,
+            part=part,
+            id_column=patient,
+            numbers=table.numbers,
         )
         check_first_row(records)
         records = without_totals(records, patient, observer)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from protocols.arrays import Ints
+from protocols.batches import as_slice
 from protocols.errors import InputError
 from protocols.limits import MAX_ROWS, check_limit
 from protocols.records.cells import identifiers
@@ -17,6 +18,7 @@ from protocols.records.images.pictures import Pictures, Pixels, from_arrays, rea
 from protocols.records.read.file_format import FileFormat
 from protocols.records.read.files import read_table, stacked
 from protocols.records.read.headers import column, distinct_names, find, select
+from protocols.records.read.numbers import NumberTypes
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Records:
         saved_as: FileFormat | None = None,
         part: str | None = None,
         id_column: str | None = None,
+        numbers: NumberTypes | None = None,
     ) -> "Records":
         """From a file, a DataFrame or an array of images, for which `name` stands in messages.
 
@@ -52,14 +55,17 @@ class Records:
             table, pictures = read_archive(Path(given), part)
             records = cls(table, str(given), pictures=pictures)
         elif isinstance(given, str | Path):
-            records = cls(read_table(Path(given), saved_as, id_column=id_column), str(given))
+            table = read_table(Path(given), saved_as, id_column=id_column, numbers=numbers)
+            records = cls(table, str(given))
         elif not isinstance(given, pd.DataFrame):
             raise InputError(f"{name} must be a DataFrame or a path, not {type(given).__name__}.")
         elif given.empty:
             raise InputError(f"{name} has no rows.")
         else:
-            names = distinct_names(list(map(str, given.columns)))
-            records = cls(given.set_axis(names, axis="columns").reset_index(drop=True), name)
+            table, own = given.reset_index(drop=True), given.columns.tolist()
+            if (names := distinct_names(list(map(str, own)))) != own:
+                table.columns = pd.Index(names)
+            records = cls(table, name)
         check_limit(len(records), MAX_ROWS, f"rows in {records.source}")
         return records
 
@@ -97,9 +103,7 @@ class Records:
         return column(self.table, name, self.source)
 
     def take(self, rows: Ints, source: str | None = None) -> Self:
-        unbroken = len(rows) and (np.diff(rows) == 1).all()
-        chosen = slice(rows[0], rows[-1] + 1) if unbroken else rows  # a slice needs no copy
-        table = self.table.iloc[chosen].reset_index(drop=True)
+        table = self.table.iloc[as_slice(rows)].reset_index(drop=True)
         return replace(
             self,
             table=table,
@@ -129,3 +133,11 @@ class Records:
 
 
 Source = Records | pd.DataFrame | Path | str | np.ndarray
+
+
+def patient_numbers(tables: Sequence[Records], column: str) -> Ints:
+    """Return each row's patient, numbered from 0 across the tables in the order of their first rows."""
+    ids = [records.column(column) for records in tables]
+    if any(each.dtype.kind != "i" or each.hasnans for each in ids):  # Others need their spelling.
+        ids = [records.ids(column) for records in tables]
+    return pd.factorize(pd.concat(ids))[0]

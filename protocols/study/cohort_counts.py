@@ -66,5 +66,6 @@ def cells_of(column: Number | Category, values: Floats, cuts: Floats) -> Ints:
         listed = values[:, None] == cuts
         return np.where(listed.any(axis=1), listed.argmax(axis=1), CELLS - 1)
     with np.errstate(over="ignore"):
-        bins = np.searchsorted(np.sort(cuts[:-1]).astype(np.float32), values.astype(np.float32))
+        above = values.astype(np.float32) > cuts[:-1, None].astype(np.float32)
+    bins = above.view(np.uint8).sum(axis=0, dtype=np.uint8).astype(int)
     return np.where(np.isnan(values), CELLS - 1, bins)

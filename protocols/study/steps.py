@@ -76,6 +76,11 @@ class Step(Frozen):
         return False
 
     @property
+    def share_asked(self) -> float:
+        """The share of those patients whom it reads."""
+        return 1.0
+
+    @property
     def stands_alone(self) -> bool:
         """Whether each hospital adds the whole noise and no mask, so that its part can be read."""
         return False
@@ -168,7 +173,21 @@ class ClippedStep(Step):
         return f"{what}; noise scale {self.relative_scale:,.1f} times one patient's largest part"
 
 
-class Counts(ClippedStep):
+class SampledStep(ClippedStep):
+    """It asks the share `sample` of the patients, by keyed hash, and is charged as if it asked all."""
+
+    sample: float = Field(default=1, gt=0, le=1)
+
+    @property
+    def share_asked(self) -> float:
+        return self.sample
+
+    def _described(self, what: str) -> str:
+        whom = f", from {self.sample:.0%} of the patients" * (self.sample < 1)
+        return super()._described(what + whom)
+
+
+class Counts(SampledStep):
     """For each head, the task's `cells` of outcome counts, by group and band of the student's score.
 
     A patient's weight is spread over all their rows. Validation counts held-out patients only.

@@ -24,7 +24,8 @@ class NoisyTotal:
         values: The estimate of their sum, in the step's shape. If the step `stands_alone`,
             there is one for each hospital that took part.
         variance: The variance of the noise on each of `values`.
-        coverage: The share of the study's declared patients at the hospitals that took part.
+        coverage: The share of the study's declared patients that it stands for. Hospitals may have
+            been away, and a step may ask only a sample.
         answered: Set if only labels were released: which queries got one. `values` marks them.
     """
 

@@ -45,7 +45,7 @@ class GradedFit:
         self._task, self._encoding, self._pool, self._patients = task, encoding, pool, patients
         self.design, self._baseline, self._rows = design, baseline, rows
         self.heads = [
-            Posterior(start, Prior.of(design, encoding), rows=rows, doubt=design.doubt)
+            Posterior(start, Prior.of(design, encoding), doubt=design.doubt)
             for start in task.first_logits(baseline)
         ]
         self.rounds, self._current = 0, False
@@ -67,13 +67,13 @@ class GradedFit:
             weights = self.weights[:, 1:]
             self._grow(choose_expansion(self._encoding, self._pool, weights, step.added))
         self._refresh()
-        precision = sum(1 / variance for variance in variances)
+        precision, rows = sum(1 / variance for variance in variances), step.sample * self._rows
         if step.diagonal:
             queries = diagonal_queries(self.heads)
         else:
             curvature = np.mean([head.hessian[0, 0] for head in self.heads])
-            queries = aimed_queries(self.heads, self._rows**2 * curvature * precision, step.queries)
-        noise = queries.shape[1] * len(self.heads) * variances[0] / self._rows
+            queries = aimed_queries(self.heads, rows**2 * curvature * precision, step.queries)
+        noise = queries.shape[1] * len(self.heads) * variances[0] / rows
         queries = self.design.lift @ queries / self._rehearsal(queries).clip(noise)
         if step.diagonal:  # Each feature's query goes in that feature's place.
             square = np.zeros((1 + plain + self.design.expansion.size,) * 2)
@@ -86,8 +86,18 @@ class GradedFit:
             Queries.of(snapped_weights(queries), diagonal=step.diagonal),
         )
 
-    def learn(self, asked: GradedRequest, sums: Floats, variance: float, coverage: float) -> None:
-        """Take in (heads, queries) noisy `sums`, from hospitals with that `coverage` of the rows."""
+    def learn(
+        self,
+        asked: GradedRequest,
+        sums: Floats,
+        variance: float,
+        coverage: float,
+        sample: float = 1,
+    ) -> None:
+        """Take in (heads, queries) noisy `sums` over the share `coverage` of the rows.
+
+        `sample` is the share that was asked, at the hospitals that were there.
+        """
         if asked.expansion and not self.design.expansion.size:
             self._grow(Expansion.from_arrays(asked.expansion))
         self._refresh()
@@ -98,7 +108,7 @@ class GradedFit:
         sums = sums[:, used] - rows * (1 - self.design.doubt) * rehearsal.bias
         design = queries.T * (rows * rehearsal.gain / deviation)
         for head, own in zip(self.heads, sums, strict=True):
-            head.observe(Reading(design, own / deviation))
+            head.observe(Reading(design, own / deviation, sample * self._rows))
         self.rounds, self._current = self.rounds + 1, False
 
     def _grow(self, expansion: Expansion) -> None:

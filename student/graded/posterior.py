@@ -25,14 +25,18 @@ LONGEST_STEP = 1.0  # in root mean square change of the log odds
 
 @dataclass(frozen=True)
 class Reading:
-    """One round's votes: `values` = `design` @ the mean gradient + noise of variance 1."""
+    """One round's votes: `values` = `design` @ the mean gradient + noise of variance 1.
+
+    The mean is over about that many `rows`, which include those of the round before.
+    """
 
     design: Floats
     values: Floats
+    rows: float
 
 
 class Posterior:
-    """Weights are in a `Design`'s coordinates, and `rows` is about how many the hospitals have.
+    """Weights are in a `Design`'s coordinates.
 
     Attributes:
         weights: The posterior mean, as far as the steps so far have reached it.
@@ -43,8 +47,8 @@ class Posterior:
         surprise: The last votes' squared distance from their forecast, which should be about 1.
     """
 
-    def __init__(self, intercept: float, prior: Prior, *, rows: float, doubt: float) -> None:
-        self._rows, self._doubt, self._intercept = rows, doubt, intercept
+    def __init__(self, intercept: float, prior: Prior, *, doubt: float) -> None:
+        self._rows, self._doubt, self._intercept = 0.0, doubt, intercept
         self.weights: Floats = np.array([intercept])
         self._gradient: Floats = np.zeros(1)
         self._step: Floats = np.zeros(1)
@@ -104,6 +108,9 @@ class Posterior:
 
     def _filter(self, reading: Reading) -> None:
         known, design = len(self._error), reading.design
+        if reading.rows > self._rows > 0:  # The rows that join a sample move its mean.
+            self._error += self.hessian[:known, :known] * (1 / self._rows - 1 / reading.rows)
+        self._rows = reading.rows
         self._error = linalg.block_diag(self._error, UNKNOWN * self.hessian[known:, known:])
         spread = design @ self._error
         root = linalg.cholesky(spread @ design.T + np.eye(len(design)), lower=True)

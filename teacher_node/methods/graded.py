@@ -8,7 +8,7 @@ from learners.linear.expansion import Expansion
 from learners.linear.fixed_point import snapped_weights
 from learners.models import LINEAR
 from learners.teachers.graded import clipped_sum, clipped_table
-from protocols.arrays import Floats, Ints
+from protocols.arrays import Floats, Ints, unbuffered
 from protocols.study.methods.graded import (
     GradedRequest,
     GradedVotes,
@@ -59,17 +59,10 @@ def histograms(step: Histograms, request: Request, context: Context) -> Work:
     asked = HistogramRequest.read(request, step, encoding)
 
     def work() -> Result:
-        rows, weights = np.flatnonzero(~cohort.held_out), np.zeros(step.shape)
+        rows, weights = cohort.asked(step), np.zeros(step.shape)
         weights[: len(asked.weights)] = asked.weights
-        owners, cells = list[Ints]([rows[:0]]), list[Ints]([rows[:0]])
-        for at, place in enumerate(asked.columns):
-            column = encoding.columns[place]
-            values = column.parsed(cohort.table[column.name])[0][rows]
-            bins = np.searchsorted(asked.edges[at], values, "right")
-            counted = np.flatnonzero((weights[at] != 0)[bins] & ~np.isnan(values))
-            owners.append(cohort.patient[rows[counted]])
-            cells.append(at * step.bins + bins[counted])
-        patient, cell = np.concatenate(owners), np.concatenate(cells)
+        column, row, bins = asked.counted(cohort.cells.numbers(asked.columns.tolist(), rows))
+        patient, cell = cohort.patient[rows[row]], column * step.bins + bins
         return Result(
             clipped_table(patient, cell, weights.flat[cell], weights.size, norm=step.norm)
         )
@@ -87,17 +80,18 @@ def _votes(
 ) -> Result:
     """Return the clipped sum of residuals times the features' products with each query."""
     cohort, matrix = context.cohort, snapped_weights(queries.matrix)
-    features, taught = cohort.inputs(LINEAR, encoder), np.flatnonzero(~cohort.held_out)
-    used = np.flatnonzero(matrix.any(axis=1))
+    features, taught = cohort.features(encoder), cohort.asked(step)
+    used = matrix.any(axis=1)
     dense = matrix[used]
 
     def factors(rows: Ints) -> tuple[Floats, Floats]:
         design = expansion.design(features[rows])
         own = residuals(design, rows)
         if not queries.diagonal:
-            return own, design.take(used, axis=1) @ dense
-        design *= matrix[1]
-        design += matrix[0]
+            return own, (design if used.all() else design[:, used]) @ dense
+        with unbuffered():
+            design *= matrix[1]
+            design += matrix[0]
         return own, design
 
     (heads, width), asked = step.shape, matrix.shape[1]

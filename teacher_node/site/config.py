@@ -1,13 +1,16 @@
 """site.toml: what a hospital decides for itself."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import tomlkit
 from pydantic import Field, PositiveInt
 
 from protocols.records.settings import LocalColumn, Sources
 from protocols.sections import Section, Several
-from teacher_node.policy import Policy
+
+if TYPE_CHECKING:
+    from teacher_node.policy import Policy
 
 CONFIG = "site.toml"
 USUAL_FOLDER, FOLDER_VARIABLE = "site", "FEDPATE_SITE"
@@ -52,7 +55,9 @@ class SiteConfig(Section):
     columns: dict[str, LocalColumn] = Field(default_factory=dict)
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> "Policy":
+        from teacher_node.policy import Policy  # with the accountant, which `predict` does not need
+
         return Policy(
             epsilon=self.epsilon,
             delta=self.delta,

@@ -17,6 +17,7 @@ from protocols.records.encode.column_types import (
 from protocols.records.encode.table import Category, Number, TableEncoding
 
 RARE = 0.05
+MAX_ROWS_EXAMINED, ROWS_FOR_A_MEDIAN = 30_000, 1_000
 MIN_KNOTS = 11  # With fewer, many of the pool's values tie, and a median may well lie at an end.
 USUAL_LEVELS = 0.75  # This share of the levels' range holds about 95% of the pool.
 
@@ -32,7 +33,10 @@ class CheckResult:
 def check_table(encoding: TableEncoding, table: pd.DataFrame, source: str) -> CheckResult:
     """Unreadable cells, likely unit mix-ups, unknown categories and unusual gaps."""
     table, found = encoding.select(table, source), CheckResult()
+    usual_already = _within_knots(encoding, table) if len(table) < MIN_TO_COMPARE else set()
     for column in encoding.columns:
+        if column.name in usual_already:
+            continue
         if isinstance(column, Number):
             measured = _check_number(column, table[column.name], found)
         else:
@@ -49,16 +53,31 @@ def check_table(encoding: TableEncoding, table: pd.DataFrame, source: str) -> Ch
     )
 
 
+def _within_knots(encoding: TableEncoding, table: pd.DataFrame) -> set[str]:
+    """Return the columns that plainly hold only numbers in the pool's range, or gaps."""
+    places, block = encoding.plain_numbers(table)
+    columns = [encoding.columns[at] for at in places]
+    ends = np.array([(c.knots[0], c.knots[-1]) for c in columns if c.type == "number"]).reshape(
+        -1, 2
+    )
+    outside = ((block < ends[:, :1]) | (block > ends[:, 1:])).any(axis=1)
+    return {column.name for column, odd in zip(columns, outside.tolist(), strict=True) if not odd}
+
+
 def _check_number(column: Number, own: pd.Series, found: CheckResult) -> float:
-    values = cells.numbers(own, column.missing)
-    read, unread = values[~np.isnan(values)], cells.unread(own, values, column.missing)
+    values = cells.compact_numbers(own, column.missing)
+    unread = cells.unread(own, values, column.missing)
+    values = values[
+        :: 1 + len(values) // MAX_ROWS_EXAMINED
+    ]  # Faults need every cell; doubts do not.
+    read = values[~np.isnan(values)]
     if column.open:
         if len(np.unique(read)) + len(unread) > 1 and len(own) >= MIN_TO_COMPARE:
             found.doubts += _unlike_the_pool(column, own)
         if column.buckets:
             return column.measured or 0
     elif column.buckets:
-        return len(read) / len(own)
+        return len(read) / len(values)
     with_digits = {text: count for text, count in unread.items() if re.search(r"\d", text)}
     words = sum(unread.values())
     if with_digits or words > max(MAX_WORDS * len(own), 3):
@@ -70,7 +89,7 @@ def _check_number(column: Number, own: pd.Series, found: CheckResult) -> float:
         )
     if len(read) and not column.open:
         found.doubts += _unusual_values(column, read)
-    return len(read) / len(own)
+    return len(read) / len(values)
 
 
 def _unlike_the_pool(column: Number, own: pd.Series) -> list[str]:
@@ -97,8 +116,10 @@ def _unusual_values(column: Number, values: Floats) -> list[str]:
         if len(column.knots) >= MIN_KNOTS:  # A long tail would otherwise hide a tenfold change.
             ends = (USUAL_LEVELS * np.array(column.levels)[[0, -1]]).clip(-2, 2)
             low, high = np.interp(ends, column.levels, column.knots)
-    if low - slack <= (middle := float(np.median(values))) <= high + slack:
+    some = np.sort(values[:: 1 + len(values) // ROWS_FOR_A_MEDIAN])
+    if low - slack <= some[len(some) // 2] <= high + slack:
         return []
+    middle = np.median(values)
     return [
         f"column {column.name!r} has a median of {middle:g}, but the study expects {low:.3g} to "
         f"{high:.3g}. Is it in another unit?"

@@ -30,7 +30,9 @@ class Encoding(TableEncoding):
     @property
     def static(self) -> TableEncoding:
         """The columns that are not summaries of events."""
-        summaries = set(self.events.columns if self.events else ())
+        if not self.events:
+            return self
+        summaries = set(self.events.columns)
         return TableEncoding(columns=tuple(c for c in self.columns if c.name not in summaries))
 
     def with_knots(self, knots: Mapping[str, Floats]) -> Self:

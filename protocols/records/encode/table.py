@@ -1,8 +1,4 @@
-"""The fixed map from a table's cells to a model's features.
-
-Features are scaled so that each deserves the same prior weight: a column's level has variance 1,
-and its bend, which is less likely to matter, has less.
-"""
+"""The fixed map from a table's cells to a model's features. `features.py` has its arithmetic."""
 
 from itertools import pairwise
 from typing import Annotated, Literal, Self
@@ -12,14 +8,21 @@ import pandas as pd
 from pydantic import Field, model_validator
 
 from protocols.arrays import Floats, Ints
+from protocols.batches import batches
 from protocols.frozen import Frozen
 from protocols.records import cells
+from protocols.records.encode.features import (
+    BEND_CENTRE,
+    BEND_SCALE,
+    GAP_SCALE,
+    FeatureMap,
+    Parsed,
+)
+from protocols.records.encode.features import CATEGORY_SCALE as CATEGORY_SCALE
 from protocols.records.read.headers import select
 
-BEND_SCALE = 0.65
-BEND_CENTRE = 0.8
-GAP_SCALE = 0.7
-CATEGORY_SCALE = 1.5
+FEW_ROWS = 256  # Below this, fetching a column from a DataFrame costs more than copying it.
+CELLS_AT_ONCE = 2**16
 MAX_BUCKETS = 64
 
 
@@ -40,8 +43,8 @@ def _bucket_bounds(name: str, buckets: int) -> dict[str, tuple[float, float]]:
     return {f"{name} is unlisted, kind {at + 1}": (0, CATEGORY_SCALE) for at in range(buckets)}
 
 
-def _flags(places: Ints, count: int) -> list[Floats]:
-    return [np.float32(CATEGORY_SCALE) * (places == at) for at in range(count)]
+def _features(column: "Number | Category", own: pd.Series) -> list[Floats]:
+    return list(FeatureMap([column])(Parsed(len(own), [column.parsed(own)]), np.arange(len(own))).T)
 
 
 class Number(Frozen):
@@ -87,25 +90,21 @@ class Number(Frozen):
         """What each feature stands for."""
         return ["level"] + ["bend"] * self.bend + ["gap"] * self.gap + ["flag"] * self.buckets
 
+    @property
+    def flags(self) -> int:
+        return self.buckets
+
     def parsed(self, column: pd.Series) -> list[Floats | Ints]:
-        """Return all that the features are made from, whatever the knots."""
-        values = cells.numbers(column, self.missing)
+        """Return the numbers, and with `buckets`, each row's bucket or −1."""
+        values = cells.compact_numbers(column, self.missing)
         if not self.buckets:
             return [values]
         keyed = cells.keyed(column, self.missing)
-        own = np.array([bucket_of(key, self.buckets) if key else -1 for key in keyed.spellings])
-        return [values, np.where(np.isnan(values), own[keyed.places], -1)]
+        own = [bucket_of(key, self.buckets) if key else -1 for key in keyed.spellings]
+        return [values, np.where(np.isnan(values), np.array(own, np.int16)[keyed.places], -1)]
 
     def encode(self, column: pd.Series) -> list[Floats]:
-        values, *text = self.parsed(column)
-        absent = np.isnan(values)
-        level = np.where(absent, 0, np.interp(values, self.knots, self.levels))
-        features = [level]
-        if self.bend:
-            features.append(np.where(absent, 0, BEND_SCALE * (np.abs(level) - BEND_CENTRE)))
-        if self.gap:
-            features.append(GAP_SCALE * absent)
-        return features + (_flags(text[0].astype(int), self.buckets) if text else [])
+        return _features(self, column)
 
 
 class Category(Frozen):
@@ -139,11 +138,15 @@ class Category(Frozen):
     @property
     def kinds(self) -> list[str]:
         """What each feature stands for."""
-        return ["flag"] * (len(self.categories) + self.buckets)
+        return ["flag"] * self.flags
+
+    @property
+    def flags(self) -> int:
+        return len(self.categories) + self.buckets
 
     def places(self, column: pd.Series) -> Ints:
         """Each row's place among the categories. One past the last stands for any other."""
-        return np.minimum(self.parsed(column)[0], len(self.categories))
+        return np.minimum(self.parsed(column)[0], len(self.categories), dtype=int)
 
     def parsed(self, column: pd.Series) -> list[Ints]:
         """Return each row's flag: its category's, its bucket's, or one past the last for none.
@@ -152,7 +155,7 @@ class Category(Frozen):
         """
         exact = {cells.code_key(each): place for place, each in enumerate(self.categories)}
         loose = {cells.key(each): place for each, place in reversed(exact.items())}
-        keyed = cells.code_keys(column, self.missing)
+        keyed, kind = cells.code_keys(column, self.missing), np.min_scalar_type(-self.flags - 1)
 
         def flag(code: str) -> int:
             if (place := exact.get(code, loose.get(key := cells.key(code)))) is not None:
@@ -160,10 +163,10 @@ class Category(Frozen):
             bucket = bucket_of(key, self.buckets) if key and self.buckets else self.buckets
             return len(exact) + bucket
 
-        return [np.asarray(list(map(flag, keyed.spellings)))[keyed.places]]
+        return [np.array(list(map(flag, keyed.spellings)), kind)[keyed.places]]
 
     def encode(self, column: pd.Series) -> list[Floats]:
-        return _flags(self.parsed(column)[0], len(self.kinds))
+        return _features(self, column)
 
 
 class TableEncoding(Frozen):
@@ -174,6 +177,11 @@ class TableEncoding(Frozen):
     @property
     def names(self) -> list[str]:
         return [name for column in self.columns for name in column.bounds]
+
+    @property
+    def size(self) -> int:
+        """How many features there are."""
+        return sum(len(column.kinds) for column in self.columns)
 
     @property
     def blocks(self) -> list[slice]:
@@ -189,10 +197,33 @@ class TableEncoding(Frozen):
     def select(self, table: pd.DataFrame, source: str) -> pd.DataFrame:
         return select(table, (column.name for column in self.columns), source)
 
+    def plain_numbers(self, selected: pd.DataFrame) -> tuple[list[int], Floats]:
+        """Return the places of the columns that need no parsing, and their (columns, rows) values."""
+        places = [
+            at
+            for at, (column, dtype) in enumerate(
+                zip(self.columns, selected.dtypes.tolist(), strict=True)
+            )
+            if dtype.kind in "fiu" and column.type == "number"
+            if not (column.missing or column.buckets)
+        ]
+        chosen = selected if len(places) == len(self.columns) else selected.take(places, axis=1)
+        return places, chosen.to_numpy(float, na_value=np.nan).T
+
+    def parse(self, table: pd.DataFrame, source: str = "The table") -> Parsed:
+        if len(table) < FEW_ROWS or not {c.name for c in self.columns} <= set(table.columns):
+            table = self.select(table, source)
+        found: dict[int, list[Floats | Ints]] = {}
+        if len(table) < FEW_ROWS:
+            places, block = self.plain_numbers(table)
+            block = np.where(np.isinf(block), np.nan, block)
+            found = {at: [values] for at, values in zip(places, block, strict=True)}
+        columns = enumerate(self.columns)
+        return Parsed(len(table), [found.get(at) or c.parsed(table[c.name]) for at, c in columns])
+
     def encode(self, table: pd.DataFrame, source: str = "The table") -> Floats:
-        table = self.select(table, source)
-        features = np.empty((len(self.names), len(table)), np.float32)
-        rows = (row for column in self.columns for row in column.encode(table[column.name]))
-        for place, row in enumerate(rows):
-            features[place] = row
-        return features.T
+        parsed, features_of = self.parse(table, source), FeatureMap(self.columns)
+        features = np.empty((len(table), features_of.size), np.float32)
+        for rows in batches(len(table), 1 + CELLS_AT_ONCE // max(len(self.columns), 16)):
+            features[rows[0] : rows[-1] + 1] = features_of(parsed, rows)
+        return features

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -17,9 +18,11 @@ from protocols.limits import MAX_ROWS, memory_bytes
 from protocols.records.read import grids, typed
 from protocols.records.read.file_format import FileFormat, table_name
 from protocols.records.read.headers import distinct_names, folded, is_key, second_header
+from protocols.records.read.numbers import NumberTypes, as_floats
+from protocols.threads import prefetched
 
 WORKBOOKS, DATABASES = (".xlsx", ".xlsm"), (".duckdb", ".ddb", ".db")
-READERS: dict[str, Callable[[Path, FileFormat], Iterator[pa.Table]]] = {
+READERS: dict[str, Callable[[Path, FileFormat, NumberTypes], Iterator[pa.Table]]] = {
     **dict.fromkeys((".parquet", ".pq"), typed.read_parquet),
     **dict.fromkeys(typed.STATISTICAL_READERS, typed.read_statistical),
     **dict.fromkeys((".csv", ".tsv", ".psv"), grids.read_delimited),
@@ -33,12 +36,16 @@ class NoRowsError(InputError):
 
 
 def read_table(
-    path: Path, saved_as: FileFormat | None = None, *, id_column: str | None = None
+    path: Path,
+    saved_as: FileFormat | None = None,
+    *,
+    id_column: str | None = None,
+    numbers: NumberTypes | None = None,
 ) -> pd.DataFrame:
     """The whole table. One that is too large is refused as soon as that shows."""
     chunks: list[pd.DataFrame] = []
     rows, room = 0, memory_bytes() // 4
-    for chunk in read_chunks(path, saved_as, id_column=id_column):
+    for chunk in read_chunks(path, saved_as, id_column=id_column, numbers=numbers):
         rows, room = rows + len(chunk), room - sum(own.nbytes for _, own in chunk.items())
         if rows > MAX_ROWS or room < 0:
             most = (
@@ -53,8 +60,31 @@ def read_table(
                 f"The files in {path} have different columns, so they are not one table. Name one "
                 "of them, and the others with --join, --code-list or --events."
             )
-        chunks.append(chunk)
-    return stacked(chunks)
+        chunks.append(_narrowed(chunk) if numbers else chunk)
+    return _joined_by_column(chunks, numbers) if numbers else stacked(chunks)
+
+
+def _narrowed(chunk: pd.DataFrame) -> pd.DataFrame:
+    """Return it with each column of whole numbers in the smallest type that holds them."""
+    whole = [name for name, kind in chunk.dtypes.items() if kind.kind == "i"]
+    return chunk.assign(**{str(n): pd.to_numeric(chunk[n], downcast="integer") for n in whole})
+
+
+def _joined_by_column(chunks: list[pd.DataFrame], numbers: NumberTypes) -> pd.DataFrame:
+    """As `stacked`, but it empties `chunks` as it goes, so that no second copy is ever held."""
+    parts = {name: [chunk[name] for chunk in chunks] for name in chunks[0].columns}
+    chunks.clear()
+    columns = {}
+    for name in list(parts):
+        own = parts.pop(name)
+        if name in numbers and all(each.dtype.kind == "f" for each in own):
+            columns[name] = np.concatenate([each.to_numpy() for each in own])
+            pa.default_memory_pool().release_unused()
+            continue
+        if name in numbers:  # Some part holds a word, which a message will want to quote.
+            own = [each.astype("str") for each in own]
+        columns[name] = stacked([each.to_frame() for each in own])[name]
+    return pd.DataFrame(columns, copy=False)
 
 
 def stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
@@ -65,16 +95,20 @@ def stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
 
 
 def read_chunks(
-    path: Path, saved_as: FileFormat | None = None, *, id_column: str | None = None
+    path: Path,
+    saved_as: FileFormat | None = None,
+    *,
+    id_column: str | None = None,
+    numbers: NumberTypes | None = None,
 ) -> Iterator[pd.DataFrame]:
     """The table in pieces of bounded size, in order.
 
     A folder's files are read one after another. In one that has no column of ids, `id_column` is
-    added, with the file's name in every row.
+    added, with the file's name in every row. The `numbers` come as floats, in each piece in which
+    they hold no word.
     """
-    if path.is_dir():
-        return read_files(tables_in(path), saved_as, id_column=id_column, source=path)
-    return read_files([path], saved_as, source=path)
+    paths, id_column = (tables_in(path), id_column) if path.is_dir() else ([path], None)
+    return read_files(paths, saved_as, id_column=id_column, numbers=numbers, source=path)
 
 
 def read_files(
@@ -82,23 +116,25 @@ def read_files(
     saved_as: FileFormat | None,
     *,
     id_column: str | None = None,
+    numbers: NumberTypes | None = None,
     source: Path,
 ) -> Iterator[pd.DataFrame]:
     """As `read_chunks`. Small files with the same columns share a piece."""
     waiting: list[pa.Table] = []
     rows, any_rows = 0, False
     for path in paths:
-        for table in _pieces(path, saved_as or FileFormat(), id_column):
+        pieces = _pieces(path, saved_as or FileFormat(), id_column, numbers or {})
+        for table in prefetched(pieces) if numbers else pieces:
             if waiting and not table.schema.equals(waiting[0].schema):
-                yield _frame(waiting)
+                yield _frame(waiting, numbers)
                 waiting, rows = [], 0
             waiting.append(table)
             rows, any_rows = rows + len(table), True
             if rows >= MERGED_ROWS or len(paths) == 1:
-                yield _frame(waiting)
+                yield _frame(waiting, numbers)
                 waiting, rows = [], 0
     if waiting:
-        yield _frame(waiting)
+        yield _frame(waiting, numbers)
     if not any_rows:
         raise NoRowsError(f"{source} has no rows.")
 
@@ -130,14 +166,18 @@ def _suffix(path: Path) -> str:
     return path.name.removeprefix(table_name(path)).lower().removesuffix(".gz")
 
 
-def _pieces(path: Path, saved_as: FileFormat, id_column: str | None) -> Iterator[pa.Table]:
+def _pieces(
+    path: Path, saved_as: FileFormat, id_column: str | None, numbers: NumberTypes
+) -> Iterator[pa.Table]:
     """One file's rows, under the names that `saved_as` gives its columns."""
-    names = None
+    names, renames = None, saved_as.of(path).columns
     with _explained(path):
-        for table in _stored_pieces(path, saved_as):
+        for table in _stored_pieces(path, saved_as, {} if renames else numbers):
             if names is None and len(table):
-                names = _renamed(table.column_names, saved_as.of(path).columns, path)
-                if saved_as.second_header and second_header(_frame([table.rename_columns(names)])):
+                names = _renamed(table.column_names, renames, path)
+                if saved_as.second_header and second_header(
+                    _frame([table.rename_columns(names)], None)
+                ):
                     table = table.slice(1)
             if not (names and len(table)):
                 continue
@@ -149,12 +189,12 @@ def _pieces(path: Path, saved_as: FileFormat, id_column: str | None) -> Iterator
             yield table
 
 
-def _stored_pieces(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
+def _stored_pieces(path: Path, saved_as: FileFormat, numbers: NumberTypes) -> Iterator[pa.Table]:
     whole = path.parent if path.parent.is_file() else path
     if (suffix := _suffix(whole)) in UNREAD_SUFFIXES:
         raise InputError(f"{path} is a {suffix} file. Save it as CSV, Parquet or .xlsx.")
     if suffix not in WORKBOOKS + DATABASES:
-        return READERS.get(suffix, grids.read_delimited)(path, saved_as)
+        return READERS.get(suffix, grids.read_delimited)(path, saved_as, numbers)
     names = [each.name for each in tables_in(whole)]
     chosen = names if whole == path else [n for n in names if folded(n) == folded(path.name)]
     if not names:
@@ -174,13 +214,22 @@ def _renamed(names: Sequence[str], columns: dict[str, str], path: Path) -> list[
     return distinct_names([wanted.get(folded(name), name) for name in names])
 
 
-def _frame(tables: Sequence[pa.Table]) -> pd.DataFrame:
+def _frame(tables: Sequence[pa.Table], numbers: NumberTypes | None) -> pd.DataFrame:
     table = tables[0] if len(tables) == 1 else pa.concat_tables(tables).combine_chunks()
-    frame: pd.DataFrame = table.to_pandas(
+    floats = {
+        name: values
+        for name in table.column_names
+        if numbers and name in numbers
+        if (values := as_floats(table[name], numbers[name])) is not None
+    }
+    frame: pd.DataFrame = table.drop_columns(list(floats)).to_pandas(
         types_mapper=lambda kind: None if pa.types.is_dictionary(kind) else pd.ArrowDtype(kind),
         ignore_metadata=True,
     )
-    return frame
+    if not floats:
+        return frame
+    columns = {name: floats[name] if name in floats else frame[name] for name in table.column_names}
+    return pd.DataFrame(columns, copy=False)
 
 
 @contextmanager

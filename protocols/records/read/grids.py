@@ -4,8 +4,9 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -16,12 +17,14 @@ import pyarrow.csv as arrow_csv
 
 from protocols.errors import InputError
 from protocols.limits import MAX_COLUMNS, check_limit
-from protocols.records.cells import PLAIN_NUMBER
+from protocols.records.cells import PLAIN_NUMBER, USUAL_GAPS
+from protocols.records.read.blocks import Block, row_blocks
 from protocols.records.read.file_format import FileFormat
+from protocols.records.read.numbers import NumberTypes
 
 OPENING_ROWS = 30
 OPENING_CHARACTERS = 1 << 20
-BLOCK_BYTES = 1 << 24
+PIECE_BYTES = 1 << 21
 BLOCK_CELLS = 1 << 20
 _SIGN = r"^\s*[-+<>]?"
 _DECIMAL_COMMA = _SIGN + r"(\d*|\d{1,3}(\.\d{3})+),\d+([eE].\d+)?\s*$"
@@ -52,7 +55,8 @@ class _Opening(NamedTuple):
         return width > 1, -odd, width
 
 
-def read_delimited(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
+def read_delimited(path: Path, saved_as: FileFormat, numbers: NumberTypes) -> Iterator[pa.Table]:
+    """Where all of a block's `numbers` are plainly written, they come as floats."""
     with io.TextIOWrapper(pa.input_stream(path), saved_as.encoding, newline="") as file:
         text = file.read(OPENING_CHARACTERS).lstrip("\ufeff")
     if not text.strip():
@@ -65,35 +69,55 @@ def read_delimited(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
         raise InputError(f"{path} has no header: its first line is too long to be one.")
     delimiter, header = opening.delimiter, _header_row(opening.rows)
     names = _names(opening.rows[header], path)
-    places = [str(place) for place in range(len(names))]
-    batches = arrow_csv.open_csv(
-        path,
-        arrow_csv.ReadOptions(
-            encoding=saved_as.encoding,
-            skip_rows=opening.lines[header],
-            skip_rows_after_names=1,
-            column_names=places,
-            block_size=BLOCK_BYTES if len(text) >= OPENING_CHARACTERS - 1 else 4 * len(text) + 64,
-        ),
-        arrow_csv.ParseOptions(
-            delimiter=delimiter,
-            newlines_in_values=True,
-            invalid_row_handler=lambda row: "error" if row.text.strip(f" `{delimiter}") else "skip",
-        ),
-        arrow_csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
-    )
     decimal = saved_as.decimal or ("," if delimiter == ";" else None)
     in_doubt = not saved_as.decimal and (
         delimiter == ";" or any(map(_SURE_DECIMAL_COMMA.match, chain(*opening.rows)))
     )
-    for batch in batches:
-        table = _table(batch.columns, names)
+    blocks = row_blocks(path, saved_as.encoding, delimiter, opening.lines[header])
+    typed = {} if decimal or in_doubt else numbers
+    for place, block in enumerate(blocks):
+        parse = partial(_parsed, block, names, delimiter, first=place == 0)
+        if not (table := typed and _typed_table(parse, names, typed)):
+            table = _table(parse({}).columns, names)
         if in_doubt:
             _check_points(table, path)
         if decimal:
             respelt = [_with_points(cells, decimal, not in_doubt) for cells in table.columns]
             table = pa.table(respelt, names=table.column_names)
         yield table
+
+
+def _parsed(
+    block: Block, names: Sequence[str], delimiter: str, numbers: NumberTypes, *, first: bool
+) -> pa.Table:
+    """Return every column of a block, as text but for `numbers`. The `first` has the header."""
+    places = [str(place) for place in range(len(names))]
+    kinds = [numbers.get(name, pa.string()) for name in names]
+    return arrow_csv.read_csv(
+        pa.BufferReader(block.text),
+        arrow_csv.ReadOptions(
+            skip_rows_after_names=int(first), column_names=places, block_size=PIECE_BYTES
+        ),
+        arrow_csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=block.quoted,
+            invalid_row_handler=lambda row: "error" if row.text.strip(f" `{delimiter}") else "skip",
+        ),
+        arrow_csv.ConvertOptions(
+            column_types=dict(zip(places, kinds, strict=True)), null_values=USUAL_GAPS
+        ),
+    )
+
+
+def _typed_table(
+    parse: Callable[[NumberTypes], pa.Table], names: Sequence[str], numbers: NumberTypes
+) -> pa.Table | None:
+    """Return a block's table with floats, unless only its text can tell what some row means."""
+    with suppress(pa.ArrowInvalid):
+        whole = parse(numbers)
+        if len(table := _table(whole.columns, names)) == len(whole):
+            return table
+    return None
 
 
 def sheet_names(path: Path) -> list[str]:
@@ -159,7 +183,10 @@ def _table(columns: Sequence[pa.Array], names: Sequence[str]) -> pa.Table:
     for unwanted in ([""] * len(named), named):
         matches = pa.repeat(True, len(table))
         for cells, text in zip(table.columns, unwanted, strict=True):
-            matches = pc.and_(matches, pc.equal(pc.utf8_trim(cells, " \t\xa0\ufeff"), text))
+            if pa.types.is_floating(cells.type):
+                matches = pc.and_(matches, pc.is_null(cells))
+            else:
+                matches = pc.and_(matches, pc.equal(pc.utf8_trim(cells, " \t\xa0\ufeff"), text))
             if not pc.any(matches).as_py():
                 break
         else:

@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -33,7 +34,8 @@ def find(table: pd.DataFrame, name: str) -> str | None:
     """The table's own spelling of a column's name, if it has that column."""
     if name in table.columns:
         return name
-    found = [column for column in table.columns if _plain(column) == _plain(name)]
+    wanted = _plain(name)
+    found = [column for column in table.columns.tolist() if _plain(column) == wanted]
     if len(found) > 1:
         raise InputError(f"Column {name!r} could be any of {found}. Rename all but one.")
     return found[0] if found else None
@@ -41,17 +43,21 @@ def find(table: pd.DataFrame, name: str) -> str | None:
 
 def select(table: pd.DataFrame, names: Iterable[str], source: str) -> pd.DataFrame:
     """The named columns under those names, or one error that lists all that are missing."""
-    own = {name: find(table, name) for name in names}
+    places = {name: at for at, name in enumerate(table.columns.tolist())}
+    own = {name: name if name in places else find(table, name) for name in names}
     absent = [name for name, column in own.items() if column is None]
     problems = [f"{source} has no column {name!r}.{_hint(table, name)}" for name in absent[:10]]
     if absent[10:]:
         problems.append(f"{source} lacks {len(absent) - 10} more columns.")
     raise_problems(problems)
-    return table[list(own.values())].set_axis(list(own), axis="columns")
+    if list(own) == list(places):
+        return table
+    chosen = table.take([places[name] for name in own.values()], axis=1)
+    return chosen if own.keys() <= places.keys() else chosen.set_axis(list(own), axis="columns")
 
 
 def column(table: pd.DataFrame, name: str, source: str) -> pd.Series:
-    return select(table, [name], source)[name]
+    return (table if name in table.columns else select(table, [name], source))[name]
 
 
 def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
@@ -116,6 +122,7 @@ def looks_like_codes(name: str) -> bool:
     )
 
 
+@lru_cache(maxsize=2**14)
 def _plain(name: object) -> str:
     """Also whatever the Unicode form: macOS keeps accents apart from their letters."""
     return folded(unicodedata.normalize("NFKC", str(name)))

@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as parquet
 
 from protocols.errors import InputError
 from protocols.limits import MAX_ROWS, check_limit
@@ -25,8 +24,10 @@ STATISTICAL_READERS = {
 }
 
 
-def read_parquet(path: Path, _: FileFormat) -> Iterator[pa.Table]:
-    file = parquet.ParquetFile(path)
+def read_parquet(path: Path, *_: object) -> Iterator[pa.Table]:
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(path, pre_buffer=False)
     described = (file.schema_arrow.pandas_metadata or {}).get("columns", ())
     categorical = {each["name"] for each in described if each["pandas_type"] == "categorical"}
     names = [name for name in file.schema_arrow.names if name != "__index_level_0__"]
@@ -52,7 +53,7 @@ def read_database_table(path: Path, name: str) -> Iterator[pa.Table]:
             yield pa.table(list(map(_without_decimals, batch.columns)), batch.schema.names)
 
 
-def read_statistical(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
+def read_statistical(path: Path, saved_as: FileFormat, _: object) -> Iterator[pa.Table]:
     """Values that the file declares missing are blank, and labelled ones become their labels."""
     import pyreadstat
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import ClassVar, Literal, Self
 
 import numpy as np
@@ -14,13 +15,13 @@ from protocols.records.encode.table import Number
 from protocols.records.outcome import Outcome
 from protocols.study.request import Content, Refusal, RefusedError, Request, nested
 from protocols.study.settings import Settings
-from protocols.study.steps import ClippedStep, Step
+from protocols.study.steps import SampledStep, Step
 
 MAX_ADDED_FEATURES = 1_024
 MAX_VOTE_SIZE = 2**18  # keeps a vote's squared norm within 64 bits
 
 
-class Histograms(ClippedStep):
+class Histograms(SampledStep):
     """Counts of values in `bins` of some number columns, for ranges that the pool may lack.
 
     A coarse step looks for values outside the pool's range, and a `fine` one follows up on those.
@@ -40,7 +41,7 @@ class Histograms(ClippedStep):
         return self._described(f"histograms of up to {self.columns:,} number columns")
 
 
-class Means(ClippedStep):
+class Means(SampledStep):
     """The sums of a constant and of each feature, which show how the pool differs."""
 
     kind: Literal["means"] = "means"
@@ -55,7 +56,7 @@ class Means(ClippedStep):
         return self._described(f"the sums of {self.features:,} features")
 
 
-class GradedVotes(ClippedStep):
+class GradedVotes(SampledStep):
     """One round. Each patient votes their gradient along each query, for each head.
 
     The student may have up to `added` features beyond the encoding's. With `diagonal`, each query
@@ -102,6 +103,22 @@ class HistogramRequest:
 
     def content(self) -> Content:
         return {name: values.astype(np.float32) for name, values in vars(self).items()}
+
+    def counted(self, values: Floats) -> tuple[Ints, Ints, Ints]:
+        """Return the column, row and bin of each of (columns, rows) `values` that may have weight."""
+        # Most values lie in the first run of bins without weight, and need no search.
+        idle = self.weights == 0
+        first = idle.argmax(axis=1)[:, None]
+        last = (np.cumsum(~idle, axis=1) <= first).sum(axis=1)[:, None]
+        bounds = np.pad(self.edges, ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf))
+        low, high = (np.take_along_axis(bounds, each, axis=1) for each in (first, last))
+        high = np.where(idle.any(axis=1)[:, None], high, low)
+        column, row = np.nonzero((values < low) | (values >= high))
+        found, ends = values[column, row], np.searchsorted(column, np.arange(len(values) + 1))
+        bins = np.empty(len(found), int)
+        for edges, (start, end) in zip(self.edges, pairwise(ends), strict=True):
+            bins[start:end] = edges.searchsorted(found[start:end], "right")
+        return column, row, bins
 
     @classmethod
     def read(cls, request: Request, step: Histograms, encoding: Encoding) -> Self:

@@ -1,0 +1,134 @@
+"""What only a very large study does: floats for text, sampled rounds, and a process for each core."""
+
+import multiprocessing
+import os
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from aggregator.methods import graded
+from protocols.errors import InputError
+from protocols.observer import Observer
+from protocols.study.settings import Settings
+from simulations import federation, large_tables
+from simulations.preparing import prepare
+from simulations.splitting import load_simulation
+from teacher_node.responder import Responder
+from tests import cohorts
+from tests.cohorts import Federation, honest_requests, simulation, with_table
+from tests.teacher_node.test_one_patient import assert_charged
+
+forks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+
+
+@pytest.fixture
+def large_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(large_tables, "LARGE_BYTES", 0)
+    rng, table = np.random.default_rng(0), cohorts.patients(2000)
+    table.assign(
+        dx=[f"{each:03d}" for each in rng.integers(200, size=2000)],
+        unit=rng.integers(50, size=2000) / 10,
+        bed=rng.integers(60, size=2000),
+        drawn=1.7e9 + rng.normal(0, 30, 2000).round(1),
+    ).to_csv(tmp_path / "a.csv", index=False)
+    return tmp_path / "a.csv"
+
+
+def test_only_measurements_are_held_as_floats(large_file):
+    options = {"category": ["unit"], "site": "bed", "derive": ["old=age > 80"]}
+    settings = Settings().with_options(label="died", patient="patient", **options)
+    (records,) = load_simulation(settings, Observer(), records=large_file)[0].values()
+    floats = {n: str(kind) for n, kind in records.table.dtypes.items() if kind.kind == "f"}
+    floats.pop("old", None)
+    assert floats == {"pressure": "float32", "lactate": "float32", "drawn": "float64"}
+
+
+def test_floats_give_the_features_that_text_gives(large_file, monkeypatch):
+    settings = Settings().with_options(label="died", patient="patient", seed=0)
+
+    def features():
+        prepared = prepare(settings, Observer(), records=large_file)
+        return prepared.study.encoding.encode(prepared.data.hospitals["hospital 1"].table)
+
+    compact = features()
+    monkeypatch.setattr(large_tables, "LARGE_BYTES", 1e12)
+    np.testing.assert_allclose(compact, features(), atol=1e-5)
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    monkeypatch.setattr(graded, "LEAST_SAMPLED", 0)
+    monkeypatch.setattr(graded, "PATIENTS_FOR_A_WEIGHT", 8)
+    tables = {n: cohorts.patients(6000, seed=at, first_id=10**4 * at) for at, n in enumerate("ABC")}
+    return simulation(tables, rounds=None, epsilon=30)
+
+
+def test_growing_samples_end_with_everyone_and_lose_nothing(sampled, monkeypatch):
+    shares = [step.sample for step in sampled.study.rounds]
+    assert shares == sorted(shares) and shares[0] < 0.15 and shares[-1] == 1
+    monkeypatch.setattr(graded, "LEAST_SAMPLED", 10**9)
+    tables = {name: each.table for name, each in sampled.data.hospitals.items()}
+    runs = [
+        Federation(each).run() for each in (sampled, simulation(tables, rounds=None, epsilon=30))
+    ]
+    new = cohorts.patients(20_000, seed=7)
+    risks = [run.student.predict_proba(new)[:, 1] for run in runs]
+    assert abs(roc_auc_score(new.died, risks[0]) - roc_auc_score(new.died, risks[1])) < 0.002
+    assert abs(risks[0].mean() - risks[1].mean()) < 0.005
+    ours, whole = (np.log(run.effects[["estimate", "lower", "upper"]].dropna()) for run in runs)
+    assert (abs(ours.estimate - whole.estimate) < (whole.upper - whole.lower) / 2).all()
+    assert (ours.upper - ours.lower > 0.9 * (whole.upper - whole.lower)).all()
+
+
+def test_a_patient_is_sampled_by_their_own_id_and_moves_no_more_than_is_charged(sampled):
+    requests, table = honest_requests(sampled), sampled.data.hospitals["A"].table[:400]
+    plan, samples = sampled.study.plan, set()
+
+    def totals(rows):
+        federation = Federation(with_table(sampled, "A", rows))
+        return [
+            federation.total(each)
+            for each, step in zip(requests, plan, strict=True)
+            if step.is_round
+        ]
+
+    whole = totals(table)
+    for row in range(4):
+        moves = [a - b for a, b in zip(whole, totals(table.drop(index=row)), strict=True)]
+        for step, moved in zip(sampled.study.rounds, moves, strict=True):
+            assert_charged(step.release, moved)
+        voted = [bool(moved.any()) for moved in moves]
+        assert voted == sorted(voted) and voted[-1], "once asked, a patient stays in the sample"
+        samples.add(sum(voted))
+    assert min(samples) < len(moves)
+
+
+@pytest.fixture
+def forking(monkeypatch):
+    monkeypatch.setattr(federation, "LEAST_ROWS_TO_FORK", 0)
+    monkeypatch.setattr(federation, "blas_threads", lambda: 2)
+    yield simulation()
+    assert not multiprocessing.active_children()
+
+
+@forks
+def test_forked_hospitals_release_what_they_do_in_one_process(forking):
+    assert sorted(map(len, federation._side_by_side(forking))) == [1, 2]
+    forked = federation.federate(forking, Observer())
+    pd.testing.assert_frame_equal(forked.labels, Federation(forking).run().labels)
+
+
+@forks
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [(lambda *_: 1 / 0, ZeroDivisionError), (lambda *_: os._exit(1), InputError)],
+)
+def test_a_forked_hospitals_failure_ends_the_study_with_its_cause(
+    forking, monkeypatch, fault, error
+):
+    monkeypatch.setattr(Responder, "answer", fault)
+    with pytest.raises(error):
+        federation.federate(forking, Observer())
