@@ -3,8 +3,11 @@
 import shutil
 import sys
 import textwrap
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +17,8 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
     from aggregator.results.run import Run
+
+LOG_SECONDS = 20
 
 
 def say(text: str, *, error: bool = False) -> None:
@@ -27,9 +32,14 @@ def say(text: str, *, error: bool = False) -> None:
 
 
 class Terminal(Observer):
-    def __init__(self, bars: "Progress | None" = None) -> None:
+    """Without `bars`, long work logs a line each `LOG_SECONDS` by the `clock`."""
+
+    def __init__(
+        self, bars: "Progress | None" = None, *, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         super().__init__()
-        self._bars = bars
+        self._bars, self._clock = bars, clock
+        self._started = self._logged = clock()
 
     def notice(self, text: str) -> None:
         if text not in self.notices:
@@ -38,14 +48,19 @@ class Terminal(Observer):
 
     def progress(self, what: str) -> Callable[[int, int], None]:
         if (bars := self._bars) is None:
-            return super().progress(what)
+            return partial(self._log, what)
         task = bars.add_task(what, total=None)
         return lambda done, total: bars.update(task, completed=done, total=total)
+
+    def _log(self, what: str, done: int, total: int) -> None:
+        if (now := self._clock()) - self._logged >= LOG_SECONDS:
+            self._logged, elapsed = now, timedelta(seconds=round(now - self._started))
+            say(f"{what}: {done:,} of {total:,} done, after {elapsed}.", error=True)
 
 
 @contextmanager
 def terminal() -> Iterator[Terminal]:
-    """An observer that prints notices, and draws progress bars if a person is watching."""
+    """An observer that prints notices, and shows progress: as bars if a person is watching."""
     if not sys.stderr.isatty():
         yield Terminal()
         return
