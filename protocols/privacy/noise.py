@@ -18,6 +18,8 @@ from protocols.privacy.releases import DpSgd, IntegerSum
 GRID_BITS = 11
 #: Noise beyond what is accounted. It covers the float32 error in one patient's clipped gradient.
 CLIPPING_MARGIN = 2.0**-10
+#: Below this rate, it is quicker to draw the size of a Poisson sample and then its members.
+SPARSE_SAMPLE = 1 / 32
 #: Above this mean, most of a Poisson count is skipped with one gamma draw.
 LARGEST_POISSON_MEAN = 1e6
 #: Up to this deviation, the count that is left is still far wider than that draw's last bit.
@@ -59,7 +61,7 @@ def honest_hospitals(hospitals: int, colluding_sites: int) -> int:
     return max(1, hospitals - colluding_sites)
 
 
-def noise_share(release: IntegerSum, size: int, shares: int, stream: np.random.Generator) -> Ints:
+def noise_share(release: IntegerSum, size: int, shares: float, stream: np.random.Generator) -> Ints:
     """One hospital's noise for `size` integers. Any `shares` of these sum to the full noise."""
     if release.noise == "skellam":
         up, down = _poisson_remainders(release.scale**2 / (2 * shares), (2, size), stream)
@@ -93,7 +95,10 @@ def summed_variance(release: IntegerSum, hospitals: int, shares: int) -> float:
 
 def poisson_sample(release: DpSgd, patients: int, stream: np.random.Generator) -> Ints:
     """The patients in one step: each is drawn independently, at the accounted rate."""
-    return np.flatnonzero(stream.random(patients) < release.sampling_rate)
+    if (rate := release.sampling_rate) < SPARSE_SAMPLE:
+        size = stream.binomial(patients, rate)
+        return np.sort(stream.choice(patients, size, replace=False, shuffle=False))
+    return np.flatnonzero(stream.random(patients) < rate)
 
 
 def gradient_noise(release: DpSgd, shape: tuple[int, ...], stream: np.random.Generator) -> Floats:

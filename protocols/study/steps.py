@@ -102,7 +102,7 @@ class Step(Frozen):
         """
         raise NotImplementedError
 
-    def noised(self, exact: Ints, shares: int, stream: np.random.Generator) -> Ints:
+    def noised(self, exact: Ints, shares: float, stream: np.random.Generator) -> Ints:
         """Return the `size` integers that a hospital sends: its sum, and its share of the noise."""
         raise NotImplementedError
 
@@ -157,7 +157,7 @@ class ClippedStep(Step):
         reach = release.l1_sensitivity / share if pure else release.l2_sensitivity / share**0.5
         return self.model_copy(update={"scale": float(f"{level * reach:.5g}")})
 
-    def noised(self, exact: Ints, shares: int, stream: np.random.Generator) -> Ints:
+    def noised(self, exact: Ints, shares: float, stream: np.random.Generator) -> Ints:
         copies = np.tile(exact.reshape(math.prod(self.shape)), self.copies)
         return np.asarray(np.add(copies, noise_share(self.release, self.size, shares, stream)))
 

@@ -78,6 +78,17 @@ def test_sampling_and_gradient_noise_are_as_accounted():
     assert gradient_noise(release, (DRAWS,), stream).std() == pytest.approx(3, rel=0.02)
 
 
+def test_a_sparse_sample_takes_each_patient_independently():
+    release = DpSgd(sampling_rate=0.02, noise_multiplier=1, clip=1, steps=1)
+    stream = Entropy.for_simulation(0).stream()
+    samples = [poisson_sample(release, 200, stream) for _ in range(4000)]
+    assert all((np.diff(sample) > 0).all() for sample in samples)
+    sizes, times = np.array(list(map(len, samples))), np.bincount(np.concatenate(samples))
+    assert sizes.mean() == pytest.approx(4, abs=0.1)
+    assert sizes.var() == pytest.approx(4 * 0.98, rel=0.1)
+    assert len(times) == 200 and times.var() == pytest.approx(80 * 0.98, rel=0.3)
+
+
 @pytest.mark.parametrize("clip", [7e-46, 1e-30, 1e30])
 def test_a_clip_at_which_float32_would_lose_the_noise_is_refused(clip):
     with pytest.raises(ValueError, match="clip"):

@@ -74,7 +74,7 @@ class Votes(Step):
         scale = level * self.weight * (self.release.count / share) ** (1 if pure else 0.5)
         return self.model_copy(update={"scale": float(f"{scale:.5g}")})
 
-    def noised(self, exact: Ints, shares: int, stream: np.random.Generator) -> Ints:
+    def noised(self, exact: Ints, shares: float, stream: np.random.Generator) -> Ints:
         return exact.reshape(self.size) + noise_share(self.release, self.size, shares, stream)
 
     def estimate(self, total: Ints, hospitals: int, shares: int) -> tuple[Floats, float]:
@@ -107,7 +107,7 @@ class Training(Step):
         late = any(step.trains_teachers or step.polls_teachers for step in earlier)
         return [TRAINING_ORDER] * (late or settings.method.teachers != "dp-sgd")
 
-    def noised(self, exact: Ints, shares: int, stream: np.random.Generator) -> Ints:
+    def noised(self, exact: Ints, shares: float, stream: np.random.Generator) -> Ints:
         return np.zeros(0, np.int64)
 
     def estimate(self, total: Ints, hospitals: int, shares: int) -> tuple[Floats, float]:
