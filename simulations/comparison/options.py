@@ -26,7 +26,7 @@ class Options(Section):
     skip: Several[Audit] = ()
     """Audits to leave out."""
     grid_search: bool = False
-    """Add tuned baselines. The search is not charged."""
+    """Add tuned baselines. No ε covers their search."""
     jobs: int | None = Field(default=None, ge=1)
     """Processes. By default, one a core."""
 

@@ -25,11 +25,12 @@ def attacks(results: Results) -> ReportSection | None:
     if rows.empty:
         return None
     section = ReportSection(
-        "Can an attacker tell who took part?",
-        "The attack guesses, from a model's predictions, whether a patient was trained on. An attack "
-        "that fails does not prove privacy. Only ε does that.",
+        "Can an attacker tell whose records were used?",
+        "The attack guesses, from a model's predictions, whether a patient's records were used to "
+        "train it. This is called membership inference. An attack that fails does not prove "
+        "privacy: the guarantee rests on ε.",
     )
-    chart = Chart("membership", "How well the guessing does. At 0.5 it is guessing.")
+    chart = Chart("membership", "How well the attack does. At 0.5 it is no better than chance.")
     section.charts.append(
         charts.intervals(chart, titled(rows), x="AUROC of the attack", mark=0.5, values=True)
     )
@@ -41,13 +42,13 @@ def attacks(results: Results) -> ReportSection | None:
         ]
         for row in row_dicts(rows)
     ]
-    header = ["Approach", "AUROC of the attack", "Found at 1% false alarms"]
-    section.tables.append(Table("Guessing who was trained on", header, cells, folded=True))
+    header = ["Approach", "AUROC of the attack", "Patients identified, at 1% false alarms"]
+    section.tables.append(Table("Guessing whose records were used", header, cells, folded=True))
     exposed = [f"“{title(arm)}”" for arm in rows.loc[rows["low"] > 0.5, "arm"]]
     section.conclusion = (
-        f"Guessing who was trained on works better than chance against {listed(exposed)}."
+        f"Guessing whose records were used works better than chance against {listed(exposed)}."
         if exposed
-        else "Guessing who was trained on works no better than chance against any approach."
+        else "Guessing whose records were used works no better than chance against any approach."
     )
     _add_canaries(section, results)
     return section
@@ -70,26 +71,30 @@ def _add_canaries(section: ReportSection, results: Results) -> None:
         cells.append(
             [
                 "Control, with weakened noise" if control else "As planned",
-                "caught" if faulty else "missed" if control else "consistent",
+                "caught" if faulty else "missed" if control else "no fault found",
                 f"{bound:.2f}",
                 budget(stated),
                 f"{row['correct']:.0f} of {row['guesses']:.0f}",
-                f"{row['noise']:.0%}",
+                f"{row['noise']:.1%}",
             ]
         )
         if control:
             continue
-        found = f"their lower bound on ε is {bound:.2f}, at {row['confidence']:.0%} confidence"
+        found = (
+            f"it proves a privacy loss of at least {bound:.2f}, at {row['confidence']:.0%} "
+            f"confidence, where ε allows {budget(stated)}"
+        )
         section.conclusion += (
-            f" Warning: do not rely on the stated ε. The canaries show a fault: {found}, and the "
-            f"noise is {row['noise']:.0%} of what was planned."
+            f" Warning: do not rely on the stated ε. A test with invented patients finds a fault: "
+            f"{found}, and the noise is {row['noise']:.0%} of what was planned."
             if faulty
-            else f" The canaries show no fault: {found}."
+            else f" A test with invented patients finds no fault: {found}."
         )
     if cells:
         section.details.append(
             "A second attack plants invented patients, called canaries, on the toss of a coin, and "
-            "looks for them in the noisy counts that the hospitals release."
+            "looks for them in the noisy sums that the hospitals release. It can expose a fault, but "
+            "cannot prove that there is none."
         )
         header = ["Run of fedpate", "Verdict", "ε is at least", "Stated ε", "Right guesses"]
         caption = "Canaries. The control is faulty on purpose, to show that the audit can tell."

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from simulations.comparison.arms import ALONE, FEDPATE, POOLED
+from simulations.comparison.arms import FEDPATE, POOLED
 from simulations.comparison.report import charts
 from simulations.comparison.report.charts import Chart
 from simulations.comparison.report.section import (
@@ -15,6 +15,7 @@ from simulations.comparison.report.section import (
     title,
     titled,
 )
+from simulations.comparison.report.utility import rivals
 from simulations.comparison.results import Results
 
 BREAKDOWNS = {
@@ -44,8 +45,8 @@ def verdicts(results: Results) -> list[str]:
             found[0] += (
                 f" It keeps {lead[FEDPATE] / lead[POOLED]:.0%} of that model's lead over a guess."
             )
-    if ALONE in score:
-        found.append(f"A hospital that trains alone, without privacy, reaches {score[ALONE]:.3f}.")
+    if FEDPATE in score:
+        found += rivals(results, metric, name)
     return found
 
 
@@ -61,13 +62,16 @@ def headline_chart(results: Results) -> Chart:
 def sections(results: Results) -> list[ReportSection]:
     found = [_utility(results), *(_breakdown(results, audit) for audit in BREAKDOWNS)]
     attack = ReportSection(
-        "Can an attacker tell who was trained on?",
-        "The attack guesses the patients whom a model fits best. An AUROC of 0.5 is a coin toss.",
+        "Can an attacker tell whose records were used?",
+        "The attack guesses the patients whom a model fits best. An attack that fails does not "
+        "prove privacy. An AUROC of 0.5 is a coin toss.",
     )
     rows = [
         [title(r["arm"]), estimate(r)] for r in row_dicts(results.summary("membership", "auroc"))
     ]
-    attack.tables.append(Table("The attack", ["Approach", "AUROC"], rows))
+    attack.tables.append(
+        Table("Guessing whose records were used", ["Approach", "AUROC of the attack"], rows)
+    )
     return [section for section in (*found, attack) if section.tables[0].rows]
 
 
@@ -76,7 +80,8 @@ def _utility(results: Results) -> ReportSection:
         "What does privacy cost?",
         "Every approach trains on the same patients and is scored on the same unseen ones. The "
         "models without privacy are linear in the encoding's features. For hospitals alone, each "
-        "one's model is scored on all the test patients, and the mean is weighted by their sizes.",
+        "one's model is scored on all the test patients, and the mean is weighted by their sizes. "
+        "Central DP-SGD spends as much of its ε as fedpate on the outcome's counts and calibration.",
     )
     (metric, name), *others = results.setup.measures.items()
     first = results.summary("utility", metric, every_epsilon=True).sort_values("epsilon")

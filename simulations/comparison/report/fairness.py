@@ -19,9 +19,9 @@ from simulations.comparison.results import Results, in_column
 
 GAPS = {
     "auroc": ("AUROC", "Left of zero, the model ranks this group's patients less well."),
-    "recall": ("Recall", "Left of zero, more of this group's true cases are missed."),
+    "recall": ("Sensitivity", "Left of zero, more of this group's true cases are missed."),
     "specificity": ("Specificity", "Left of zero, this group gets more false alarms."),
-    "parity": ("Parity", "Right of zero, this group is flagged more often, rightly or wrongly."),
+    "parity": ("Flag rate", "Right of zero, this group is flagged more often, rightly or wrongly."),
 }
 DRAWN = (POOLED, FEDPATE, CENTRAL)
 MAX_DRAWN = 8
@@ -37,10 +37,10 @@ def fairness(results: Results, column: str, index: int) -> ReportSection:
         else f"the {flagged_share(results.setup.prevalence):.0%} of records at highest risk"
     )
     section = ReportSection(
-        f"Who pays, by {column}?",
+        f"Does it work as well in each group, by {column}?",
         f"Each gap is a group's score less that of the largest group, {reference}. Every model "
-        f"flags {flagged}. Recall is the share of true cases that are flagged, and specificity the "
-        "share of the others that are not. Intervals are those of one test set. A group needs "
+        f"flags {flagged}. Sensitivity is the share of true cases that are flagged, and specificity "
+        "the share of the others that are not. Intervals are those of one test set. A group needs "
         f"{MIN_PATIENTS} test patients with the outcome and {MIN_PATIENTS} without.",
     )
     gaps = {gap: _gaps(results, column, gap, reference) for gap in GAPS}
@@ -89,13 +89,14 @@ def _conclusion(
         for row in row_dicts(rows[(rows["arm"] == FEDPATE) & (rows["low"] * rows["high"] > 0)]):
             pooled = rows["mean"].get((POOLED, row["label"]), float("nan"))
             clear.append(
-                f"{'AUROC' if gap == 'auroc' else gap} for {row['label']} "
-                f"({number(row['mean'], '+.3f')}; {number(pooled, '+.3f')} without privacy)"
+                f"{'AUROC' if gap == 'auroc' else GAPS[gap][0].lower()} is {abs(row['mean']):.3f} "
+                f"{'higher' if row['mean'] > 0 else 'lower'} for {row['label']} "
+                f"(the gap without privacy is {number(pooled, '+.3f')})"
             )
     if clear:
-        more = [f"{len(clear) - MAX_NAMED} more"] if len(clear) > MAX_NAMED else []
+        more = [f"{len(clear) - MAX_NAMED} more differ"] if len(clear) > MAX_NAMED else []
         named = listed(clear[:MAX_NAMED] + more)
-        found = f"fedpate's scores differ from those for {reference} in {named}."
+        found = f"compared with {reference}, fedpate's {named}."
     elif (gaps["auroc"]["arm"] == FEDPATE).any():
         found = f"fedpate serves no group clearly better or worse than {reference}."
     else:
@@ -107,9 +108,10 @@ def _conclusion(
             row_dicts(lead.nsmallest(1, "mean"))[0],
             row_dicts(lead.nlargest(1, "mean"))[0],
         )
+        low, high = number(-least["mean"]), number(-most["mean"])
+        spread = f"runs from {low} for {least['label']} to {high} for {most['label']}"
         found += (
-            f" The AUROC lost to privacy runs from {number(-least['mean'])} for {least['label']} "
-            f"to {number(-most['mean'])} for {most['label']}."
+            f" The AUROC lost to privacy {f'is {low} in each group' if low == high else spread}."
         )
     if small:
         named = listed(small) if len(small) <= MAX_NAMED else f"{len(small)} groups"

@@ -13,18 +13,19 @@ BY_GROUP = ["mean", "spread", "most_helpful", "most_harmful", "mean_on_own", "re
 def influence(results: Results) -> ReportSection | None:
     section = ReportSection(
         "Whose records does the model lean on?",
-        "Influence is how much worse a test patient's prediction would be, in log loss, without a "
-        "training patient or group. Above zero is helpful, and below zero is harmful. For logistic "
-        "models it is estimated, and for groups the estimate is rough. The fedpate student never "
-        "sees a patient, so it is measured by running again without the group, for the three largest.",
+        "Influence is how much worse a test patient's prediction would be, in log loss, without the "
+        "records of one training patient or group. Above zero those records help the prediction, "
+        "and below zero they mislead it. It says nothing about anyone's care. For logistic models "
+        "it is estimated, and for groups the estimate is rough. For fedpate it is measured by "
+        "running the study again without each of the three largest groups.",
     )
     _add_individuals(section, results)
     leaders: list[list[str]] = []
     for index, column in enumerate([results.setup.label, *results.setup.groups]):
         _add_groups(section, results, column, index, leaders)
-    caption = "The group that helps, and harms, the largest share of test patients"
+    caption = "The group whose records help, and mislead, the largest share of predictions"
     section.tables.insert(
-        0, Table(caption, ["By", "Approach", "Most helpful", "Most harmful"], leaders)
+        0, Table(caption, ["By", "Approach", "Most helpful", "Most misleading"], leaders)
     )
     return section if section.charts else None
 
@@ -36,7 +37,7 @@ def _add_individuals(section: ReportSection, results: Results) -> None:
         return
     chart = Chart(
         "individual-influence",
-        "From the most harmful to the most helpful training patient, for the 100 test patients on "
+        "From the most misleading to the most helpful training record, for the 100 test patients on "
         "whom influence varies most. A narrow band means that no one patient matters much.",
     )
     points = extremes.assign(
@@ -56,8 +57,8 @@ def _add_individuals(section: ReportSection, results: Results) -> None:
         ]
         for row in row_dicts(rows)
     ]
-    header = ["Approach", "Period", "Spread", "Most helpful", "Most harmful"]
-    header += ["Share with the same most helpful patient", "Share with the same most harmful"]
+    header = ["Approach", "Period", "Spread", "Most helpful", "Most misleading"]
+    header += ["Share with the same most helpful patient", "Share with the same most misleading"]
     section.tables.append(Table("Single patients, on those 100", header, cells, folded=True))
     yearly = results.summary("influence", "spread").query("group == '' and period != ''")
     if yearly["period"].nunique() > 1:
@@ -81,7 +82,7 @@ def _add_groups(
     drawn = (rerun or list(dict.fromkeys(points["label"])))[:MAX_DRAWN]
     chart = Chart(
         f"group-influence-{index}",
-        f"By {column}: how much each group's training records help test patients of that group.",
+        f"By {column}: how much each group's training records help the predictions for that group.",
     )
     points = points[points["label"].isin(drawn)]
     points = points.assign(label=f"{column} = " + points["label"])
@@ -98,7 +99,7 @@ def _add_groups(
         for row in row_dicts(rows)
     ]
     header = ["Approach", "Period", "Training group", "On all test patients", "Most helpful for"]
-    header += ["Most harmful for", "On its own group", "The largest group on this one"]
+    header += ["Most misleading for", "On its own group", "The largest group on this one"]
     section.tables.append(Table(f"Groups, by {column}", header, cells, folded=True))
     overall = rows[(rows["period"] == "") & rows["arm"].isin([POOLED, CENTRAL, FEDPATE])]
     for arm, own in overall.dropna(subset="most_helpful").groupby("arm", sort=False):

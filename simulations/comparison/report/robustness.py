@@ -17,9 +17,11 @@ from simulations.comparison.report.section import (
 from simulations.comparison.results import ALPHA, Results
 
 DRIFT = (
-    "Drift is how often a classifier can tell the new patients from the training ones, where 50% "
-    "means no drift. Malignancy is the pooled model's error rate on the 100 most drifted records."
+    "Drift is a change in case mix or in how it is recorded: how often a classifier can tell new "
+    "patients from the training ones, where 50% means no drift. To show whether it matters, the "
+    "model without privacy is also tried on the 100 least familiar records."
 )
+ERRORS = "Errors on the least familiar"
 
 
 def over_time(results: Results) -> ReportSection | None:
@@ -29,15 +31,15 @@ def over_time(results: Results) -> ReportSection | None:
     section = ReportSection(
         "Does it hold up over time?",
         f"For each value of {time}, models train on everything earlier and are tested on it. The "
-        f"gap is the AUROC on unseen earlier patients less the AUROC on the later ones. {DRIFT}",
+        f"drop is the AUROC on unseen earlier patients less the AUROC on the later ones. {DRIFT}",
     )
     order = results.setup.span(auroc["period"])
     tested = set(auroc["period"])
     if untested := [period for period in results.setup.periods[1:] if period not in tested]:
         section.details.append(f"Too few patients before or in {listed(untested)} to test there.")
     figures = (
-        ("auroc", "AUROC", "The score in each period, after training on the earlier ones."),
-        ("gap", "AUROC gap", "Above zero, the model does worse on the later patients."),
+        ("auroc", "AUROC", "The AUROC in each period, after training on the earlier ones."),
+        ("gap", "Drop in AUROC", "Above zero, the model does worse on the later patients."),
         ("domain_accuracy", "Drift", "How different each period's patients look. 0.5 is no drift."),
     )
     for metric, name, caption in figures:
@@ -65,10 +67,10 @@ def at_a_new_hospital(results: Results) -> ReportSection | None:
         return None
     section = ReportSection(
         "Does it hold up at a hospital that took no part?",
-        "Models train without one of the largest hospitals and are tested on its patients. The gap is "
+        "Models train without one of the largest hospitals and are tested on its patients. The drop is "
         f"the AUROC on the other hospitals' unseen patients less the AUROC at that one. {DRIFT}",
     )
-    chart = Chart("auroc-by-hospital", "The score at each hospital that was left out.")
+    chart = Chart("auroc-by-hospital", "The AUROC at each hospital that was left out.")
     points = auroc.assign(label=auroc["group"].str.removeprefix("hospital="))
     section.charts.append(charts.intervals(chart, points, x="AUROC"))
     _add_drift(section, results, "hospital", "group", list(dict.fromkeys(auroc["group"])))
@@ -102,15 +104,15 @@ def _add_drift(
     cells = [
         [
             row["name"],
-            f"{row['domain_accuracy']:.0%}" + (", real" if row["real"] else ""),
+            f"{row['domain_accuracy']:.0%}" + (", significant" if row["real"] else ""),
             p_value(row["p"]),
             number(row["malignancy"], ".0%"),
             *(number(own.get(row[key], float("nan")), "+.3f") for own in by_arm.values()),
         ]
         for row in row_dicts(shifts)
     ]
-    header = [what.capitalize(), "Drift", "p", "Malignancy", *(f"Gap: {title(a)}" for a in by_arm)]
-    section.tables.append(Table("Drift and gaps", header, cells))
+    header = [what.capitalize(), "Drift", "p", ERRORS, *(f"Drop: {title(a)}" for a in by_arm)]
+    section.tables.append(Table("Drift, and the drop in AUROC", header, cells))
     if len(real := shifts[shifts["real"]]):
         worst = row_dicts(real.nlargest(1, "domain_accuracy"))[0]
         section.conclusion = (
@@ -121,7 +123,7 @@ def _add_drift(
         section.conclusion = f"No {what} tested differs detectably from the training patients."
     means = [
         f"{number(-by_arm[arm].mean(), '+.3f')} for {name}"
-        for arm, name in ((FEDPATE, "fedpate"), (POOLED, "the pooled model"))
+        for arm, name in ((FEDPATE, "fedpate"), (POOLED, "the model without privacy"))
         if arm in by_arm
     ]
     if means:
@@ -130,13 +132,15 @@ def _add_drift(
     if len(linked):
         points = gaps.assign(x=gaps[key].map(shifts.set_index(key)["malignancy"]))
         chart = Chart(
-            f"gap-by-malignancy-{audit}",
-            f"One dot a {what}. A model that is not robust has dots that rise to the right.",
+            f"gap-by-errors-{audit}",
+            f"One dot a {what}. If drift hurts a model, its dots rise to the right.",
         )
-        section.charts.append(charts.scatter(chart, points, x="Malignancy", y="AUROC gap"))
+        section.charts.append(
+            charts.scatter(chart, points, x=f"{ERRORS} records", y="Drop in AUROC")
+        )
         cells = [
             [title(row["arm"]), number(row["pearson_r"], "+.2f"), p_value(row["pearson_p"])]
             for row in row_dicts(linked)
         ]
-        caption = "Correlation of gap and malignancy. A p above 0.05 shows nothing."
+        caption = "Does the drop follow those errors? A p above 0.05 is no evidence that it does."
         section.tables.append(Table(caption, ["Approach", "Pearson's r", "p"], cells, folded=True))

@@ -26,13 +26,13 @@ METRICS = {
     ),
     "auprc": (
         "AUPRC",
-        "How many of the flagged patients have the outcome, averaged over cut-offs.",
+        "The positive predictive value, averaged over thresholds. Higher is better.",
     ),
     "accuracy": ("Accuracy", "How often the likelier answer is right. A rare outcome flatters it."),
-    "brier": ("Brier score", "The squared error of the stated risks. Lower is better."),
+    "brier": ("Brier score", "The squared error of the predicted risks. Lower is better."),
     "calibration_error": (
         "Calibration error",
-        "How far stated risks are from observed rates, on average. Lower is better.",
+        "How far predicted risks are from observed rates, on average. Lower is better.",
     ),
 }
 NEAR_CHANCE = 0.55
@@ -54,7 +54,7 @@ def verdicts(results: Results) -> list[str]:
             kept = (score[FEDPATE] - 0.5) / (score[POOLED] - 0.5)
             found[0] += f" It keeps {kept:.0%} of that model's lead over a coin toss."
     if FEDPATE in score:
-        found += _rivals(results)
+        found += rivals(results, "auroc", "AUROC")
     return found
 
 
@@ -79,30 +79,29 @@ def headline_chart(results: Results) -> Chart:
     )
 
 
-def _rivals(results: Results) -> list[str]:
+def rivals(results: Results, metric: str, name: str) -> list[str]:
     """A sentence comparing fedpate with each other arm, paired on the same splits."""
     rows = (
-        results.rows("utility", "auroc").query("group == ''").assign(epsilon=results.setup.epsilon)
+        results.rows("utility", metric).query("group == ''").assign(epsilon=results.setup.epsilon)
     )
-    lead = Results(rows, results.setup).less(FEDPATE, "utility", "auroc").set_index("arm")
-    rivals = {
+    lead = Results(rows, results.setup).less(FEDPATE, "utility", metric).set_index("arm")
+    named = {
         CENTRAL: "Central DP-SGD, which needs one party to hold every record,",
-        TUNED: "Central DP-SGD with an uncharged search for its settings",
+        TUNED: "Central DP-SGD with settings tuned outside its ε",
         ALONE: "A hospital that trains alone, without privacy,",
     }
     found = []
-    for row in row_dicts(lead.loc[[arm for arm in rivals if arm in lead.index]].reset_index()):
+    for row in row_dicts(lead.loc[[arm for arm in named if arm in lead.index]].reset_index()):
         side = "better" if row["mean"] > 0 else "worse"
         if row["low"] <= 0 <= row["high"]:
-            verdict = "is not clearly better or worse than fedpate: the difference in AUROC is"
+            verdict = "is not clearly better or worse than fedpate"
         elif row["count"] == 1:
-            verdict = f"does {side} than fedpate on this one split: the difference in AUROC is"
+            verdict = f"does {side} than fedpate on this one split"
         else:
-            verdict = f"does {side} than fedpate: the difference in AUROC is"
-        found.append(f"{rivals[row['arm']]} {verdict} {estimate(row, '+.3f')}.")
-    others = [
-        arm for arm in lead.index[lead["low"] > 0] if ARMS[arm].budgeted and arm not in rivals
-    ]
+            verdict = f"does {side} than fedpate"
+        difference = estimate(row, "+.3f")
+        found.append(f"{named[row['arm']]} {verdict}: the difference in {name} is {difference}.")
+    others = [arm for arm in lead.index[lead["low"] > 0] if ARMS[arm].budgeted and arm not in named]
     if others:
         found.append(f"At the same ε, fedpate is also beaten by {listed(map(title, others))}.")
     return found
@@ -112,11 +111,14 @@ def utility(results: Results) -> ReportSection:
     section = ReportSection(
         "What does privacy cost?",
         "Every approach trains on the same patients and is scored on the same unseen ones. "
-        "A smaller ε is a stronger guarantee.",
+        "A smaller ε is a stronger guarantee. An interval here mostly reflects which patients were "
+        "tested, so approaches can differ though their intervals overlap. The verdicts above compare "
+        "them on the same patients.",
     )
     section.details.append(
-        "The central approaches spend their whole ε on training, and are not recalibrated. A small "
-        "share of it would correct their risks, as fedpate's does, so judge them by AUROC and AUPRC."
+        "Central DP-SGD, its presets and objective perturbation spend their whole ε on training, so "
+        "their risks are not recalibrated. A small share of it would correct them, as it does for "
+        "fedpate. Judge those approaches by AUROC and AUPRC."
     )
     columns, score = {}, results.overall("utility", "auroc")["mean"]
     lead = score - 0.5
@@ -146,11 +148,12 @@ def utility(results: Results) -> ReportSection:
     if len(curve := curve[curve["arm"].isin([POOLED, FEDPATE, CENTRAL])]):
         chart = Chart(
             "calibration",
-            "Each dot is a tenth of the patients. On the dotted line, risks are right.",
+            "Calibration. Each dot is a tenth of the patients. Above the dotted line, the "
+            "predicted risks are too low.",
         )
         points = curve.assign(x=curve["predicted"], mean=curve["observed"])
         section.charts.append(
-            charts.scatter(chart, points, x="Stated risk", y="Observed rate", diagonal=True)
+            charts.scatter(chart, points, x="Predicted risk", y="Observed rate", diagonal=True)
         )
     section.tables.append(_scores(columns, results))
     section.tables += _by_finding(results) + _by_hospital(results)
@@ -199,7 +202,7 @@ def tails(results: Results) -> ReportSection | None:
     section = ReportSection(
         "Does a rarer outcome or a smaller cohort cost more?",
         "Training is repeated with fewer patients who have the outcome, and with fewer patients in "
-        "all. The loss is the AUROC given up against the pooled model on the same patients.",
+        "all. What is lost is the AUROC given up against pooling the same patients without privacy.",
     )
     sweeps = (
         ("rarity", "prevalence", 100, "Training records with the outcome (%)", "a rarer outcome"),
@@ -214,7 +217,9 @@ def tails(results: Results) -> ReportSection | None:
         loss = lead.assign(
             x=lead["group"].map(places), mean=-lead["mean"], low=-lead["high"], high=-lead["low"]
         ).sort_values("x")
-        chart = Chart(f"loss-by-{audit}", f"The loss with {harder}, to the left. Lower is better.")
+        chart = Chart(
+            f"loss-by-{audit}", f"The AUROC lost with {harder} (to the left). Lower is better."
+        )
         section.charts.append(charts.lines(chart, loss, x=axis, y="AUROC lost", log=True, mark=0))
         shown = "when {:.1f}% have the outcome" if audit == "rarity" else "with {:,.0f} patients"
         cells += [
@@ -231,5 +236,7 @@ def tails(results: Results) -> ReportSection | None:
     if sentences:
         losses = listed([f"{number(full)} on the whole cohort", *sentences])
         section.conclusion = f"The AUROC that fedpate gives up is {losses}."
-    section.tables.append(Table("The losses", ["Cohort", "Approach", "AUROC lost"], cells, True))
+    section.tables.append(
+        Table("The AUROC lost", ["Cohort", "Approach", "AUROC lost"], cells, True)
+    )
     return section if section.charts else None
