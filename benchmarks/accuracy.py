@@ -53,7 +53,7 @@ def trial(table: pd.DataFrame, options: dict[str, str], seed: int, narrow: Narro
     pool = narrow(pool).drop(columns=options["label"])
     simulation = prepare(settings, Observer(), records=records, pool=pool, test=test)
     data = simulation.study.data
-    return Trial(settings.with_options(classes=data.classes), simulation.data, simulation.entropy)
+    return Trial.of(simulation, settings.with_options(classes=data.classes))
 
 
 def student_of(each: Trial, epsilon: float):

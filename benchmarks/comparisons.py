@@ -65,7 +65,7 @@ def compare(name: str, folder: Path) -> None:
 def influence_against_retraining(patients: int = 100) -> None:
     settings = Settings().with_options(label="dead_14d", site="site", seed=0)
     simulation = prepare(settings, Observer(), records=stroke())
-    trial = Trial(simulation.study, simulation.data, simulation.entropy)
+    trial = Trial.of(simulation)
     x, y = trial.train.features.astype(float), trial.train.truth[:, 0]
     test, truth = trial.test.features.astype(float), trial.test.truth[:, 0]
     model = LogisticRegression(C=1 / 30, solver="newton-cholesky", tol=1e-12, warm_start=True).fit(

@@ -57,7 +57,7 @@ def ten_classes_centrally(path: Path, options: dict[str, Any]) -> float:
     private, pool, scored = _split(path, options["seed"])
     settings = Settings().with_options(**options)
     simulation = prepare(settings, Observer(), records=private, pool=pool, test=scored)
-    trial = Trial(simulation.study, simulation.data, simulation.entropy)
+    trial = Trial.of(simulation)
     risks = central(trial, options["epsilon"]).risk(trial.test)
     return float(np.mean(risks.argmax(axis=1) == trial.test.outcome))
 

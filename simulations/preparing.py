@@ -17,6 +17,7 @@ from protocols.privacy.noise import Entropy
 from protocols.privacy.secure_sum import public_key
 from protocols.records import cells
 from protocols.records.check.mistakes import MAX_ROWS_EXAMINED, MIN_PER_CLASS, against_the_rest
+from protocols.records.encode.study import Encoding
 from protocols.records.events.encoding import STATISTICS
 from protocols.records.images.pictures import FINDINGS_MARK, LABELS, NUMBER
 from protocols.records.loading import Events
@@ -77,7 +78,7 @@ def prepare(
         tables, settings, entropy.stream("split"), pool=pool_records, test=test_records
     )
     sizes = {name: share.patients for name, share in assigned.shares.items()}
-    study = _draft(settings, sizes, assigned.pool, entropy, observer)
+    study = draft_for_sizes(settings, sizes, assigned.pool, entropy, observer)
     check_models(study, study.running.device)
     with observer.about_patients():
         _check_data(tables, assigned, study, observer)
@@ -95,18 +96,26 @@ def draft_for(settings: Settings, data: Split, entropy: Entropy, observer: Obser
         name: records.ids(patient).nunique() if patient else len(records)
         for name, records in data.hospitals.items()
     }
-    return _draft(settings, sizes, data.pool, entropy, observer)
+    return draft_for_sizes(settings, sizes, data.pool, entropy, observer)
 
 
-def _draft(
-    settings: Settings, sizes: dict[str, int], pool: Records, entropy: Entropy, observer: Observer
+def draft_for_sizes(
+    settings: Settings,
+    sizes: dict[str, int],
+    pool: Records,
+    entropy: Entropy,
+    observer: Observer,
+    encoding: Encoding | None = None,
 ) -> Study:
+    """The same, from each hospital's number of patients."""
     roster = [
         Hospital(name=name, patients=declared_size(size), key=public_key(_key(entropy, name)))
         for name, size in sizes.items()
     ]
     study_id = entropy.child("study").key[:16].hex()
-    return draft_study(settings, roster, pool, study_id=study_id, observer=observer)
+    return draft_study(
+        settings, roster, pool, study_id=study_id, observer=observer, encoding=encoding
+    )
 
 
 def _with_classes(settings: Settings, tables: dict[str, Records], observer: Observer) -> Settings:

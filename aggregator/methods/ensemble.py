@@ -10,7 +10,7 @@ from learners.models import StackedSpec
 from learners.settings import private_training
 from protocols.errors import InputError, raise_problems
 from protocols.limits import MAX_MESSAGE_BYTES
-from protocols.privacy.accounting import least_noise
+from protocols.privacy.accounting import dp_sgd_beside
 from protocols.privacy.releases import DpSgd
 from protocols.study.methods.ensemble import Training, Votes
 from protocols.study.settings import MethodSettings
@@ -170,18 +170,8 @@ def _training(facts: Facts, others: Sequence[Step]) -> DpSgd:
     """Return the teachers' training, with the least noise that the `others` leave room for."""
     each = facts.settings.method.patients_per_teacher or round(sum(facts.sizes) / len(facts.sizes))
     alone = private_training(facts.teacher, patients=each, epsilon=facts.epsilon, delta=facts.delta)
-
-    def with_noise(multiplier: float) -> DpSgd:
-        return alone.release.model_copy(update={"noise_multiplier": multiplier})
-
-    return with_noise(
-        least_noise(
-            lambda multiplier: [*(step.release for step in others), with_noise(multiplier)],
-            target=facts.epsilon,
-            delta=facts.delta,
-            guess=1.03 * alone.release.noise_multiplier,
-        )
-    )
+    releases = tuple(step.release for step in others)
+    return dp_sgd_beside(releases, alone.release, target=facts.epsilon, delta=facts.delta)
 
 
 def _problems(facts: Facts) -> list[str]:

@@ -14,6 +14,7 @@ from learners.plugins import model_names, plugin_factory
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records.encode.fitting import fit_category
+from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Category
 from protocols.records.records import Records
 from protocols.study.plan import Plan
@@ -34,12 +35,18 @@ def draft_study(
     study_id: str,
     observer: Observer,
     coordinator: Coordinator | None = None,
+    encoding: Encoding | None = None,
 ) -> Study:
-    """Return the resolved study. Only fully declared synthetic queries need no pool."""
+    """Return the resolved study. Only fully declared synthetic queries need no pool.
+
+    An `encoding` that was fitted to this pool under these settings is not fitted again.
+    """
     method, outcome = settings.method, declare_outcome(settings, pool)
     for model in {method.teacher_model, method.student_model or LINEAR} - set(model_names()):
         plugin_factory(model)
-    data, encoding = study_encoding(settings, pool, observer)
+    data, encoding = (
+        (settings.data, encoding) if encoding else study_encoding(settings, pool, observer)
+    )
     sizes = [hospital.patients for hospital in hospitals]
     settings = with_delta(settings.model_copy(update={"data": data}), sum(sizes))
     if (delta := settings.privacy.delta or 0) > 1 / sum(sizes):

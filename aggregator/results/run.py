@@ -89,22 +89,16 @@ class Run:
         return f"Run({self.student!r}, epsilon={self.privacy.epsilon:.3g})"
 
 
-def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> Run:
-    """Return the run that the releases so far make."""
-    study, pool, model = learning.study, learning.pool, learning.model
-    calibration, validation, warnings = (
-        learning.calibration,
-        learning.validation(),
-        learning.warnings(),
-    )
-    for warning in warnings:
-        observer.notice(warning)
+def student_of(learning: Learning, guarantee: str = "") -> Student:
+    """Return the student that the releases so far make."""
+    study, model, encoder = learning.study, learning.model, learning.pool.encoder
+    calibration, validation = learning.calibration, learning.validation()
     provenance = Provenance(
         study=study.id,
         hospitals=len(study.hospitals),
         patients=study.patients,
-        guarantee=privacy.guarantee,
-        notes=warnings,
+        guarantee=guarantee,
+        notes=learning.warnings(),
         quality=validation,
         quality_source=VALIDATED if validation else "",
     )
@@ -115,14 +109,23 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
         architecture=model.architecture,
         provenance=provenance,
         reading=study.reading,
-        encoding=pool.encoder.encoding,
+        encoding=encoder.encoding,
     )
-    student, labelled = Student(description, model.weights, pool.encoder.learnt), None
+    return Student(description, model.weights, encoder.learnt)
+
+
+def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> Run:
+    """Return the run that the releases so far make."""
+    study, pool, model = learning.study, learning.pool, learning.model
+    student, labelled = student_of(learning, privacy.guarantee), None
+    provenance = student.description.provenance
+    for warning in provenance.notes:
+        observer.notice(warning)
     if pool.records:
         scores = model.scores_of(pool.real_inputs, study.running.device)
         labelled = beside(
             pool.records.without(study.label, *study.outcome.columns).table,
-            student.task.predictions(scores, calibration),
+            student.task.predictions(scores, learning.calibration),
         )
     with one_blas_thread():
         effects, strongest = effects_table(learning), strongest_columns(student, pool.inputs)
@@ -137,7 +140,7 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
         effects=effects,
         cohort=cohort_table(learning),
         strongest=tuple(strongest),
-        validation=tuple(validation),
+        validation=provenance.quality,
         by_hospital=tuple(learning.by_hospital()),
         notices=tuple(observer.notices),
     )

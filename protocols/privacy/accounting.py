@@ -110,6 +110,21 @@ def dp_sgd_for_budget(
     return training(least_noise(lambda m: [training(m)], target=target, delta=delta, guess=guess))
 
 
+@lru_cache
+def dp_sgd_beside(
+    others: tuple[Release, ...], alone: DpSgd, *, target: float, delta: float
+) -> DpSgd:
+    """The training that costs `target` when `alone`, with noise added to leave room for `others`."""
+
+    def training(multiplier: float) -> DpSgd:
+        return alone.model_copy(update={"noise_multiplier": multiplier})
+
+    guess = 1.03 * alone.noise_multiplier
+    return training(
+        least_noise(lambda m: [*others, training(m)], target=target, delta=delta, guess=guess)
+    )
+
+
 def gaussian_budget(target: float, delta: float) -> float:
     """The μ of the Gaussian mechanism that costs (`target`, `delta`). For planning only."""
     return float(optimize.brentq(lambda mu: gaussian_delta(mu, target) - delta, 1e-9, 1e4))

@@ -149,9 +149,12 @@ class _Site:
             return [work().total.ravel() for work in works]
 
         teacher, moves = self.cohort.teacher(self.study.teachers_at(self.hospital)), []
+        nobody = only(self.real[:0]) if len(self.canaries) else []
         for canary in self.canaries:
             shard = self.real[teacher[self.real] == teacher[canary]]
-            pairs = zip(only(np.append(shard, canary)), only(shard), strict=True)
+            pairs = zip(
+                only(np.append(shard, canary)), only(shard) if len(shard) else nobody, strict=True
+            )
             moves.append([added - without for added, without in pairs])
         known = only(self.real)
         return known, [

@@ -1,6 +1,7 @@
 """The ways of training that are compared."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,23 +34,24 @@ ARMS = {
     FEDPATE: Arm(
         title="fedpate",
         colour="#0072b2",
-        meaning="Records stay at home. Many small teachers vote, and only noisy sums leave.",
+        meaning="Records stay at each hospital. Only noisy sums of the teachers' votes leave. By "
+        "default each patient is a teacher, who votes on how the model should change.",
     ),
     "class-votes": Arm(
         title="fedpate, class votes",
         colour="#003f63",
-        meaning="Records stay at home. PATE as published: teachers, each trained on a shard of "
+        meaning="Records stay at each hospital. PATE as published: teachers, each trained on a shard of "
         "patients, vote on the class of pool records.",
     ),
     "fedpate-dp-sgd": Arm(
         title="fedpate, DP-SGD teachers",
         colour="#56b4e9",
-        meaning="Records stay at home. A few large teachers are trained privately, then vote.",
+        meaning="Records stay at each hospital. A few large teachers are trained privately, then vote.",
     ),
     "textbook": Arm(
         title="Textbook PATE",
         colour="#cc79a7",
-        meaning="Records stay at home. One teacher a hospital votes on the outcome, once.",
+        meaning="Records stay at each hospital. One teacher a hospital votes on the outcome, once.",
     ),
     CENTRAL: Arm(
         title="Central DP-SGD",
@@ -60,7 +62,7 @@ ARMS = {
         title="Central DP-SGD, tuned",
         colour="#8f3b00",
         meaning="The best of a grid of settings, picked on held-out patients. The search is "
-        "uncharged, so the true ε is higher than the one shown.",
+        "uncharged: its privacy cost is not counted, so the true ε is higher than the one shown.",
         default=False,
     ),
     "paper-low": Arm(
@@ -84,7 +86,8 @@ ARMS = {
     "objective-perturbation-tuned": Arm(
         title="Objective perturbation, tuned",
         colour="#005c43",
-        meaning="The same, after an uncharged search for its settings.",
+        meaning="The same, after a search for its settings. That is uncharged: its privacy cost is "
+        "not counted, so the true ε is higher than the one shown.",
         default=False,
     ),
     "lnmax": Arm(
@@ -105,4 +108,16 @@ ARMS = {
         meaning="GNMax, answering only the queries on which the teachers mostly agree.",
         default=False,
     ),
+}
+CLASSLESS_ARMS = (POOLED, ALONE, FEDPATE, CENTRAL)
+"""Those that can learn a time to an event or a number."""
+
+# The options that make each of the other federated arms. They keep the user's models.
+METHODS: dict[str, dict[str, Any]] = {
+    "class-votes": {"votes": "class"},
+    "fedpate-dp-sgd": {"teachers": "dp-sgd"},
+    "textbook": {"recipe": "textbook"},
+    "lnmax": {"mechanism": "lnmax"},
+    "gnmax": {"mechanism": "gnmax"},
+    "confident": {"mechanism": "confident"},
 }

@@ -64,15 +64,17 @@ def alone(trial: Trial) -> Fitted:
 
     A patient is scored by their own hospital's model or, if that is unknown, by a random patient's.
     """
-    names, site = list(trial.data.hospitals), trial.study.data.site
+    names, site = trial.data.names, trial.study.data.site
     trial.train.inputs(trial.study.student_model)
-    parts = (trial.train.take(np.flatnonzero(trial.hospital == at)) for at in range(len(names)))
+    parts = (
+        trial.train.take(np.flatnonzero(trial.data.hospital == at)) for at in range(len(names))
+    )
     models = [_without_privacy(trial, part) for part in parts]
 
     def hospital_of(part: EncodedRecords) -> Ints:
         if part is trial.train:
-            return trial.hospital
-        drawn = trial.entropy.stream("alone").choice(trial.hospital, len(part.patients))[
+            return trial.data.hospital
+        drawn = trial.entropy.stream("alone").choice(trial.data.hospital, len(part.patients))[
             part.patients
         ]
         if not (site and part.records.has(site)):

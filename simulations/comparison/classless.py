@@ -1,33 +1,33 @@
 """Comparing arms on an outcome without classes, by the measures that its task gives.
 
-The arms are fedpate and the two without privacy. The others, and the audits of flagged patients,
-are defined only for classes.
+The arms are fedpate, central DP-SGD and the two without privacy. The others, and the audits of
+flagged patients, are defined only for classes.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from scipy import linalg
 
 from protocols.arrays import Floats
 from protocols.errors import InputError
-from protocols.observer import Observer
-from simulations.comparison.arms import ALONE, FEDPATE, POOLED
+from protocols.study import plan
+from protocols.study.study import Study
+from simulations.comparison.arms import ALONE, ARMS, CLASSLESS_ARMS, FEDPATE
 from simulations.comparison.baselines import DEFAULT_PENALTY, PENALTIES, tuning_rows
-from simulations.comparison.measuring import Grouping
+from simulations.comparison.central_task import central_model
+from simulations.comparison.direct import direct_student
 from simulations.comparison.results import Measure
-from simulations.comparison.scenarios import MAIN, Scenario
-from simulations.comparison.trial import EncodedRecords, Trial
-from simulations.federation import federate
+from simulations.comparison.scenarios import MAIN, Grouping, Scenario
+from simulations.comparison.trial import EncodedRecords, Trial, model_scores, student_scores
 from student.calibration import Calibration
 from student.counts import CountTable
 from student.quality.metrics import auroc_with_terms
 from student.tasks import Task, task_of
 from student.tasks.task import Targets
 
-SUITED_ARMS = (POOLED, ALONE, FEDPATE)
-SUITED_AUDITS = ("size", "time", "hospital")
 NEWTON_STEPS = 25
 MIN_TO_TUNE = 300
 
@@ -40,16 +40,14 @@ def measure_arm(
 ) -> tuple[float, list[Measure]]:
     """Return the arm's ε and measures. Hospitals alone get their mean, weighted by their size."""
     task, train, spent = task_of(trial.study.outcome), trial.train, np.inf
-    if arm not in SUITED_ARMS:
-        raise InputError("It predicts classes, and this outcome has none.")
-    if arm == FEDPATE:
-        student = federate(
-            trial.simulation(trial.settings.with_options(epsilon=epsilon)), Observer()
-        ).student
-        scorer = (lambda part: student.scores(part.records)), student.description.calibration
-        models, sizes, spent = [(*scorer, _baseline(task, _targets(task, train))[1])], [1], epsilon
+    if arm not in CLASSLESS_ARMS:
+        raise InputError("It is offered only for an outcome with classes.")
+    if ARMS[arm].budgeted:
+        study = trial.draft(trial.settings.with_options(epsilon=epsilon))
+        private, spent = _with_privacy(arm, trial, study)
+        models, sizes = [private], [1]
     else:
-        owner = trial.hospital * (arm == ALONE)
+        owner = trial.data.hospital * (arm == ALONE)
         parts = [train.take(np.flatnonzero(owner == at)) for at in np.unique(owner)]
         models = [_without_privacy(task, trial, part) for part in parts]
         sizes = [len(part.patients) for part in parts]
@@ -61,7 +59,9 @@ def measure_arm(
             own.append(_membership(task, model, trial))
         for audit, metric, value, group in own:
             found.setdefault((audit, metric, group), []).append((value, size))
-    return spent, [
+    if scenario.audit == MAIN:
+        found["privacy", "epsilon_spent", ""] = [(spent, 1)]
+    return epsilon if ARMS[arm].budgeted else spent, [
         Measure(audit, metric, float(np.average(values, weights=weights)), group)
         for (audit, metric, group), pairs in found.items()
         for values, weights in [zip(*pairs, strict=True)]
@@ -77,7 +77,7 @@ def _measures(
     groupings: tuple[Grouping, ...],
 ) -> Iterator[Measure]:
     tested = shifted or trial.test
-    targets, scores = _targets(task, tested), model[0](tested)
+    targets, scores = tested.targets, model[0](tested)
     members = {(scenario.audit, scenario.group): np.ones(len(scores), bool)}
     for grouping in groupings if scenario.audit == MAIN else ():
         groups = grouping.of(tested.records).to_numpy()
@@ -95,15 +95,27 @@ def _membership(task: Task, model: Scorer, trial: Trial) -> Measure:
     """Guess that the patients with the smallest residuals were trained on."""
     errors = []
     for part in (trial.train, trial.test):
-        squares = task.residuals(model[0](part), _targets(task, part), model[2])[:, 0] ** 2
+        squares = task.residuals(model[0](part), part.targets, model[2])[:, 0] ** 2
         errors.append(np.bincount(part.patients, squares) / np.bincount(part.patients))
     inside = np.repeat([True, False], list(map(len, errors)))
     return Measure("membership", "auroc", auroc_with_terms(inside, -np.concatenate(errors))[0])
 
 
+def _with_privacy(arm: str, trial: Trial, study: Study) -> tuple[Scorer, float]:
+    """Return the arm's model, and the ε that it spent."""
+    if arm == FEDPATE:
+        student, spent = direct_student(trial, study), plan.cost(study.plan, study.delta)
+        scores, calibration = partial(student_scores, student), student.description.calibration
+    else:
+        model, calibration, spent = central_model(trial, study)
+        scores = partial(model_scores, model)
+    baseline = _baseline(task_of(study.outcome), trial.train.targets)[1]
+    return (scores, calibration, baseline), spent
+
+
 def _without_privacy(task: Task, trial: Trial, part: EncodedRecords) -> Scorer:
     """Return the task's own loss, fitted with the ridge penalty that does best on held-out rows."""
-    design, targets = np.insert(part.features.astype(float), 0, 1, axis=1), _targets(task, part)
+    design, targets = np.insert(part.features.astype(float), 0, 1, axis=1), part.targets
     (overall, baseline), held = _baseline(task, targets), tuning_rows(trial, part)
     best, least = DEFAULT_PENALTY, np.inf
     for penalty in PENALTIES if len(design) >= MIN_TO_TUNE else ():
@@ -147,7 +159,3 @@ def _baseline(task: Task, targets: Targets) -> tuple[CountTable, Floats]:
     counts = task.counts(targets).sum(axis=0)
     overall = CountTable(counts[:, None], np.full(counts.shape, 1e-6), np.zeros((1, 0)))
     return overall, task.baseline(overall)
-
-
-def _targets(task: Task, part: EncodedRecords) -> Targets:
-    return task.read(part.records, part.study.label)[1]

@@ -17,19 +17,18 @@ from protocols.records.records import Records
 from protocols.study.settings import Settings
 from simulations.audits.predictions import BLANK
 from simulations.comparison import scenarios
-from simulations.comparison.arms import ARMS, CENTRAL, FEDPATE, POOLED
-from simulations.comparison.classless import SUITED_ARMS, SUITED_AUDITS
-from simulations.comparison.fitting import METHODS
+from simulations.comparison.arms import ARMS, CENTRAL, CLASSLESS_ARMS, FEDPATE, METHODS, POOLED
 from simulations.comparison.jobs import CANARY, CONTROL_NOISE, RERUN, Job
-from simulations.comparison.measuring import Grouping
 from simulations.comparison.options import Audit, Options
 from simulations.comparison.results import Setup
-from simulations.comparison.scenarios import Scenario, Variations
+from simulations.comparison.scenarios import Grouping, Scenario, Variations
+from simulations.comparison.trial import reusable_encoding
 from simulations.preparing import Simulation
 from student.tasks import task_of
 
 OTHER_EPSILONS = (1.0, 8.0)
 MAX_GROUPS = 60
+CLASSLESS_AUDITS = ("size", "time", "hospital")
 
 
 def resolve(options: Options, settings: Settings) -> tuple[Options, Settings]:
@@ -85,12 +84,12 @@ class Design:
         study, data = first.study, first.data
         settings = settings.model_copy(update={"data": study.data}).with_options(delta=study.delta)
         main = Variations(study, first.entropy.stream("scenarios")).main(data).data
-        records = Records.joined(list(main.hospitals.values()), "The hospitals' records")
+        records = main.records
         assert main.test is not None
         groupings = tuple(_grouping(records, main.test, n, settings) for n in study.method.groups)
         periods = _periods(records, options.time) if options.time else np.zeros(0)
         dealt = not study.data.site and all(name.startswith("hospital ") for name in data.hospitals)
-        sizes = sorted(main.hospitals, key=lambda name: -len(main.hospitals[name]))
+        sizes = sorted(main.names, key=lambda name: -len(main.rows[name]))
         left_out = [] if dealt or len(sizes) < 3 else sizes[: scenarios.MAX_LEFT_OUT]
         heads, binary = study.outcome.heads, study.outcome.binary
         if not (task := task_of(study.outcome)).has_classes:
@@ -102,7 +101,7 @@ class Design:
             records=len(records),
             patients=int(scenarios.patients_of(records, study).max()) + 1,
             tested=len(main.test),
-            hospitals=len(main.hospitals),
+            hospitals=len(main.names),
             prevalence=float(scenarios.truth_of(records, study).mean()),
             unit=study.unit,
             model=study.student_model,
@@ -127,12 +126,14 @@ class Design:
         vary = self._variations(simulation, "scenarios")
         main = vary.main(simulation.data)
         models = {simulation.study.method.teacher_model, simulation.study.student_model}
+        encoding = reusable_encoding(simulation.study)
         job = Job(
             settings=self.settings.with_options(seed=seed),
             scenario=main,
             arms=options.audit_arms,
             epsilon=audited,
             groupings=self.groupings,
+            encoding=encoding,
             plugins={
                 name: plugin_factory(name) for name in models if not model_spec(name).built_in
             },
@@ -144,7 +145,8 @@ class Design:
         for audit in (name for name in retrained if name not in options.skip):
             if audit not in (RERUN, CANARY):
                 for scenario in self._scenarios(audit, self._variations(simulation, audit), main):
-                    yield replace(job, scenario=scenario)
+                    same_pool = scenario.data.pool is main.data.pool
+                    yield replace(job, scenario=scenario, encoding=encoding if same_pool else None)
             elif FEDPATE not in options.arms:
                 continue
             elif audit == RERUN and (self.groupings or simulation.study.outcome.binary):
@@ -173,10 +175,12 @@ class Design:
 def _without_classes(options: Options) -> Options:
     """Drop the default arms and the audits that need classes. Any other such arm leaves a note."""
     update = {
-        name: tuple(arm for arm in arms if arm in SUITED_ARMS or not ARMS[arm].default)
+        name: tuple(arm for arm in arms if arm in CLASSLESS_ARMS or not ARMS[arm].default)
         for name, arms in (("arms", options.arms), ("audit_arms", options.audit_arms))
     }
-    skip = [name for name in get_args(Audit) if name in options.skip or name not in SUITED_AUDITS]
+    skip = [
+        name for name in get_args(Audit) if name in options.skip or name not in CLASSLESS_AUDITS
+    ]
     return options.model_copy(update=update | {"skip": tuple(skip)})
 
 

@@ -1,28 +1,17 @@
 """Training any arm on a trial."""
 
-from typing import Any
-
 from protocols.arrays import Floats
 from protocols.observer import Observer
+from protocols.study import plan
 from protocols.study.settings import MethodSettings
 from simulations.audits.utility import utility
 from simulations.comparison import baselines
-from simulations.comparison.arms import ALONE, CENTRAL, FEDPATE, PERTURBED, POOLED, TUNED
+from simulations.comparison.arms import ALONE, CENTRAL, FEDPATE, METHODS, PERTURBED, POOLED, TUNED
 from simulations.comparison.baselines import Fitted
-from simulations.comparison.trial import EncodedRecords, Trial
-from simulations.federation import federate
+from simulations.comparison.direct import direct_student
+from simulations.comparison.trial import EncodedRecords, Trial, student_scores
 from simulations.preparing import Simulation
 from simulations.trusted.running import run_trusted
-
-# The options that make each of the other federated arms. They keep the user's models.
-METHODS: dict[str, dict[str, Any]] = {
-    "class-votes": {"votes": "class"},
-    "fedpate-dp-sgd": {"teachers": "dp-sgd"},
-    "textbook": {"recipe": "textbook"},
-    "lnmax": {"mechanism": "lnmax"},
-    "gnmax": {"mechanism": "gnmax"},
-    "confident": {"mechanism": "confident"},
-}
 
 
 def fit_arm(arm: str, epsilon: float, trial: Trial) -> Fitted:
@@ -41,7 +30,7 @@ def fit_arm(arm: str, epsilon: float, trial: Trial) -> Fitted:
 
 def auroc_without_privacy(simulation: Simulation) -> float:
     """The pooled model's AUROC on a simulation's own split."""
-    trial = Trial(simulation.study, simulation.data, simulation.entropy)
+    trial = Trial.of(simulation)
     return utility(trial.test.outcome, baselines.pooled(trial).risk(trial.test))["auroc"]
 
 
@@ -53,17 +42,15 @@ def _federated(arm: str, epsilon: float, trial: Trial) -> Fitted:
             "student_model": own.student_model,
         }
         settings = settings.model_copy(update={"method": MethodSettings(**models | METHODS[arm])})
-    engine = run_trusted if "mechanism" in METHODS.get(arm, {}) else federate
-    run = engine(trial.simulation(settings), Observer())
-    student = run.student
+    if "mechanism" in METHODS.get(arm, {}):
+        run = run_trusted(trial.simulation(settings), Observer())
+        student, spent = run.student, run.privacy.epsilon
+    else:
+        study = trial.draft(settings)
+        student, spent = direct_student(trial, study), plan.cost(study.plan, study.delta)
 
     def risk(part: EncodedRecords) -> Floats:
-        model = student.model
-        alike = not student.learnt and student.encoder.encoding == part.encoder.encoding
-        if alike:
-            scores = model.scores_of(part.inputs, part.study.running.device)
-        else:
-            scores = student.scores(part.records)
+        scores = student_scores(student, part)
         return student.probabilities(scores)[:, -scores.shape[1] :]
 
-    return Fitted(risk, epsilon=run.privacy.epsilon)
+    return Fitted(risk, epsilon=spent)

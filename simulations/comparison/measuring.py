@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from protocols.arrays import Floats
-from protocols.frozen import Frozen
 from protocols.records.records import Records
 from simulations.audits import influence
 from simulations.audits.fairness import fairness_gaps, flagged_share
@@ -19,28 +18,11 @@ from simulations.comparison.arms import CENTRAL, FEDPATE, POOLED
 from simulations.comparison.baselines import Fitted, pooled
 from simulations.comparison.fitting import fit_arm
 from simulations.comparison.results import Measure
-from simulations.comparison.scenarios import groups_of, only, truth_of
+from simulations.comparison.scenarios import Grouping, truth_of
 from simulations.comparison.trial import EncodedRecords, Trial
 
 MAX_RERUNS = 3
 MAX_INFLUENCE_FEATURES = 3000
-
-
-class Grouping(Frozen):
-    """A column's groups, largest first. `names` maps each key to the spelling that is shown."""
-
-    column: str
-    names: dict[str, str]
-
-    @property
-    def reference(self) -> str:
-        return next(iter(self.names.values()))
-
-    def of(self, records: Records) -> "pd.Series[str]":
-        return groups_of(records, self.column, self.names)
-
-    def named(self, group: object) -> str:
-        return f"{self.column}={group}"
 
 
 @dataclass(frozen=True)
@@ -178,13 +160,10 @@ class Audits:
     def reruns(self) -> Iterator[Measure]:
         """The influence of each label and large group, from rerunning fedpate without it."""
         for grouping in self._with_label():
-            columns = {}
+            columns, groups = {}, self._groups(grouping, self.trial.train.records).to_numpy()
             for name in list(grouping.names.values())[:MAX_RERUNS]:
-                data = only(
-                    self.trial.data,
-                    lambda records: self._groups(grouping, records).ne(name).to_numpy(),  # noqa: B023
-                )
-                if data.hospitals:
+                data = self.trial.data.only(groups != name)
+                if data.names:
                     trial = replace(self.trial, data=data)
                     without = fit_arm(FEDPATE, trial.settings.privacy.epsilon, trial).risk(
                         self.tested

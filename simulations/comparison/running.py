@@ -69,7 +69,7 @@ def run_comparison(
     parallel = joblib.Parallel(
         options.jobs or -1, return_as="generator_unordered", batch_size=1, max_nbytes=None
     )
-    for result in parallel(joblib.delayed(Job.run)(job) for job in unfinished()):
+    for result in parallel(joblib.delayed(_run)(job) for job in unfinished()):
         done[result.name] = result
         if store:
             with replacing(store / f"{result.name}.json") as draft:
@@ -80,6 +80,13 @@ def run_comparison(
     if out:
         save(results, out)
     return results
+
+
+def _run(job: Job) -> JobResult:
+    # Only workers need torch, and they start sooner if their parent has not imported it.
+    from simulations.comparison.auditing import run_job
+
+    return run_job(job)
 
 
 def save(results: Results, out: Path) -> None:

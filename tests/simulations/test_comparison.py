@@ -14,8 +14,9 @@ from sklearn.tree import DecisionTreeClassifier
 from fedpate import compare
 from learners.plugins import register_model
 from protocols.errors import InputError
-from simulations.comparison import jobs
+from simulations.comparison import auditing
 from simulations.comparison.arms import ARMS
+from simulations.comparison.joined import JoinedSplit
 from simulations.comparison.report import fairness, robustness
 from simulations.comparison.report.utility import verdicts
 from simulations.comparison.results import COLUMNS, Results
@@ -148,7 +149,7 @@ def test_the_report_fits_a_phone_and_a_desk_in_a_browser(whole, tmp_path):
 
 
 def test_an_interrupted_comparison_resumes_and_other_settings_are_refused(tmp_path, monkeypatch):
-    table, options, ran, run = patients(800), QUICK | {"seeds": 3}, [], jobs.Job.run
+    table, options, ran, run = patients(800), QUICK | {"seeds": 3}, [], auditing.run_job
 
     def interrupted(job):
         ran.append(job.seed)
@@ -157,7 +158,7 @@ def test_an_interrupted_comparison_resumes_and_other_settings_are_refused(tmp_pa
         return run(job)
 
     undisturbed = compare(table, **options)
-    monkeypatch.setattr(jobs.Job, "run", interrupted)
+    monkeypatch.setattr(auditing, "run_job", interrupted)
     with pytest.raises(KeyboardInterrupt):
         compare(table, out=tmp_path, **options)
     resumed = compare(table, out=tmp_path, **options)
@@ -175,10 +176,10 @@ def test_no_patient_is_on_both_sides_of_a_shift():
     table["year"] = np.random.default_rng(0).integers(2001, 2004, len(table))
     prepared = simulation({"A": table[::2], "B": table[1::2]}, ignore="year")
     vary = Variations(prepared.study, np.random.default_rng(0))
-    found = list(vary.later(prepared.data, "year", np.array([2001, 2002, 2003])))
+    found = list(vary.later(JoinedSplit.of(prepared.data), "year", np.array([2001, 2002, 2003])))
     assert [scenario.period for scenario in found] == ["2002", "2003"]
     for scenario in found:
-        train = pd.concat(each.table for each in scenario.data.hospitals.values())
+        train = scenario.data.records.table
         assert train.year.max() < int(scenario.period)
         for other in (scenario.data.test, scenario.shifted):
             assert not other.table.patient.isin(train.patient).any()
