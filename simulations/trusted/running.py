@@ -59,7 +59,9 @@ class TrustedSums:
     def _released(self, place: int, request: Request, payload: Payload, exact: Ints) -> NoisyTotal:
         step = self.study.plan[place]
         noisy = step.noised(exact, 1, self._entropy.stream("release", place))
-        return NoisyTotal(step, request, *step.estimate(noisy, 1, 1), payload.pool_rows)
+        return NoisyTotal(
+            step, request, *step.estimate(noisy, 1, 1), payload.pool_rows, step.share_asked
+        )
 
 
 class TrustedLabels(TrustedSums):
