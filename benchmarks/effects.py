@@ -1,11 +1,14 @@
 """How often the intervals of effects.csv cover effects that are known, and how wide they are.
 
-python -m benchmarks.effects --runs 200
+python -m benchmarks.effects --runs 200 --out intervals.csv
 """
 
 import argparse
+from collections.abc import Callable
+from functools import cache
 from itertools import product
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,14 +19,8 @@ from protocols.study.settings import Settings
 from simulations.federation import federate
 from simulations.preparing import prepare
 
-OUTCOMES: dict[str, dict[str, Any]] = {
-    "binary": {},
-    "survival": {"duration": "years", "horizons": 5},
-    "number": {"bounds": (-10, 30)},
-}
-POOLS = ("good", "tiny", "shifted")
-WARDS = {"medical": 0, "surgical": -0.4, "cardiac": 0.6}
-# What each column adds to the log odds, the log hazard, or half the number.
+WARDS = {"medical": 0, "surgical": -0.4, "cardiac": 0.6, "burns": 0.3}
+# What each column adds to the score. A gap adds nothing.
 TRUTH = {
     "age": lambda x: (x - 60) / 15,
     "pressure": lambda x: (130 - x) / 50,
@@ -34,59 +31,150 @@ TRUTH = {
     "sex": lambda x: 0.4 * (x == "M"),
     "ward": lambda x: x.map(WARDS),
 }
+POOLS = {"good": 1_000, "tiny": 50, "shifted": 1_000}
+STAY_SPREAD = 0.7  # of the log of a stay, about what the columns give
 
 
-def columns(count: int, rng: np.random.Generator, *, shifted: bool = False) -> pd.DataFrame:
-    """Correlated columns. A `shifted` hospital is younger and surgical, with other correlations."""
-    z = rng.normal(size=(5, count))
-    link, z[0] = (0, 0.7 * z[0] - 0.8) if shifted else (0.5, z[0])
-    return pd.DataFrame(
+class Outcome(NamedTuple):
+    """`draw` makes the label's columns from the scores. Their effects are `ratio`s, or else
+    differences in what `mean` makes of the scores."""
+
+    draw: Callable[[np.ndarray, np.random.Generator], dict[str, np.ndarray]]
+    options: dict[str, Any]
+    mean: Callable[[pd.Series], pd.Series] | None = None
+
+
+def _event(intercept: float) -> Outcome:
+    return Outcome(lambda s, rng: {"outcome": 1 * (rng.logistic(size=len(s)) < s + intercept)}, {})
+
+
+def _time(typical: float) -> Outcome:
+    def draw(score: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        event = typical * rng.exponential(np.exp(-score)) ** 0.8
+        lost = rng.uniform(0, 12, len(score))
+        return {"outcome": 1 * (event < lost), "years": np.minimum(event, lost)}
+
+    return Outcome(draw, {"duration": "years", "horizons": 5})
+
+
+OUTCOMES = {
+    "binary": _event(-2),
+    "survival": _time(14),
+    "number": Outcome(
+        lambda s, rng: {"outcome": 2 * s + rng.gamma(3, 1.5, len(s))},
+        {"bounds": (-10, 30)},
+        lambda s: 2 * s,
+    ),
+    "rare": _event(-4.5),
+    "censored": _time(120),
+    "skewed": Outcome(
+        lambda s, rng: {"outcome": rng.lognormal(1.5 + s / 2, STAY_SPREAD)},
+        {"bounds": (0, 365)},
+        lambda s: np.exp(1.5 + s / 2 + STAY_SPREAD**2 / 2),
+    ),
+    "fanning": Outcome(  # Its errors are skewed and grow as those do, but its mean is additive.
+        lambda s, rng: {
+            "outcome": 20
+            + 3 * s
+            + np.exp(1.5 + s / 2)
+            * (rng.lognormal(0, STAY_SPREAD, len(s)) - np.exp(STAY_SPREAD**2 / 2))
+        },
+        {"bounds": (0, 365)},
+        lambda s: 3 * s,
+    ),
+}
+
+
+def columns(
+    count: int, rng: np.random.Generator, *, shifted: bool = False, awkward: bool = False
+) -> pd.DataFrame:
+    """Correlated columns. A `shifted` hospital is younger and surgical, with other correlations.
+
+    `awkward` ones are more strongly correlated, have gaps, and have a rare ward for the young.
+    """
+    z, link = rng.normal(size=(5, count)), (0.85 if awkward else 0.5) - 0.5 * shifted
+    z[0], rest = 0.7 * z[0] - 0.8 if shifted else z[0], np.sqrt(1 - link**2)
+    wards = (0.2, 0.7, 0.1, 0) if shifted else (0.5, 0.3, 0.2, 0)
+    table = pd.DataFrame(
         {
             "age": (60 + 12 * z[0]).round(),
-            "pressure": (130 + 20 * (link * z[0] + 0.87 * z[1])).round(),
+            "pressure": (130 + 20 * (link * z[0] + rest * z[1])).round(),
             "lactate": np.exp(0.5 + 0.5 * z[2] + 0.3 * shifted).round(2),
-            "creatinine": np.exp(0.5 * (link * z[2] + 0.87 * z[3])).round(2),
+            "creatinine": np.exp(0.5 * (link * z[2] + rest * z[3])).round(2),
             "income": rng.random(count).round(3),
             "height": (170 + 9 * z[4]).round(1),
             "sex": np.where(z[4] + rng.normal(size=count) > 0, "M", "F"),
-            "ward": rng.choice(
-                list(WARDS), count, p=(0.2, 0.7, 0.1) if shifted else (0.5, 0.3, 0.2)
-            ),
+            "ward": rng.choice(list(WARDS), count, p=wards),
         }
     )
+    if awkward:
+        table.loc[rng.random(count) < 0.1 * (z[0] < 0), "ward"] = "burns"
+        table.loc[rng.random(count) < 0.2 + 0.3 * (z[0] < 0), "lactate"] = np.nan
+        table.loc[rng.random(count) < 0.15, "income"] = np.nan
+    return table
 
 
-def study(outcome: str, pool: str, epsilon: float, seed: int, patients: int) -> Run:
-    rng = np.random.default_rng(seed)
-    table = columns(patients, rng)
-    score = sum(effect(table[name]) for name, effect in TRUTH.items())
-    if outcome == "binary":
-        table["outcome"] = (rng.logistic(size=patients) < score - 2).astype(int)
-    elif outcome == "survival":
-        event, lost = 14 * rng.exponential(np.exp(-score)) ** 0.8, rng.uniform(0, 12, patients)
-        table["outcome"], table["years"] = (event < lost).astype(int), np.minimum(event, lost)
-    else:
-        table["outcome"] = 2 * score + rng.gamma(3, 1.5, patients)
-    unlabeled = columns(50 if pool == "tiny" else 1000, rng, shifted=pool == "shifted")
+def parts(table: pd.DataFrame) -> pd.DataFrame:
+    """Return what each cell adds to its row's score."""
+    return pd.DataFrame({name: effect(table[name]) for name, effect in TRUTH.items()}).fillna(0)
+
+
+def study(
+    outcome: str, pool: str, epsilon: float, seed: int, patients: int, *, awkward: bool = False
+) -> Run:
+    """Two hospitals share the noise, so that there is as little of it as in a large federation."""
+    rng, (draw, options, _) = np.random.default_rng(seed), OUTCOMES[outcome]
+    table = columns(patients, rng, awkward=awkward)
+    table = table.assign(**draw(parts(table).sum(axis=1).to_numpy(), rng))
+    unlabeled = columns(POOLS[pool], rng, shifted=pool == "shifted", awkward=awkward)
     settings = Settings().with_options(
-        label="outcome", epsilon=epsilon, seed=seed, **OUTCOMES[outcome]
+        label="outcome", epsilon=epsilon, seed=seed, colluding_sites=0, **options
     )
-    hospitals = {str(at): table[at::4] for at in range(4)}
+    hospitals = {"A": table[::2], "B": table[1::2]}
     return federate(prepare(settings, Observer(), records=hospitals, pool=unlabeled), Observer())
 
 
-def judged(run: Run, outcome: str) -> pd.DataFrame:
-    """Return the run's effects as changes in the score, with the `truth` and whether it is covered."""
-    assert run.effects is not None
-    found, figures = run.effects.copy(), ["estimate", "lower", "upper"]
-    found[figures] = found[figures] / 2 if outcome == "number" else np.log(found[figures])
-    truths = []
+def judged(effects: pd.DataFrame, outcome: str, *, awkward: bool = False) -> pd.DataFrame:
+    """Return log ratios or differences, each with its `truth` and whether that is `covered`.
+
+    A true difference is the mean change that the move would make to the hospitals' patients.
+    """
+    found, mean, truths = effects.copy(), OUTCOMES[outcome].mean, []
+    if mean:
+        everyone = _everyone(awkward=awkward)
+    else:
+        found[["estimate", "lower", "upper"]] = np.log(found[["estimate", "lower", "upper"]])
     for name, *ends in found[["column", "from", "to"]].to_numpy():
-        values = pd.Series(ends, dtype=str if name in ("sex", "ward") else float)
-        truths.append(TRUTH[name](values).diff()[1])
+        start, end = TRUTH[name](pd.Series(ends, dtype=str if name in ("sex", "ward") else float))
+        if mean:
+            start, end = (mean(everyone[name] + each).mean() for each in (start, end))
+        truths.append(end - start)
     found["truth"] = truths
     covered = (found.lower <= found.truth) & (found.truth <= found.upper)
     return found.assign(covered=covered.astype(float).where(found.estimate.notna()))
+
+
+@cache
+def _everyone(*, awkward: bool) -> pd.DataFrame:
+    """Return very many patients' scores, less the part of each column in turn."""
+    own = parts(columns(50_000, np.random.default_rng(0), awkward=awkward))
+    return own.rsub(own.sum(axis=1), axis=0)
+
+
+def summary(found: pd.DataFrame) -> pd.Series:
+    """`worst` is the coverage of the least covered move, and `size` the slope of estimates on truths."""
+    known, moves = found.dropna(subset="estimate"), ["column", "to"]
+    ends = known.assign(to=known.to.where(known.column == "ward", ""))
+    return pd.Series(
+        {
+            "runs": found.seed.nunique(),
+            "covered": known.covered.mean(),
+            "worst": ends.groupby(moves).covered.mean().min(),
+            "blank": 1 - len(known) / len(found),
+            "size": known.estimate @ known.truth / (known.truth @ known.truth),
+            "width": (known.upper - known.lower).median(),
+        }
+    )
 
 
 def main() -> None:
@@ -95,23 +183,29 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--patients", type=int, default=5_000)
     parser.add_argument("--epsilon", type=float, nargs="+", default=[1, 3])
-    parser.add_argument("--outcome", nargs="+", choices=OUTCOMES, default=list(OUTCOMES))
-    parser.add_argument("--pool", nargs="+", choices=POOLS, default=POOLS)
-    parser.add_argument("--out", help="a CSV file for every interval")
-    args, everything = parser.parse_args(), []
-    for line, (outcome, pool, epsilon) in enumerate(product(args.outcome, args.pool, args.epsilon)):
-        seeds = args.first_seed + line * args.runs + np.arange(args.runs)
-        runs = (study(outcome, pool, epsilon, int(seed), args.patients) for seed in seeds)
-        found = pd.concat(judged(run, outcome) for run in runs)
-        everything.append(found.assign(outcome=outcome, pool=pool, epsilon=epsilon))
+    parser.add_argument("--outcome", nargs="+", choices=OUTCOMES, default=list(OUTCOMES)[:3])
+    parser.add_argument("--pool", nargs="+", choices=("good", "poor"), default=("good", "poor"))
+    parser.add_argument("--awkward", action="store_true", help="strong correlations, and gaps")
+    parser.add_argument(
+        "--out", type=Path, help="a CSV file of every interval, from which the same command resumes"
+    )
+    args = parser.parse_args()
+    earlier = args.out and args.out.exists()
+    everything = [pd.read_csv(args.out, dtype={"from": str, "to": str})] if earlier else []
+    done = set(everything[0].seed) if earlier else set()
+    lines = product(range(args.runs), args.outcome, args.pool, args.epsilon)
+    for seed, (run, outcome, pool, epsilon) in enumerate(lines, args.first_seed):
+        if seed in done:
+            continue
+        kind = pool if pool == "good" else ("tiny", "shifted")[run % 2]
+        effects = study(outcome, kind, epsilon, seed, args.patients, awkward=args.awkward).effects
+        found = judged(effects, outcome, awkward=args.awkward)
+        found = found.assign(outcome=outcome, pool=pool, kind=kind, epsilon=epsilon, seed=seed)
         if args.out:
-            pd.concat(everything).to_csv(args.out, index=False)
-        print(
-            f"{outcome}, {pool} pool, ε = {epsilon:g}: {found.covered.mean():.1%} covered, "
-            f"{found.covered.isna().mean():.1%} not estimated, median span "
-            f"{np.exp((found.upper - found.lower).median()):.2f}",
-            flush=True,
-        )
+            found.to_csv(args.out, index=False, header=not everything, mode="a")
+        everything.append(found)
+    groups = pd.concat(everything).groupby(["outcome", "pool", "epsilon"], sort=False)
+    print(groups.apply(summary).round(3).to_string())
 
 
 if __name__ == "__main__":

@@ -11,11 +11,14 @@ from protocols.arrays import Ints
 from protocols.errors import InputError
 from protocols.study.methods.graded import GradedRequest, GradedVotes
 from student.counts import CountTable
-from student.effects.estimating import Contrasts, Round, Votes, fit_contrasts
+from student.effects.correlations import Correction
+from student.effects.estimating import Contrasts, Fit
 from student.effects.population import Population
 from student.effects.terms import Move, Terms, moves
+from student.effects.votes import Round, Votes
 from student.marginals import Marginal
 from student.tasks.tables import pooled_table
+from student.tasks.task import Evidence
 
 COLUMNS = ["column", "from", "to", "estimate", "lower", "upper", "note"]
 MAX_FEATURES = 1_000
@@ -113,12 +116,27 @@ def _contrasts(learning: Learning, asked: list[list[Move]]) -> tuple[Contrasts, 
             total.request, total.step, features=len(encoding.names), cells=task.cells
         )
         rounds.append(Round(request, total.values[0], total.variance, rows * total.coverage))
-    votes = Votes(task, rounds, population)
-    student, baseline = votes.logits[-2:].mean(axis=0), rounds[-1].asked.baseline.astype(float)
-    others = [[_renoised(each, generator) for each in tables] for _ in range(REDRAWS)]
-    model, *redrawn = (task.outcome_model(each, baseline, student) for each in (tables, *others))
-    terms = Terms.of(encoding.columns, population.values, asked, student)
-    return fit_contrasts(votes, terms, model, redrawn), max(population.worth / 2, 4)
+    baseline = rounds[-1].asked.baseline.astype(float)
+
+    def fitted(population: Population) -> tuple[Votes, Evidence, Fit]:
+        votes = Votes(task, rounds, population)
+        terms = Terms.of(encoding.columns, population.values, asked, votes.student)
+        evidence = Evidence(tables, baseline, votes.student, terms.additive)
+        return votes, evidence, Fit(votes, terms, task.outcome_model(evidence))
+
+    votes, evidence, fit = fitted(population)
+    if (correction := Correction.of(votes, fit.equations)).matters:
+        population = population.correlated(correction.columns, correction.change)
+        votes, evidence, fit = fitted(population)
+    redrawn = [
+        task.outcome_model(
+            evidence._replace(
+                tables=[_renoised(each, generator) for each in tables], deviate=(-1) ** draw
+            )
+        )
+        for draw in range(REDRAWS)
+    ]
+    return fit.contrasts(redrawn, correction.errors(population)), max(population.worth / 2, 4)
 
 
 def _rows(learning: Learning, visits: Ints) -> float:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -15,6 +16,8 @@ from student.marginals import Marginal
 
 ROWS = 3_000
 SMOOTHING_ROWS = 15  # a pool this small would be replaced by a normal copula altogether
+LEAST_VARIANCE = 0.03  # of the scores, in any direction
+DISTRUST = 0.05  # the variance of any correlation, over the square of the largest error found
 CORRELATION_ERROR = 0.03  # the variance of a correlation, for each unit of mismatch in the margins
 
 
@@ -23,14 +26,13 @@ class Population:
     """It has the pool's correlations, and the hospitals' distribution in each column.
 
     Attributes:
-        values: (rows, columns), `parsed`.
-        features: (rows, features), their encoding.
+        levels: (rows, columns), each value's rank in its column's marginal, from 0 to 1.
         patients: Each row's patient, numbered from 0.
         worth: How many of the hospitals' own records would stand in for them as well.
     """
 
-    values: Floats
-    features: Floats
+    marginals: Sequence[Marginal]
+    levels: Floats
     patients: Ints
     worth: float
 
@@ -58,12 +60,43 @@ class Population:
             blur = generator.normal(size=(len(scores), size)) @ scores[:size] / math.sqrt(size)
             scores = math.sqrt(1 - along - across) * scores + math.sqrt(along) * blur
             scores += math.sqrt(across) * generator.normal(size=scores.shape)
-        values = [
-            m.quantiles(u) for m, u in zip(marginals, _levels(scores, generator).T, strict=True)
-        ]
-        features = np.hstack([_encoded(*each) for each in zip(marginals, values, strict=True)])
         worth = 1 / (1 / len(np.unique(patients[own])) + CORRELATION_ERROR * mismatch)
-        return cls(np.column_stack(values), features, owners, worth)
+        return cls(marginals, _levels(scores, generator), owners, worth)
+
+    @cached_property
+    def scores(self) -> Floats:
+        """(rows, columns): the normal score of each value's rank in its column."""
+        return np.asarray(special.ndtri(self.levels))
+
+    @cached_property
+    def values(self) -> Floats:
+        """(rows, columns), `parsed`."""
+        pairs = zip(self.marginals, self.levels.T, strict=True)
+        return np.array([marginal.quantiles(own) for marginal, own in pairs]).T
+
+    @cached_property
+    def features(self) -> Floats:
+        """(rows, features), the values' encoding."""
+        return np.hstack(
+            [_encoded(*each) for each in zip(self.marginals, self.values.T, strict=True)]
+        )
+
+    def correlations(self, columns: Ints) -> Floats:
+        return np.atleast_2d(np.corrcoef(self.scores[:, columns].T))
+
+    def correlated(self, columns: Ints, change: Floats) -> Self:
+        """Return it with a `change` to some columns' correlations, and the rest moved along."""
+        own = self.scores[:, columns]
+        before = self.correlations(columns)
+        moved = own @ (_power(before, -0.5) @ _power((before + change).clip(-1, 1), 0.5)) - own
+        scores = self.scores + moved @ (_power(before, -1) @ (own.T @ self.scores)) / len(own)
+        worth = 1 / (1 / self.worth + DISTRUST * np.square(change).max())
+        return replace(self, levels=_levels(scores, np.random.default_rng(0)), worth=worth)
+
+
+def _power(correlations: Floats, power: float) -> Floats:
+    values, vectors = np.linalg.eigh(correlations)
+    return np.asarray(vectors * values.clip(LEAST_VARIANCE) ** power @ vectors.T)
 
 
 def _levels(values: Floats, generator: np.random.Generator) -> Floats:

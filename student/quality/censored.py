@@ -7,6 +7,7 @@ time, an event comes before a censoring.
 import numpy as np
 
 from protocols.arrays import Bools, Floats, Ints
+from student.quality.metrics import BANDS
 
 
 def concordance(time: Floats, event: Bools, score: Floats) -> tuple[float, Floats]:
@@ -49,6 +50,20 @@ def weighted_auroc(case: Bools, score: Floats, weights: Floats) -> tuple[float, 
 def weighted_mean(values: Floats | Bools, weights: Floats) -> tuple[float, Floats]:
     mean = float(weights @ values / weights.sum())
     return mean, weights * (values - mean) / weights.sum()
+
+
+def risk_tenths(
+    time: Floats, event: Bools, horizon: float, risk: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """Return the mean risk, the Kaplan-Meier risk and the size of each tenth of the risks."""
+    edges = np.quantile(risk, np.arange(1, BANDS) / BANDS)
+    band, tenths = np.searchsorted(edges, risk), []
+    for own in (band == each for each in np.unique(band)):
+        weights = censoring_weights(time[own], event[own], horizon)
+        observed = weights @ (event[own] & (time[own] <= horizon)) / own.sum()
+        tenths.append((risk[own].mean(), observed, own.sum()))
+    predicted, observed, sizes = np.array(tenths).T
+    return predicted, observed, sizes
 
 
 def _dominated(first: Ints, second: Ints, among: Bools) -> Ints:

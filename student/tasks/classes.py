@@ -21,7 +21,7 @@ from student.quality.quality import MIN_PER_CLASS, Estimate, Quality
 from student.quality.risk_table import RecordRisks
 from student.quality.validation import banded_quality, renoised, resampled_estimate
 from student.tasks.tables import Statistic, pooled_table
-from student.tasks.task import OutcomeModel, Targets, Task
+from student.tasks.task import Evidence, OutcomeModel, Targets, Task
 
 LEAST_WEIGHT = 0.3  # of the commoner cell in a table, against the rarer
 EXP_STEPS = 2**30
@@ -165,10 +165,8 @@ class Classes(Task):
             rule = "a class when its probability is above"
         return f"The student predicts {rule} {listed}."
 
-    def outcome_model(
-        self, tables: Sequence[CountTable], baseline: Floats, scores: Floats
-    ) -> OutcomeModel:
-        targets = np.tile([[False], [True]], (len(scores), 1, 1))
+    def outcome_model(self, evidence: Evidence) -> OutcomeModel:
+        targets = np.tile([[False], [True]], (len(evidence.scores), 1, 1))
         return lambda logits, _: (targets, special.expit(np.outer(logits, [-1, 1])))
 
     def describe(

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import scipy  # which loads `optimize` and `ndimage` only for a study that uses them
+import scipy  # which loads `ndimage` only for a study that uses it
 from scipy import special
 
 from protocols.arrays import Bools, Floats
 from student.counts import CountTable
+from student.least_squares import least_squares
 
 CELLS = 32
 _GRID = 0.25 * np.sinh(np.linspace(-4.7, 4.7, 2 * CELLS + 1))
@@ -24,6 +25,7 @@ IMBALANCE = 0.05  # how far from 0 the mean of those residuals may be, once a st
 # The prior of a sinh-arcsinh curve (Jones and Pewsey 2009): its place, log width, skew and log tails.
 USUAL_SHAPE, SHAPE_DEVIATIONS = np.array([0, -0.3, 0, 0]), np.array([0.3, 1, 0.3, 0.25])
 MISFIT = 0.2  # how far a bin may be from the curve, as a share of its count
+HIDDEN = 20.0  # the share of an effect that a long tail may hide, for each unit of blur
 THIN = 0.005  # of the rows, in each tail of the curve
 
 
@@ -82,10 +84,8 @@ class Errors:
             return np.concatenate([misses, prior, [balance, free[-1] / 0.5]])
 
         starts = (np.array([0, width, 0, 0, 0]) for width in (-0.3, -2))
-        fits = (
-            scipy.optimize.least_squares(misfit, each, bounds=(-6, 6), ftol=1e-4) for each in starts
-        )
-        free = min(fits, key=lambda fit: fit.cost).x
+        fits = (least_squares(misfit, each, limit=6) for each in starts)
+        free = min(fits, key=lambda fit: np.square(misfit(fit)).sum())
         smooth, through = expected(free), _curve(free[:-1], EDGES)
         seen = scipy.ndimage.binary_fill_holes(
             occupied(pooled, variance) & (pooled.max() > CLEAR * np.sqrt(variance))
@@ -101,6 +101,17 @@ class Errors:
             free[:-1],
             math.sqrt(variance.mean()) / rows,
         )
+
+    @property
+    def skew(self) -> float:
+        """From 0 for symmetric errors to 1 for those as skewed as an exponential's, or more."""
+        errors = MIDDLES - self.shares @ MIDDLES
+        return min(float(abs(self.shares @ errors**3) / (self.shares @ errors**2) ** 1.5) / 2, 1)
+
+    @property
+    def hidden(self) -> float:
+        """The relative error of a difference in means, from a tail that the noise may hide."""
+        return min(HIDDEN * self.blur, 0.5) * self.skew
 
     def below(self, errors: Floats) -> Floats:
         """Return (…, cells): the share of each bin that lies below each of some errors."""

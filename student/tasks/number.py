@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
-import scipy  # which loads `optimize` and `ndimage` only for a study that uses them
-from scipy import special
+import scipy  # which loads `ndimage` only for a study that uses it
 
 from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
@@ -19,20 +18,18 @@ from protocols.records.outcome import Outcome
 from protocols.records.records import Records
 from protocols.study.settings import Settings
 from student.calibration import Calibration
-from student.counts import CountTable, band_of
+from student.counts import CountTable
 from student.quality.quality import MIN_PER_CLASS, Estimate, Quality
 from student.quality.validation import redrawn, renoised, resampled_estimate
 from student.tasks.errors import CELLS, HUBER, MIDDLES, Errors, error_counts, occupied
-from student.tasks.tables import Statistic, exact_table, quartiles
-from student.tasks.task import OutcomeModel, Targets, Task
+from student.tasks.number_curves import fitted_lines, interactions
+from student.tasks.tables import Statistic, band_means, exact_table, quartiles
+from student.tasks.task import Evidence, OutcomeModel, Targets, Task
 
 FINEST, CROWDING = 0.0005, 0.12  # how closely, and how much, the histogram's knots gather near 0
 LEAST_UNEXPLAINED = 0.05
-CURVE_DEVIATIONS = np.array([0.15, 0.25, 0.4])  # of the mean error, its log slope and its growth
-TAIL_DEVIATIONS = np.array([0.2, 0.5])  # of a tail's log length, and of its growth
-CAUTION = 3.0  # how much longer a tail is guessed, for each unit of a histogram's blur
-RANGE = (0.05, 0.95)
-KNOTS = np.linspace(-4, 4, 17)  # of the calibration, in standard deviations of the score
+LOOSE = 3.0  # Effects widen the calibration's priors by this much, since shrinkage would bias them.
+WIDTH_DOUBT = 0.05  # how much of the errors' width a row's mean may be off by
 R2, MAE, COVERAGE = "R2", "MAE", "Range coverage"
 
 
@@ -134,7 +131,7 @@ class Quantity(Task):
         baseline = self.baseline(overall[0]) if overall else self.flat_baseline()
         units = self._units(baseline)
         if len(tables) > len(overall):
-            return self._fitted(scores, tables[-1], Errors.read(tables[-1]), *units)
+            return self._fitted(scores, tables[-1], *units)
         guessed = self.sample(scores, baseline, np.random.default_rng(0))
         return self._fitted_on(guessed, scores, *units)
 
@@ -160,16 +157,24 @@ class Quantity(Task):
             "holds 90% of the outcomes."
         )
 
-    def outcome_model(
-        self, tables: Sequence[CountTable], baseline: Floats, scores: Floats
-    ) -> OutcomeModel:
-        """Errors have the shape of their histogram, and grow with the score as the range does."""
-        (centre, scale), found = self._units(baseline), Errors.read(tables[-1])
-        fitted = self._fitted(scores[:, None], tables[-1], found, centre, scale)
-        knots, _, lower, upper = np.reshape(fitted.baseline[2:], (4, -1))
-        widths = np.interp(scores, knots, upper - lower).clip(1e-9 * scale)
+    def outcome_model(self, evidence: Evidence) -> OutcomeModel:
+        """Errors have the shape of their histogram, and grow with the score as the range does.
+
+        Clipped votes say little of the rows with the widest errors. Where columns multiply the
+        number, those are the rows on which they act most, so the model has their interactions too.
+        """
+        (centre, scale), table = self._units(evidence.baseline), evidence.tables[-1]
+        found, scores = Errors.read(table), evidence.scores
+        knots, *lines = fitted_lines(scores[:, None], table, found, looseness=LOOSE)
+        means, lower, upper = (np.interp(scores, knots, line) for line in lines)
+        widths = (upper - lower).clip(1e-9)
+        widths /= np.exp(np.log(widths).mean())
+        offsets = interactions(means, widths, evidence.additive)
+        # Noise can hide a long tail, and that part of the mean scales every effect.
+        doubt = found.hidden * (means - means.mean()) + WIDTH_DOUBT * (widths - widths.mean())
+        offsets += evidence.deviate * doubt
         errors, chances = (each[found.shares > 1e-5] for each in (MIDDLES, found.shares))
-        errors = np.outer(widths / np.sqrt(np.mean(widths**2)), errors - chances @ errors)
+        errors = offsets[:, None] + np.outer(widths, errors - chances @ errors)
         chances = np.broadcast_to(chances, errors.shape)
         return lambda logits, _: (centre + scale * (logits[:, None] + errors), chances)
 
@@ -232,15 +237,15 @@ class Quantity(Task):
         found = Errors.read(table)
         # A long tail can hide in the next bins, so the intervals carry their noise too.
         counts, noise = found.counts, scipy.ndimage.maximum_filter1d(found.noise, 5)
-        rows, middles = max(0, round(counts.sum())), _band_means(scores, table, scores[:, 0])
+        rows, middles = max(0, round(counts.sum())), band_means(scores, table, scores[:, 0])
         if rows < 2 * MIN_PER_CLASS + 6 * math.sqrt(len(counts) * noise.sum()):
             return [Quality(head=head, rows=rows)]
         outputs = self.outputs([scores[:, 0]], calibration).values()
-        predicted, lower, upper = (_band_means(scores, table, each) for each in outputs)
+        predicted, lower, upper = (band_means(scores, table, each) for each in outputs)
         truth = centre + scale * (middles[:, None] + MIDDLES)
         below = found.below((np.array([lower, upper]) - centre) / scale - middles)
         # A band's rows differ in their scores too, and the student explains that part.
-        within = scale**2 * (_band_means(scores, table, scores[:, 0] ** 2) - middles**2)
+        within = scale**2 * (band_means(scores, table, scores[:, 0] ** 2) - middles**2)
 
         def means(values: Floats) -> list[Floats]:
             return [(each * values).sum((-1, -2)) / each.sum((-1, -2)) for each in tables]
@@ -297,60 +302,13 @@ class Quantity(Task):
         self, targets: Targets, scores: Floats, centre: float, scale: float
     ) -> Calibration:
         table = exact_table(error_counts((targets - centre) / scale - scores), scores)
-        return self._fitted(scores, table, Errors.read(table), centre, scale)
+        return self._fitted(scores, table, centre, scale)
 
     def _fitted(
-        self, scores: Floats, table: CountTable, found: Errors, centre: float, scale: float
+        self, scores: Floats, table: CountTable, centre: float, scale: float
     ) -> Calibration:
-        """Fit smooth curves of the score to each band's mean error, and to its two tails."""
-        counts, noise, pooled, middle = found.counts, found.noise, found.shares, scores.mean()
-        sizes, centred = counts.sum(axis=1).clip(1), scores[:, 0] - middle
-        spread, errors = max(float(centred.std()), 1e-3), MIDDLES - pooled @ MIDDLES
-        middles = _band_means(scores, table, centred)
-
-        # Only a skewed outcome's mean parts much from its robust fit.
-        skew = min(float(abs(pooled @ errors**3) / (pooled @ errors**2) ** 1.5) / 2, 1)
-        prior = CURVE_DEVIATIONS * (0.3 + 0.7 * skew)
-
-        def mean_error(curve: Floats, at: Floats) -> Floats:
-            """It keeps the prediction rising, and lets it grow as a skewed outcome's mean does."""
-            growth = curve[2] * at.clip(-2.5 * spread, 2.5 * spread)
-            return np.asarray(curve[0] + np.exp(curve[1]) * at * special.exprel(growth) - at)
-
-        def mean_misfit(curve: Floats) -> Floats:
-            expected = _band_means(scores, table, mean_error(curve, centred))
-            variance = sizes * (pooled @ errors**2) + noise @ errors**2 + 1e-6
-            misses = (counts @ MIDDLES - counts.sum(axis=1) * expected) / np.sqrt(variance)
-            return np.asarray(np.r_[misses, curve / prior])
-
-        curve = scipy.optimize.least_squares(mean_misfit, np.zeros(3)).x
-
-        def tail(level: float) -> Floats:
-            """Return, at the knots, the error that a share `level` of the rows stay below."""
-            first = found.quantile(level) - float(pooled @ MIDDLES)
-            first = math.copysign(max(abs(first), 0.01) * (1 + CAUTION * found.blur), level - 0.5)
-            signs = found.below(first + pooled @ MIDDLES) - level
-            deviations = np.sqrt(sizes * level * (1 - level) + noise @ signs**2)
-
-            def error(width: Floats, at: Floats) -> Floats:
-                growth = width[1] * at.clip(-2.5 * spread, 2.5 * spread)
-                return np.asarray(mean_error(curve, at) + first * np.exp(width[0] + growth))
-
-            def misfit(width: Floats) -> Floats:
-                misses = (counts * (found.below(error(width, middles)) - level)).sum(axis=1)
-                return np.asarray(np.r_[misses / deviations, width / TAIL_DEVIATIONS])
-
-            return error(scipy.optimize.least_squares(misfit, np.zeros(2)).x, spread * KNOTS)
-
-        knots = middle + spread * KNOTS
-        lines = [mean_error(curve, spread * KNOTS), *map(tail, RANGE)]
-        mean, lower, upper = centre + scale * (knots + np.array(lines))
-        lines = [knots, np.maximum.accumulate(mean), lower, np.maximum.accumulate(upper)]
-        baseline = tuple(np.r_[centre, scale, *lines].tolist())
-        return Calibration.none(1).model_copy(update={"baseline": baseline})
-
-
-def _band_means(scores: Floats, table: CountTable, values: Floats) -> Floats:
-    """Return the mean of `values` over the typical records in each of the table's bands."""
-    band, bands = band_of(scores, table.edges)[:, 0], table.counts.shape[1]
-    return np.asarray(np.bincount(band, values, bands) / np.bincount(band, minlength=bands).clip(1))
+        lines = fitted_lines(scores, table, Errors.read(table))
+        lines[1:] = centre + scale * lines[1:]
+        return Calibration.none(1).model_copy(
+            update={"baseline": (centre, scale, *lines.ravel().tolist())}
+        )

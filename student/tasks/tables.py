@@ -29,6 +29,12 @@ def exact_table(counts: Floats, scores: Floats) -> CountTable:
     return CountTable(sums, np.full((1, counts.shape[2]), 1e-6), edges)
 
 
+def band_means(scores: Floats, table: CountTable, values: Floats) -> Floats:
+    """Return the mean of `values` over the typical records in each of the table's bands."""
+    band, bands = band_of(scores, table.edges)[:, 0], table.counts.shape[1]
+    return np.asarray(np.bincount(band, values, bands) / np.bincount(band, minlength=bands).clip(1))
+
+
 def pooled_table(tables: Sequence[CountTable]) -> CountTable:
     """Return one band that averages the tables' totals, each weighted by its precision."""
     precisions = np.array([1 / (each.variance * each.counts.shape[1]) for each in tables])

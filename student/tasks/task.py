@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,25 @@ Targets = NDArray[Any]
 OutcomeModel = Callable[[Floats, Floats], tuple[Targets, Floats]]
 """From one head's (rows,) logits, and the same less their intercept, it returns the outcomes that
 each row may have: (rows, outcomes, …) targets, and their (rows, outcomes) chances."""
+
+
+class Evidence(NamedTuple):
+    """What an `OutcomeModel` is made from.
+
+    Attributes:
+        tables: The overall counts, and those by band.
+        baseline: What the rounds were sent.
+        scores: (rows,), the student's on the rows that the model will be asked about.
+        additive: Returns the nearest additive function of the columns to (rows,) values.
+        deviate: By how many standard deviations to vary whatever the counts cannot settle.
+    """
+
+    tables: Sequence[CountTable]
+    baseline: Floats
+    scores: Floats
+    additive: Callable[[Floats], Floats]
+    deviate: float = 0
+
 
 TASKS: dict[str, type["Task"]] = {}
 
@@ -198,15 +217,8 @@ class Task(ABC):
 
     # Effects and the cohort table
 
-    def outcome_model(
-        self, tables: Sequence[CountTable], baseline: Floats, scores: Floats
-    ) -> OutcomeModel:
+    def outcome_model(self, evidence: Evidence) -> OutcomeModel:
         """Return how outcomes truly follow from one head's logits, for estimating effects.
-
-        Args:
-            tables: The overall counts, and those by band.
-            baseline: What the rounds were sent.
-            scores: (rows,), the student's on the rows that the model will be asked about.
 
         Raises:
             InputError: With the reason, if the counts allow no effects.

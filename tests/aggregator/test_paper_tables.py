@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from sksurv.nonparametric import kaplan_meier_estimator
 
-from benchmarks.effects import judged, study
+from benchmarks.effects import judged, study, summary
 from tests import cohorts
 from tests.cohorts import Federation, simulation
 
@@ -14,10 +14,24 @@ from tests.cohorts import Federation, simulation
     ("outcome", "pool"), [("binary", "good"), ("survival", "shifted"), ("number", "tiny")]
 )
 def test_intervals_cover_known_effects_and_are_narrow(outcome, pool):
-    found = judged(study(outcome, pool, epsilon=2, seed=0, patients=10_000), outcome)
+    found = judged(study(outcome, pool, epsilon=2, seed=0, patients=10_000).effects, outcome)
+    if outcome == "number":  # It is twice the score.
+        found[["estimate", "lower", "upper", "truth"]] /= 2
     assert len(found) == 9 and found.covered.sum() >= 8
     assert np.exp((found.upper - found.lower).median()) < (1.5 if pool == "good" else 1.8)
     assert (found.estimate - found.truth).abs().mean() < 0.1
+
+
+def test_differences_are_not_shrunk_where_columns_multiply_a_skewed_number():
+    found = judged(study("skewed", "good", epsilon=8, seed=0, patients=10_000).effects, "skewed")
+    assert summary(found.assign(seed=0))["size"] == pytest.approx(1, abs=0.08)
+    assert found.covered.sum() >= 8
+
+
+def test_the_votes_correct_a_pool_that_understates_a_strong_correlation():
+    effects = study("number", "shifted", epsilon=3, seed=0, patients=5_000, awkward=True).effects
+    found = judged(effects, "number", awkward=True).set_index("column")
+    assert found.covered[["age", "pressure"]].all() and found.covered.sum() >= 9
 
 
 def test_numbers_move_between_the_pools_quartiles_and_categories_from_the_commonest(tmp_path):
