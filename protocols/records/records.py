@@ -140,4 +140,4 @@ def patient_numbers(tables: Sequence[Records], column: str) -> Ints:
     ids = [records.column(column) for records in tables]
     if any(each.dtype.kind != "i" or each.hasnans for each in ids):  # Others need their spelling.
         ids = [records.ids(column) for records in tables]
-    return pd.factorize(pd.concat(ids))[0]
+    return np.asarray(pd.factorize(pd.concat(ids))[0])

@@ -11,7 +11,7 @@ from learners.linear.expansion import LARGEST_SCORE, PAIR_SCALE
 from learners.linear.fixed_point import FEATURE_STEPS, LARGEST, snapped_weights
 from protocols.arrays import Bools, Floats
 from protocols.records import cells
-from protocols.records.encode import table
+from protocols.records.encode.features import BEND_CENTRE, BEND_SCALE, CATEGORY_SCALE, GAP_SCALE
 from protocols.records.encode.table import Category, Number, TableEncoding
 from protocols.records.read.headers import folded
 from protocols.records.select.formulas import Formula
@@ -188,16 +188,16 @@ def _buckets(column: Number | Category, cell: Cell, taken: Expr, *, hashed: bool
         return [lifted(0)] * column.buckets
     bucket = node("remainder", cell.letter_sum, value=column.buckets)
     bucket = where(any_of([taken, cell.one_of(["", *column.missing])]), -1, bucket)
-    return [_flag(node("equal", bucket, at), table.CATEGORY_SCALE) for at in range(column.buckets)]
+    return [_flag(node("equal", bucket, at), CATEGORY_SCALE) for at in range(column.buckets)]
 
 
 def _number(column: Number, cell: Cell, *, hashed: bool) -> list[Expr]:
     value = cell.without(column.missing)
     absent, level = isnan(value), interp(value, column.knots, column.levels)
-    bend = table.BEND_SCALE * (abs(level) - table.BEND_CENTRE)
+    bend = BEND_SCALE * (abs(level) - BEND_CENTRE)
     curves = [level, bend] if column.bend else [level]
     features = [_snapped(node("single", where(absent, 0, each))) for each in curves]
-    features += [_flag(absent, table.GAP_SCALE)] * column.gap
+    features += [_flag(absent, GAP_SCALE)] * column.gap
     return features + _buckets(column, cell, 1 - absent, hashed=hashed)
 
 
@@ -213,7 +213,7 @@ def _category(column: Category, cell: Cell, *, hashed: bool) -> list[Expr]:
         else:
             twins = [each for each in column.categories[at + 1 :] if cells.key(each) == key]
             tests.append(where(any_of(map(cell.spelt, twins)), 0, cell.one_of([category])))
-    flags = [_flag(test, table.CATEGORY_SCALE) for test in tests]
+    flags = [_flag(test, CATEGORY_SCALE) for test in tests]
     return flags + _buckets(column, cell, cell.one_of(column.categories), hashed=hashed)
 
 

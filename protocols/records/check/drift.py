@@ -60,8 +60,8 @@ def _within_knots(encoding: TableEncoding, table: pd.DataFrame) -> set[str]:
     ends = np.array([(c.knots[0], c.knots[-1]) for c in columns if c.type == "number"]).reshape(
         -1, 2
     )
-    outside = ((block < ends[:, :1]) | (block > ends[:, 1:])).any(axis=1)
-    return {column.name for column, odd in zip(columns, outside.tolist(), strict=True) if not odd}
+    outside = np.asarray(((block < ends[:, :1]) | (block > ends[:, 1:])).any(axis=1))
+    return {column.name for column, odd in zip(columns, list(outside), strict=True) if not odd}
 
 
 def _check_number(column: Number, own: pd.Series, found: CheckResult) -> float:

@@ -74,7 +74,7 @@ def _joined_by_column(chunks: list[pd.DataFrame], numbers: NumberTypes) -> pd.Da
     """As `stacked`, but it empties `chunks` as it goes, so that no second copy is ever held."""
     parts = {name: [chunk[name] for chunk in chunks] for name in chunks[0].columns}
     chunks.clear()
-    columns = {}
+    columns: dict[str, np.ndarray | pd.Series] = {}
     for name in list(parts):
         own = parts.pop(name)
         if name in numbers and all(each.dtype.kind == "f" for each in own):

@@ -52,7 +52,7 @@ def select(table: pd.DataFrame, names: Iterable[str], source: str) -> pd.DataFra
     raise_problems(problems)
     if list(own) == list(places):
         return table
-    chosen = table.take([places[name] for name in own.values()], axis=1)
+    chosen = table.take([places[name] for name in own.values() if name is not None], axis=1)
     return chosen if own.keys() <= places.keys() else chosen.set_axis(list(own), axis="columns")
 
 
