@@ -10,7 +10,8 @@ SPEED = (
     "dp_sgd",
     "deployment",
     "reply_time",
-    "comparisons",
+    "release",
+    "features",
     "events_loading",
     "scale",
 )

@@ -1,46 +1,77 @@
-"""A table of 200 columns at 100 hospitals, at 100,000 rows and at a million."""
+"""A table of 100 columns at 100 hospitals, beside a pooled scikit-learn pipeline without privacy."""
 
 import argparse
+import pickle
+import statistics
+import sys
 import tempfile
-from collections.abc import Iterator
+import timeit
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
+from sklearn.metrics import roc_auc_score
 
-from benchmarks.commands import FEDPATE, cost
-from protocols.records.writing import write_csv
+import fedpate
+from benchmarks import made_up
+from benchmarks.commands import FEDPATE, cost, median
 
-NUMBERS, CATEGORIES, HOSPITALS, CHUNK = 160, 40, 100, 20_000
-
-
-def chunks(rows: int) -> Iterator[pd.DataFrame]:
-    """Made-up records: two rows a patient, gaps in a third of the number columns."""
-    rng = np.random.default_rng(0)
-    weights = rng.standard_t(3, NUMBERS) / 14
-    for first in range(0, rows, CHUNK):
-        numbers = rng.standard_normal((CHUNK, NUMBERS))
-        died = rng.logistic(size=CHUNK) < numbers @ weights - 2.5
-        numbers[:, ::3] = np.where(rng.random((CHUNK, 54)) < 0.2, np.nan, numbers[:, ::3])
-        patient = (first + np.arange(CHUNK)) // 2
-        yield pd.DataFrame(
-            {"patient": patient, "site": patient % HOSPITALS, "died": died.astype(int)}
-            | {f"x{at}": (50 + 15 * column).round(2) for at, column in enumerate(numbers.T)}
-            | {f"c{at}": rng.choice(["low", "mid", "high"], CHUNK) for at in range(CATEGORIES)}
-        )
+COLUMNS, HOSPITALS, SCORED_ROWS = 100, 100, 200_000
+PEER = sys.executable, Path(__file__).with_name("pooled_pipeline.py")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    print(f"{NUMBERS + CATEGORIES} columns at {HOSPITALS} hospitals, from CSV")
-    for rows in parser.parse_args().rows:
-        with tempfile.TemporaryDirectory() as name:
-            folder, named = Path(name), ("--label=died", "--site=site", "--patient=patient")
-            write_csv(folder / "records.csv", chunks(rows))
-            simulated = cost(FEDPATE, "simulate", "records.csv", *named, "--out=run", cwd=folder)
-            predicted = cost(FEDPATE, "predict", "run", "records.csv", "--out=p.csv", cwd=folder)
-        print(f"{rows:>9,} rows: simulate {simulated}, predict {predicted}", flush=True)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--times", type=int, default=10, help="for the larger table; 0 skips it")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        made_up.write(folder / "a.csv", made_up.chunks(options.rows, COLUMNS, hospitals=HOSPITALS))
+        turns = [
+            (
+                cost(*PEER, "fit", "a.csv", "pipeline", cwd=folder),
+                cost(FEDPATE, "simulate", "a.csv", *made_up.NAMED, f"--out=run{turn}", cwd=folder),
+                cost(*PEER, "predict", "a.csv", "pipeline", cwd=folder),
+                cost(FEDPATE, "predict", "run0", "a.csv", "--out=p.csv", cwd=folder),
+            )
+            for turn in range(options.repeats)
+        ]
+        fitted, simulated, pooled, predicted = map(median, zip(*turns, strict=True))
+        print(f"{options.rows:,} rows from CSV, median of {options.repeats}")
+        print(f"scikit-learn fits     {fitted}")
+        print(
+            f"simulate              {simulated}  {simulated.seconds / fitted.seconds:.2f}× its time"
+        )
+        print(f"scikit-learn predicts {pooled}")
+        print(
+            f"predict               {predicted}  {pooled.seconds / predicted.seconds:.2f}× as fast"
+        )
+        _in_memory(folder, options.rows)
+        if rows := options.times * options.rows:
+            made_up.write(folder / "b.parquet", made_up.chunks(rows, COLUMNS, hospitals=HOSPITALS))
+            large = cost(FEDPATE, "simulate", "b.parquet", *made_up.NAMED, "--out=b", cwd=folder)
+            print(
+                f"{rows:,} from Parquet {large}  {large.seconds / simulated.seconds:.2f}× the time"
+            )
+
+
+def _in_memory(folder: Path, rows: int) -> None:
+    """Score both models on patients that neither has seen, and time one row at a time."""
+    *_, before, last = made_up.chunks(rows + SCORED_ROWS, COLUMNS, hospitals=HOSPITALS)
+    new = pd.concat([before.to_pandas(), last.to_pandas()])
+    features = new.drop(columns=["patient", "site", "died"])
+    single = [features.iloc[[at]] for at in range(300)]
+    for name, model in (
+        ("scikit-learn", pickle.loads((folder / "pipeline").read_bytes())),
+        ("Student", fedpate.load_student(folder / "run0")),
+    ):
+        auroc = roc_auc_score(new["died"], model.predict_proba(features)[:, 1])
+        times = [timeit.timeit(lambda m=model, r=r: m.predict_proba(r), number=1) for r in single]
+        print(
+            f"{name}: AUROC {auroc:.4f}, one row {1e3 * statistics.median(times):.2f} ms",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Whole commands on the stroke task, beside the bare import of the libraries that they need."""
+"""Whole commands on the stroke task, beside the bare import of the usual libraries of this field."""
 
 import sys
 import tempfile
@@ -8,7 +8,7 @@ from benchmarks.commands import FEDPATE, cost, median
 from benchmarks.tasks import stroke
 
 REPEATS = 5
-IMPORTS = "import pandas, scipy.optimize, flwr.serverapp"
+IMPORTS = "import torch, pandas, flwr.serverapp, dp_accounting"
 
 
 def main() -> None:
