@@ -34,9 +34,9 @@ SERIES = {"input_shape": (48, 3 * 37 + 8), "variables": 37, "outputs": 2}
 CASES = [
     (Architecture(name="logistic", input_shape=(100,), outputs=2), 200, 3),
     (Architecture(name="mlp", input_shape=(100,), outputs=2), 100, 3),
-    (Architecture(name="grud", **SERIES), 2, 2),
-    (Architecture(name="cnn1d", **SERIES), 6, 2),
-    (Architecture(name="cnn", input_shape=(1, 28, 28), outputs=10), 6, 2),
+    (Architecture(name="grud", **SERIES), 2, 2.3),
+    (Architecture(name="cnn1d", **SERIES), 6, 2.3),
+    (Architecture(name="cnn", input_shape=(1, 28, 28), outputs=10), 6, 2.3),
 ]
 MODES = ("hooks", "functorch", "ew", "ghost")
 ENTROPY = Entropy.for_simulation(0)
@@ -62,7 +62,7 @@ class Case:
         self.batches = [poisson_sample(self.release, PATIENTS, stream) for _ in range(steps)]
 
     def ours(self) -> Tensor:
-        most = self.network.architecture.spec.physical_batch
+        most = self.network.architecture.physical_batch
 
         def parts(rows: np.ndarray) -> list:
             split = (rows[None, first : first + most] for first in range(0, len(rows), most))

@@ -10,6 +10,8 @@ from learners.models import Weights as Weights
 from protocols.errors import raise_problems
 from protocols.frozen import Frozen
 
+MAX_BATCH_VALUES = 2**22
+
 
 class Architecture(Frozen):
     """A built-in or plug-in model's name, and the shapes that it works on.
@@ -44,6 +46,11 @@ class Architecture(Frozen):
     def width(self) -> int:
         """The units in a hidden layer."""
         return self.hidden or self.spec.width
+
+    @property
+    def physical_batch(self) -> int:
+        """How many rows go through the model at once: fewer than usual if they are large."""
+        return min(self.spec.physical_batch, max(16, MAX_BATCH_VALUES // self.features))
 
     @model_validator(mode="after")
     def _suits_its_input(self) -> Self:

@@ -53,7 +53,7 @@ class ModelSpec:
         pretrained: It starts from ImageNet weights, so images are scaled up to what those need.
         augments: It trains on mirrored and rotated images unless the study says otherwise.
         batch_size: The largest batch in training without noise.
-        physical_batch: How many rows go through it at once.
+        physical_batch: The most rows that go through it at once.
         preset_optimizer: The optimiser and learning rate of Suriyakumar et al. 2021.
         max_teachers: How many plain teachers a study affords by default.
         rank_rounds: The default number of rounds of rank votes.
@@ -203,6 +203,7 @@ class GruD(StackedSpec):
 class Cnn1d(StackedSpec):
     name = "cnn1d"
     body = "learners.networks.built_in:cnn1d"
+    physical_batch = 320
 
     def input_problems(self, architecture: "Architecture") -> list[str]:
         return self._series_problems(architecture)
@@ -221,6 +222,7 @@ class Cnn1d(StackedSpec):
 class Cnn(StackedSpec):
     name = "cnn"
     body = "learners.networks.built_in:cnn"
+    physical_batch = 320
 
     def input_problems(self, architecture: "Architecture") -> list[str]:
         return self._image_problems(architecture, side=16)

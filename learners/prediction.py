@@ -41,7 +41,7 @@ def separate_logits(
     fails gets NaN.
     """
     model = build(architecture, device, start=weights)
-    size = min(architecture.spec.physical_batch, 64) if architecture.spec.built_in else 1
+    size = min(architecture.physical_batch, 64) if architecture.spec.built_in else 1
     logits, place = np.full((len(inputs), architecture.outputs), np.nan, np.float32), keys % size
 
     def score(rows: Ints) -> None:
@@ -65,7 +65,7 @@ def separate_logits(
 def stack_logits(network: Network, stack: Tensor, inputs: Rows) -> Floats:
     """Every model's logits for the same rows: (models, rows, outputs)."""
     logits = stack.new_empty((len(stack), len(inputs), network.architecture.outputs))
-    physical_batch = network.architecture.spec.physical_batch
+    physical_batch = network.architecture.physical_batch
     room = physical_batch * (64 if network.device.type == "cuda" else 4)
     width = max(16, room // len(stack)) if network.stackable else physical_batch
     for first in range(0, len(inputs), width):

@@ -144,5 +144,5 @@ def _private(
         release=release,
         patients=patients,
         optimizer=optimizer,
-        physical_batch=architecture.spec.physical_batch,
+        physical_batch=architecture.physical_batch,
     )

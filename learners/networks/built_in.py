@@ -37,9 +37,9 @@ def cnn1d(tape: Tape, series: Tensor, architecture: Architecture) -> Tensor:
 def cnn(tape: Tape, images: Tensor, architecture: Architecture) -> Tensor:
     """The tanh network of Papernot, Thakurta, Song, Chien and Erlingsson 2021."""
     images = functional.pad(images * 4 - 1, (2, 2, 2, 2)).movedim(2, -1)
-    images = tape.layer("first", tape.patches(images, (8, 8), stride=2))
+    images = tape.convolve("first", images, (8, 8), stride=2)
     images = tape.tanh_(tape.max_pool(images, (2, 2), stride=(1, 1)))
-    images = tape.layer("second", tape.patches(images, (4, 4), stride=2))
+    images = tape.convolve("second", images, (4, 4), stride=2)
     images = tape.tanh_(tape.max_pool(images, (2, 2), stride=(1, 1)))
     return tape.tanh_(tape.layer("hidden", tape.flatten(images)))
 

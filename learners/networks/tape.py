@@ -4,8 +4,7 @@ A model is a chain of these, so a list of steps replaces autograd, whose overhea
 small model. Values are (models, rows, ..., channels).
 """
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +14,10 @@ from learners.networks.clipping import Activations
 
 Pair = tuple[int, int]
 aten = torch.ops.aten
+
+HAS_DIRECT_CONVOLUTION = torch.backends.mkldnn.is_available()
+# A strided copy is slow if fewer values than this lie side by side.
+MIN_RUN = 32
 
 
 class Tape:
@@ -51,35 +54,42 @@ class Tape:
             self.steps.append(step)
         return self.affine(name, inputs)
 
-    def convolve_hours(self, name: str, series: Tensor) -> Tensor:
-        """A convolution over three hours, whose weight is (models, inputs, 3, outputs).
-
-        It shifts the narrow outputs, which is cheaper than copying windows of the wide inputs.
-        """
-        first, flat = not self.steps, series.flatten(1, -2)
-        weight, bias = self.weights[f"{name}.weight"].flatten(2), self.weights[f"{name}.bias"]
-        shape = (*series.shape[:-1], 3, -1)
+    def convolve(self, name: str, images: Tensor, size: Pair, *, stride: int) -> Tensor:
+        """A convolution whose weight is (models, outputs, height × width × inputs)."""
+        first, weight = not self.steps, self.weights[f"{name}.weight"].unflatten(2, (*size, -1))
 
         def step(errors: Tensor) -> Tensor:
-            padded = functional.pad(errors, (0, 0, 1, 1))
-            shifted = torch.cat([padded[..., 2:, :], errors, padded[..., :-2, :]], -1).flatten(
-                1, -2
-            )
-            errors = errors.flatten(1, -2)
-            ones = errors.new_ones(()).expand_as(errors)
-            self.activations.append(Activations(ones, errors, bias=False, diagonal=True))
-            self.activations.append(
-                Activations(shifted, flat, bias=False)
-            )  # Swapped, as the weight's axes are.
-            return errors if first else shifted.bmm(weight.mT).view_as(series)
+            windows = _windows(images, size, stride).flatten(1, -2)
+            self.activations.append(Activations(windows, errors.flatten(1, -2)))
+            return errors if first else _input_errors(errors, weight, stride, images.shape[2:4])
 
         if self.recording:
             self.steps.append(step)
-        before, now, after = flat.bmm(weight).view(shape).unbind(-2)
-        outputs = now + bias.view(len(bias), *[1] * (series.ndim - 2), -1)
-        outputs[..., 1:, :].add_(before[..., :-1, :])
-        outputs[..., :-1, :].add_(after[..., 1:, :])
-        return outputs
+        return _correlate(images, weight, self.weights[f"{name}.bias"], stride=stride)
+
+    def convolve_hours(self, name: str, series: Tensor) -> Tensor:
+        """A convolution over three hours, whose weight is (models, inputs, 3, outputs).
+
+        Its gradient takes windows of the narrow errors, which is cheaper than of the wide inputs.
+        """
+        first, weight = not self.steps, self.weights[f"{name}.weight"].unsqueeze(2)
+
+        def step(errors: Tensor) -> Tensor:
+            totals = errors.sum((2, 3))
+            padded = functional.pad(errors, (0, 0, 1, 1)).flatten(0, -2)
+            hours = torch.arange(len(padded), device=errors.device).view(-1, errors.shape[3] + 2)
+            later_first = hours.unfold(1, 3, 1).flip(2).flatten()
+            windows = padded.index_select(0, later_first).view(len(errors), -1, 3 * totals.shape[2])
+            self.activations += [
+                Activations(torch.ones_like(totals), totals, bias=False, diagonal=True),
+                Activations(windows, series.flatten(1, -2), bias=False),  # Swapped, like `weight`.
+            ]
+            return errors if first else _correlate(errors, weight.flip(3), padding=(0, 1))
+
+        if self.recording:
+            self.steps.append(step)
+        bias = self.weights[f"{name}.bias"]
+        return _correlate(series, weight.transpose(1, 4), bias, padding=(0, 1))
 
     def relu_(self, values: Tensor) -> Tensor:
         self._then(lambda errors: aten.threshold_backward.default(errors, values, 0))
@@ -93,28 +103,6 @@ class Tape:
         if values.ndim > 3:
             self._then(lambda errors: errors.view(values.shape))
         return values.flatten(2)
-
-    def patches(self, images: Tensor, size: Pair, *, stride: int) -> Tensor:
-        """Each window along the last axis, so that a layer on the result is a convolution."""
-
-        def step(errors: Tensor) -> Tensor:
-            total = errors.new_zeros(images.shape)
-            windows = _windows(total, size, stride)
-            errors = errors.reshape(windows.shape)
-            # Blocks of stride × stride offsets do not overlap from one window to the next.
-            for top, left in itertools.product(*(range(0, side, stride) for side in size)):
-                block = (..., slice(top, top + stride), slice(left, left + stride), slice(None))
-                windows[block].add_(errors[block])
-            return total
-
-        self._then(step)
-        if images.shape[4] > 1:
-            return _windows(images, size, stride).flatten(4).contiguous()
-        # Runs of one channel are too short for a quick strided copy.
-        pixels = torch.arange(images.shape[2] * images.shape[3], device=images.device)
-        index = _windows(pixels.view(1, 1, *images.shape[2:]), size, stride)
-        picked = images.reshape(-1, len(pixels)).index_select(1, index.flatten())
-        return picked.view(*images.shape[:2], *index.shape[2:4], -1)
 
     def max_pool(self, images: Tensor, size: Pair, *, stride: Pair) -> Tensor:
         planes, settings = _planes(images), (size, stride, (0, 0), (1, 1), True)
@@ -138,8 +126,57 @@ def tanh_(values: Tensor) -> Tensor:
     return values.mul_(2).sigmoid_().mul_(2).sub_(1)
 
 
+def _correlate(
+    images: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: int = 1,
+    padding: Pair = (0, 0),
+) -> Tensor:
+    """Slide each model's (outputs, height, width, inputs) `weight` over its own images.
+
+    oneDNN's direct convolution is up to three times as fast as a matrix product. Other libraries
+    may use transforms in which one row's rounding depends on another, so they get the product.
+    """
+    models, outputs, height, width, _ = weight.shape
+    if images.is_cpu and HAS_DIRECT_CONVOLUTION:
+        planes = functional.conv2d(
+            images.movedim(0, 3).flatten(3).permute(0, 3, 1, 2),
+            _planes(weight.contiguous()),
+            None if bias is None else bias.flatten(),
+            stride,
+            padding,
+            groups=models,
+        )
+        return planes.unflatten(1, (models, outputs)).permute(1, 0, 3, 4, 2).contiguous()
+    padded = functional.pad(images, (0, 0, padding[1], padding[1], padding[0], padding[0]))
+    windows = _windows(padded, (height, width), stride)
+    product = windows.flatten(1, -2).bmm(weight.flatten(2).mT)
+    return (product if bias is None else product.add_(bias[:, None])).view(*windows.shape[:-1], -1)
+
+
+def _input_errors(errors: Tensor, weight: Tensor, stride: int, sides: Sequence[int]) -> Tensor:
+    """The gradient at a convolution's inputs, for a kernel whose sides are multiples of `stride`.
+
+    The pixels at one offset in each stride × stride block meet the same part of the kernel. So one
+    convolution with stride 1 gives every offset, as channels, and multiplies no inserted zeros.
+    """
+    parts = weight.unflatten(3, (-1, stride)).unflatten(2, (-1, stride)).flip(2, 4)
+    kernel = parts.permute(0, 3, 5, 6, 2, 4, 1).flatten(1, 3)
+    blocks = _correlate(errors, kernel, padding=(kernel.shape[2] - 1, kernel.shape[3] - 1))
+    lines = blocks.unflatten(4, (stride, -1)).transpose(3, 4).flatten(2, 3)
+    pixels = lines.view(*lines.shape[:3], -1, weight.shape[4])
+    unread = sides[0] - pixels.shape[2], sides[1] - pixels.shape[3]
+    return functional.pad(pixels, (0, 0, 0, unread[1], 0, unread[0])) if any(unread) else pixels
+
+
 def _windows(images: Tensor, size: Pair, stride: int) -> Tensor:
-    return images.unfold(2, size[0], stride).unfold(3, size[1], stride).movedim(4, -1)
+    """Each window's pixels along the last axis: (models, rows, down, across, pixels × channels)."""
+    lines = images.flatten(3).unfold(3, size[1] * images.shape[4], stride * images.shape[4])
+    if lines.shape[4] < MIN_RUN:  # Gather strips first, in which each window is one long run.
+        lines = lines.transpose(2, 3).contiguous().transpose(2, 3)
+    return lines.unfold(2, size[0], stride).mT.contiguous().flatten(4)
 
 
 def _planes(images: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def network_votes(
         keys: A keyed hash of each one's patient.
         declared: About how many patients there are. It must be public.
     """
-    width = min(declared // PATIENTS_A_PLACE, network.architecture.spec.physical_batch)
+    width = min(declared // PATIENTS_A_PLACE, network.architecture.physical_batch)
     total = network.start.new_zeros(len(network.start), dtype=torch.float64)
     for places in _batches(patient, keys, width):
         filled = np.flatnonzero(places >= 0)

@@ -157,7 +157,7 @@ class NetworkFit:
 
     def _pool_rows(self, seed: int) -> Ints:
         kind = self._architecture
-        wanted = int(np.clip(2 * kind.spec.physical_batch, MIN_PROBED, MAX_PROBED))
+        wanted = int(np.clip(kind.spec.physical_batch, MIN_PROBED, MAX_PROBED))
         order = np.random.default_rng(seed).permutation(len(self._pool(LINEAR)))
         return np.sort(order[: min(wanted, max(16, MAX_PROBED_VALUES // kind.features))])
 

@@ -47,7 +47,7 @@ class Teachers:
             release=step.release,
             patients=self._patients_each,
             optimizer=optimizer,
-            physical_batch=self.architecture.spec.physical_batch,
+            physical_batch=self.architecture.physical_batch,
         )
         spec, start = self.architecture.spec, None
         if self.base and isinstance(spec, StackedSpec):  # A correction starts at nothing.

@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.reference_models import MODULES, as_flat, reference_module
+from learners.architecture import Architecture
 from learners.networks.lookup import build
 from learners.networks.network import Batch
 
@@ -68,6 +69,24 @@ def test_fast_path_equals_opacus(task, name):
     )
     for clip, expected in ((0.5, clipped(rows, 0.5)), (None, rows.sum(0))):
         ours = network.gradient(stack, batch, clip)[0]
+        torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("cnn1d", (1, 5)), ("cnn1d", (9, 40)), ("cnn", (3, 22, 19))]
+)
+def test_stacked_convolutions_equal_torchs_by_either_kernel(monkeypatch, name, shape, direct):
+    """A GPU takes the matrix product. The image has pixels that the second layer never reads."""
+    monkeypatch.setattr("learners.networks.tape.HAS_DIRECT_CONVOLUTION", direct)
+    network = build(Architecture(name=name, input_shape=shape, outputs=3), CPU)
+    generator = torch.Generator().manual_seed(0)
+    stack = network.start + 0.05 * torch.randn(2, len(network.start), generator=generator)
+    inputs = torch.rand(2, 12, *shape, generator=generator)
+    batch = Batch(inputs, torch.eye(3).repeat(2, 4, 1), torch.ones(2, 12), 4)
+    for at, ours in enumerate(network.gradient(stack, batch, 0.5)):
+        own = Batch(*(each[at, None] for each in batch[:3]), 4)
+        expected = clipped(one_patient_at_a_time(network, stack[at, None], own), 0.5)
         torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-3)
 
 

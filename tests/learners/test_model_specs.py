@@ -22,6 +22,11 @@ print(model.spec.initial_weights(model, 0)["hidden.weight"].shape, "torch" in sy
     assert done.stdout == "(64, 5) False\n", done.stderr
 
 
+def test_large_images_go_through_in_smaller_batches():
+    models = [Architecture(name="cnn", input_shape=(3, n, n), outputs=2) for n in (28, 256, 2048)]
+    assert [model.physical_batch for model in models] == [320, 21, 16]
+
+
 @pytest.mark.parametrize("private", [False, True])
 def test_a_new_model_needs_only_a_spec(monkeypatch, private):
     class Narrow(models.Mlp):
