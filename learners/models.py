@@ -20,17 +20,22 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class PlainDefaults(NamedTuple):
-    """For Adam without noise. `epochs` counts passes over the rows."""
+    """For Adam without noise. `epochs` counts passes over the rows.
+
+    Rows that fill more than one batch get `min_steps`, even if that makes more passes.
+    """
 
     epochs: int
     learning_rate: float
     weight_decay: float
+    min_steps: int = 200
 
 
 class PrivateDefaults(NamedTuple):
     """For DP-Adam. `epochs` counts passes over the patients, and `clip` bounds each one's gradient.
 
     The clip is near a typical gradient's norm: a much tighter one biases risks to the common class.
+    There are fewer `steps` if one would otherwise expect under `min_batch` patients.
     """
 
     epochs: int = 10
@@ -38,6 +43,7 @@ class PrivateDefaults(NamedTuple):
     learning_rate: float = 5e-3
     clip: float = 1.0
     averaged: float = 0.25
+    min_batch: int = 0
 
 
 class ModelSpec:
@@ -260,10 +266,11 @@ class DenseNet(ModelSpec):
         return ["densenet121 reads grey or RGB images. Convert them to either."]
 
     def plain_defaults(self, architecture: "Architecture", rows: int) -> PlainDefaults:
-        return PlainDefaults(epochs=5, learning_rate=1e-4, weight_decay=0.0)
+        return PlainDefaults(epochs=5, learning_rate=1e-4, weight_decay=0.0, min_steps=30)
 
     def private_defaults(self, architecture: "Architecture") -> PrivateDefaults:
-        return PrivateDefaults(epochs=5, learning_rate=1e-4)
+        # Noising and moving 7 million weights costs as much as several patients' gradients.
+        return PrivateDefaults(epochs=5, learning_rate=1e-4, min_batch=16)
 
 
 class Plugin(ModelSpec):

@@ -69,8 +69,8 @@ def plain_training(architecture: Architecture, *, rows: int, seed: int = 0) -> P
     largest = architecture.spec.batch_size
     # Shards vary in size like Poisson counts, and most should fit in one batch.
     batch_size = min(largest, math.ceil(rows + math.sqrt(rows)))
-    epochs, rate, decay = architecture.spec.plain_defaults(architecture, rows)
-    fewest = 30 if rows <= largest else 200
+    epochs, rate, decay, min_steps = architecture.spec.plain_defaults(architecture, rows)
+    fewest = 30 if rows <= largest else min_steps
     optimizer = OptimizerSettings(learning_rate=rate, weight_decay=decay, averaged=0.3, seed=seed)
     steps = max(fewest, math.ceil(epochs * rows / batch_size))
     return PlainTraining(steps=steps, batch_size=batch_size, optimizer=optimizer)
@@ -103,7 +103,10 @@ def private_training(
     if not (0 < epsilon < math.inf and 0 < delta < 1):
         raise InputError("DP-SGD needs a finite ε above 0, and a δ above 0 and below 1.")
     patients = max(patients, 1)
-    epochs, steps, learning_rate, clip, averaged = architecture.spec.private_defaults(architecture)
+    defaults = architecture.spec.private_defaults(architecture)
+    epochs, steps, learning_rate, clip, averaged, min_batch = defaults
+    if min_batch:
+        steps = min(steps, max(epochs, epochs * patients // min_batch))
     # Adam moves about as far on noise as on signal, so slow it when the signal is weak.
     signal = patients * gaussian_budget(epsilon, delta)
     learning_rate *= min(1, signal / STRONG_SIGNAL) ** 0.4

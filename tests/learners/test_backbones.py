@@ -9,7 +9,7 @@ from learners.architecture import Architecture
 from learners.examples import Examples
 from learners.images.backbones import frozen_backbone
 from learners.networks.lookup import build
-from learners.settings import OptimizerSettings, PrivateTraining
+from learners.settings import OptimizerSettings, PrivateTraining, plain_training, private_training
 from learners.training import train
 from protocols.errors import InputError
 from protocols.observer import Observer
@@ -60,6 +60,13 @@ def test_another_network_s_weights_are_refused(densenet_folder, monkeypatch):
     monkeypatch.setenv("FEDPATE_RESNET18", str(densenet_folder))
     with pytest.raises(InputError, match="do not fit that network"):
         frozen_backbone("resnet18", None, CPU)
+
+
+def test_fine_tuning_on_few_patients_takes_few_steps():
+    few, many = (private_training(DENSENET, patients=n, epsilon=1, delta=1e-5) for n in (9, 3000))
+    assert (few.release.steps, few.expected_batch) == (5, 9)
+    assert (many.release.steps, many.expected_batch) == (200, 75)
+    assert plain_training(DENSENET, rows=160).steps == 50
 
 
 def test_private_fine_tuning_leaves_batch_norm_alone(weights):
