@@ -106,9 +106,14 @@ class Estimator:
         return model
 
 
+def holds_rows(architecture: Architecture, weights: Weights) -> bool:
+    """Whether these are an estimator's training rows, to which it is fitted when it predicts."""
+    return not architecture.spec.built_in and set(weights) == TRAINING_SET
+
+
 def stored_weights(architecture: Architecture, weights: Weights) -> Weights:
     """Return a model's weights as a saved student holds them."""
-    if architecture.spec.built_in or set(weights) != TRAINING_SET:
+    if not holds_rows(architecture, weights):
         return weights
     return Estimator(architecture, plugin_factory(architecture.name)(architecture)).stored(weights)
 

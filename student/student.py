@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from learners.architecture import Weights
-from learners.estimators import stored_weights
+from learners.estimators import holds_rows, stored_weights
 from protocols.arrays import Floats
 from protocols.disk.atomic import new_folder
 from protocols.errors import InputError, raise_problems
@@ -163,13 +163,19 @@ class Student:
     def save(self, folder: Path | str) -> None:
         """Write a new folder: JSON, safetensors and a model card."""
         weights = stored_weights(self.description.architecture, self.weights)
-        arrays = nested("model", weights) | nested("learnt", self.learnt)
         with new_folder(Path(folder)) as draft:
             (draft / DESCRIPTION).write_text(self.description.model_dump_json(indent=1), "utf-8")
-            (draft / WEIGHTS).write_bytes(
-                save({k: np.array(v, order="C") for k, v in arrays.items()})
-            )
+            (draft / WEIGHTS).write_bytes(self._weights_file(weights))
             (draft / CARD).write_text(model_card(self.description), "utf-8")
+
+    def unfitted_weights_file(self) -> bytes | None:
+        """Return a weights file with a scikit-learn student's training rows, while it has them."""
+        unfitted = holds_rows(self.description.architecture, self.weights)
+        return self._weights_file(self.weights) if unfitted else None
+
+    def _weights_file(self, weights: Weights) -> bytes:
+        arrays = nested("model", weights) | nested("learnt", self.learnt)
+        return save({k: np.array(v, order="C") for k, v in arrays.items()})
 
     @classmethod
     def load(cls, folder: Path | str) -> Self:

@@ -29,7 +29,7 @@ from protocols.observer import Observer
 from protocols.records.records import Records
 from protocols.study.cards import host_and_port, node_key
 from protocols.study.request import Refusal
-from protocols.study.results import FILES, pack_results
+from protocols.study.results import pack_results, result_files
 from protocols.study.study import Study
 from protocols.transport.certificates import Certificate
 from protocols.transport.exchange import Exchange, HospitalRefusedError
@@ -151,12 +151,12 @@ class Coordination:
         folder = self.state.of(self.study.id)
         with storage_errors(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
             run.save(saved := Path(scratch) / "run")
-            results = pack_results(saved)
+            results, files = pack_results(saved), result_files(saved).values()
         taken = Exchange(grid, quorum=self.study.quorum, observer=observer).hand_out(results)
         if rest := [each.name for each in self.study.hospitals if each.name not in taken]:
             log.warning(
                 "The results did not reach %s. `fedpate site receive` takes them from a copy of: %s.",
-                *(", ".join(rest), ", ".join(FILES)),
+                *(", ".join(rest), ", ".join(files)),
             )
         return taken
 

@@ -16,6 +16,7 @@ from protocols.observer import Observer
 from protocols.records.attachments import POOL_ATTACHMENTS, save_attachments
 from protocols.records.records import Records
 from protocols.records.writing import beside, write_csv
+from protocols.study.results import UNFITTED
 from protocols.study.study import Study
 from protocols.study.study_file import study_text
 from protocols.threads import one_blas_thread
@@ -64,6 +65,8 @@ class Run:
         """Write the run's folder, whole or not at all. The folder must be new or empty."""
         with new_folder(Path(folder)) as draft:
             self.student.save(draft / "student")
+            if unfitted := self.student.unfitted_weights_file():
+                (draft / UNFITTED).write_bytes(unfitted)
             write_csv(draft / "labels.csv", [self.labels])
             for name in ("labelled_pool", "effects", "cohort"):
                 if (table := getattr(self, name)) is not None:

@@ -1,4 +1,4 @@
-"""The files of a finished run that go back to the hospitals. None of them lists the pool."""
+"""The files of a finished run that go back to the hospitals. None of them names a pool record."""
 
 from pathlib import Path
 
@@ -10,16 +10,27 @@ from protocols.errors import InputError
 from protocols.limits import MAX_MESSAGE_BYTES, check_limit
 
 REPORT, PRIVACY = "report.html", "privacy.json"
-FILES = ("student/student.json", "student/weights.safetensors", REPORT, PRIVACY)
+WEIGHTS = "student/weights.safetensors"
+FILES = ("student/student.json", WEIGHTS, REPORT, PRIVACY)
+#: A scikit-learn student's encoded pool rows and their labels. It is sent in place of `WEIGHTS`,
+#: because a hospital loads no fitted model: it fits its own copy of the classifier.
+UNFITTED = "student_rows.safetensors"
+
+
+def result_files(run: Path) -> dict[str, str]:
+    """Return the file in a run's folder that supplies each of `FILES`."""
+    unfitted = (run / UNFITTED).is_file()
+    return {name: UNFITTED if unfitted and name == WEIGHTS else name for name in FILES}
 
 
 def pack_results(run: Path) -> bytes:
     """Return `FILES` from a run's folder, as one message."""
-    if missing := [name for name in FILES if not (run / name).is_file()]:
+    files = result_files(run)
+    if missing := [name for name in files.values() if not (run / name).is_file()]:
         raise InputError(f"{run} is not a run's folder: it has no {missing[0]}.")
-    size = sum((run / name).stat().st_size for name in FILES)
+    size = sum((run / name).stat().st_size for name in files.values())
     check_limit(size, MAX_MESSAGE_BYTES, "bytes in the results")
-    return save({name: np.fromfile(run / name, np.uint8) for name in FILES})
+    return save({name: np.fromfile(run / own, np.uint8) for name, own in files.items()})
 
 
 def unpack_results(message: bytes, folder: Path) -> None:

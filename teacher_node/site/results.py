@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from learners.estimators import FITTED
+from learners.estimators import FITTED, holds_rows
 from protocols.disk.atomic import new_folder
 from protocols.disk.storage import storage_errors
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records.encode.study import Encoding
 from protocols.study.request import RefusedError
-from protocols.study.results import PRIVACY, REPORT, unpack_results
+from protocols.study.results import PRIVACY, REPORT, UNFITTED, unpack_results
 from protocols.study.study import Study
 from student.encoder import Encoder
 from student.evaluation import evaluate
@@ -115,12 +115,22 @@ def _check(student: Student, study: Study) -> None:
     if FITTED in student.weights:
         raise InputError(
             "A hospital takes no fitted scikit-learn model, since a forged one could read beyond "
-            "its record. If you trust the coordinator, ask for the run's folder."
+            f"its record. Ask for a copy of the run's folder that has {UNFITTED}."
         )
     try:
-        checked_student(student.weights, study.student_model, student.encoder, study.outcome)
+        model = checked_student(
+            student.weights, study.student_model, student.encoder, study.outcome
+        )
     except RefusedError:
         raise InputError("The student's weights are not finite, or do not fit its model.") from None
+    if holds_rows(model.architecture, model.weights):
+        try:
+            model.logits(np.zeros((1, *model.architecture.input_shape), np.float32))
+        except Exception:  # Its text could be the coordinator's to choose.
+            raise InputError(
+                f"This hospital's {study.student_model!r} cannot be fitted to the student's rows. "
+                "Check that the coordinator has the same plug-in."
+            ) from None
 
 
 def _inputs(encoding: Encoding) -> object:

@@ -1,8 +1,10 @@
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import skops.io
+from safetensors.numpy import load_file, save_file
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -12,7 +14,9 @@ from learners import plugins
 from learners.estimators import FITTED
 from protocols.errors import InputError
 from protocols.study.request import RefusedError
+from protocols.study.results import UNFITTED, pack_results
 from student.student import Student
+from teacher_node.site.results import take_results
 from teacher_node.work import checked_model
 from tests import cohorts
 from tests.cohorts import Federation, simulation
@@ -55,3 +59,27 @@ def test_an_estimator_that_skops_cannot_hold_keeps_its_rows(monkeypatch, tmp_pat
     student, loaded = saved(monkeypatch, tmp_path, factory)
     assert "inputs" in loaded.weights
     np.testing.assert_array_equal(*(s.predict_proba(cohorts.pool(50)) for s in (student, loaded)))
+
+
+def test_a_hospital_fits_its_own_copy_of_a_student_and_takes_no_fitted_one(monkeypatch, tmp_path):
+    monkeypatch.setitem(plugins._registered, "own", lambda _: RandomForestClassifier(3))
+    run, sent = Federation(simulation(student_model="own", rounds=1)).run(), tmp_path / "run"
+    run.save(sent)
+    home = SimpleNamespace(
+        study=lambda: run.study, folder=tmp_path, results=tmp_path / "results", state="finished"
+    )
+    honest, arrays = pack_results(sent), load_file(sent / UNFITTED)
+    assert b"skops" not in honest and b"P900" not in honest
+
+    save_file(arrays | {"model/shares": arrays["model/shares"][:3]}, sent / UNFITTED)
+    with pytest.raises(InputError, match="cannot be fitted"):
+        take_results(home, pack_results(sent))
+    (sent / UNFITTED).unlink()
+    with pytest.raises(InputError, match=f"no fitted scikit-learn.*{UNFITTED}"):
+        take_results(home, pack_results(sent))
+    assert not home.results.exists()
+
+    take_results(home, honest)
+    kept, test = Student.load(home.results), cohorts.pool(50)
+    assert set(kept.weights) == {FITTED}
+    np.testing.assert_array_equal(kept.predict_proba(test), run.student.predict_proba(test))
