@@ -65,7 +65,7 @@ class Request:
             "release": np.array([self.release]),
             "absent": np.array(self.absent, np.int64),
         }
-        return save({k: np.ascontiguousarray(v) for k, v in (self.content | header).items()})
+        return save({k: np.asarray(v, order="C") for k, v in (self.content | header).items()})
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:

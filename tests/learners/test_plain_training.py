@@ -15,6 +15,7 @@ from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PlainTraining, plain_training
 from learners.training import train
 from protocols.errors import InputError
+from protocols.study.request import Request
 
 CPU = torch.device("cpu")
 QUICK = PlainTraining(steps=80, batch_size=16, optimizer=OptimizerSettings(learning_rate=0.02))
@@ -47,6 +48,17 @@ def test_every_model_learns_and_survives_safetensors(task, name):
     risks = predict_proba(model, weights, examples.inputs, device=CPU)
     assert (risks.argmax(1) == examples.targets).mean() > 0.9
     assert predict_proba(model, weights, examples.inputs[:0], device=CPU).shape == (0, 3)
+
+
+def test_a_module_with_batch_norm_survives_a_request(task):
+    """Its count of batches is an array without axes."""
+    model, examples = task("normalised")
+    network = build(model, CPU)
+    weights = network.export(network.start)
+    sent = Request.from_bytes(Request(b"study", 0, weights).to_bytes()).content
+    np.testing.assert_array_equal(
+        *(predict_logits(model, each, examples.inputs, device=CPU) for each in (sent, weights))
+    )
 
 
 @pytest.mark.parametrize("name", ["mlp", "forest"])
