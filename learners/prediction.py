@@ -56,10 +56,15 @@ def separate_logits(
         for half in np.array_split(rows, 2) if len(rows) > 1 else ():
             score(half)
 
-    turn = pd.Series(place).groupby(place).cumcount() * (not isinstance(model, Estimator))
+    turn = pd.Series(turns(place)) * (not isinstance(model, Estimator))
     for rows in turn.groupby(turn).indices.values():
         score(np.asarray(rows))
     return logits
+
+
+def turns(groups: Ints) -> Ints:
+    """Return how many earlier entries are in each one's group."""
+    return pd.Series(groups).groupby(groups).cumcount().to_numpy()
 
 
 def stack_logits(network: Network, stack: Tensor, inputs: Rows) -> Floats:

@@ -102,9 +102,11 @@ def _scores(model: Model, encoder: Encoder, rows: Ints, context: Context) -> Flo
             return part.logits(Subset(context.cohort.features(encoder), rows))
         kind, inputs = part.architecture, context.cohort.inputs(part.architecture.name, encoder)
         from learners.devices import choose_device
-        from learners.prediction import separate_logits
+        from learners.prediction import separate_logits, turns
 
-        keys, device = context.cohort.teacher(2**32)[rows], choose_device(context.device)
+        # A patient's rows take neighbouring places, so that they share a batch.
+        keys = context.cohort.teacher(2**32)[rows] + turns(context.cohort.patient[rows])
+        device = choose_device(context.device)
         return separate_logits(kind, part.weights, Subset.of(inputs, rows), keys, device=device)
 
     return head_scores(model.combined(logits), multi_label=model.architecture.multi_label)

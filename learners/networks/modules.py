@@ -15,7 +15,10 @@ from learners.networks.clipping import clipped_sums
 from learners.networks.network import Backward, Batch, Network
 from protocols.errors import InputError
 
-MAX_GRADIENT_VALUES = 2**27
+# How many values Opacus's gradients by row may hold. On a CPU, writing out more than this takes
+# longer than a backward pass for each patient.
+CPU_GRADIENT_VALUES = 2**23
+GPU_GRADIENT_VALUES = 2**27
 
 
 @contextmanager
@@ -52,13 +55,14 @@ class Wrapped(Network):
             shapes = {name: tuple(value.shape) for name, value in module.state_dict().items()}
             check_weights(start, shapes, architecture.name)
             module.load_state_dict({name: torch.tensor(start[name]) for name in shapes})
-        module.to(device)
+        module.to(device).eval()
         self.trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         if not self.trained:
             raise InputError(f"The model {architecture.name!r} has no parameters to train.")
         super().__init__(architecture, {n: tuple(p.shape) for n, p in self.trained.items()}, device)
         self.start = torch.cat([p.detach().flatten() for p in self.trained.values()])
         self.buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        self._layers = dict(module.named_modules())
         blank = torch.zeros(1, 2, *architecture.input_shape, device=device)
         if (shape := self.logits(self.start[None], blank).shape[1:]) != (2, architecture.outputs):
             raise InputError(
@@ -74,8 +78,9 @@ class Wrapped(Network):
     def gradient(self, stack: Tensor, batch: Batch, clip: float | None = None) -> Tensor:
         if clip is None:
             return self._whole_gradient(stack, batch)
-        patients = max(1, MAX_GRADIENT_VALUES // (stack.numel() * batch.rows_each))
-        parts = _parts(batch, patients if self._opacus_is_exact else 1)
+        room = CPU_GRADIENT_VALUES if stack.is_cpu else GPU_GRADIENT_VALUES
+        patients = room // (stack.numel() * batch.rows_each)
+        parts = _parts(batch, patients if patients > 1 and self._opacus_is_exact else 1)
         return sum((self._clipped(stack, part, clip) for part in parts), torch.zeros_like(stack))
 
     def _clipped(self, stack: Tensor, batch: Batch, clip: float) -> Tensor:
@@ -160,15 +165,16 @@ class Wrapped(Network):
         with torch.no_grad():
             for name, weights in self.named(stack).items():
                 self.trained[name].copy_(weights[0])
-        self.module.train(training)
-        for layer in filter(_keeps_statistics, self.module.modules()):
-            layer.eval()
+        if self.module.training != training:
+            self.module.train(training)
+            for layer in filter(_keeps_statistics, self._layers.values()):
+                layer.eval()
         try:
             yield
         finally:
             for name, buffer in self.buffers.items():
                 owner, _, attribute = name.rpartition(".")
-                setattr(self.module.get_submodule(owner), attribute, buffer.clone())
+                self._layers[owner]._buffers[attribute] = buffer.clone()
 
     def _whole_gradient(self, stack: Tensor, batch: Batch) -> Tensor:
         with self._holding(stack, training=True):

@@ -12,7 +12,6 @@ A network's arithmetic is not exact, so two things keep one patient's effect wit
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from learners.engine.loader import upload
 from learners.networks.clipping import clipped_sums
 from learners.networks.network import Network
 from learners.networks.whitening import Whitening, by_matrix, by_patient
+from learners.prediction import turns
 from protocols.arrays import Floats, Ints, Rows
 from protocols.study.steps import CLIP
 
@@ -95,7 +95,7 @@ def _batches(patient: Ints, keys: Ints, width: int) -> Iterator[Ints]:
 
     Patients are grouped by their own number of rows, rounded up to a power of two.
     """
-    visit, counts = _turns(patient), np.bincount(patient)[patient]
+    visit, counts = turns(patient), np.bincount(patient)[patient]
     sizes = 2 ** np.ceil(np.log2(counts.clip(max=MAX_ROWS_EACH))).astype(int)
     for size in np.unique(sizes).tolist():
         own, places = (
@@ -104,12 +104,7 @@ def _batches(patient: Ints, keys: Ints, width: int) -> Iterator[Ints]:
         )
         _, first, owner = np.unique(patient[own], return_index=True, return_inverse=True)
         place = keys[own[first]] % places
-        turn = _turns(place)
+        turn = turns(place)
         table = np.full((turn.max() + 1, places, size), -1)
         table[turn[owner], place[owner], visit[own]] = own
         yield from table
-
-
-def _turns(groups: Ints) -> Ints:
-    """Return how many earlier entries are in each one's group."""
-    return pd.Series(groups).groupby(groups).cumcount().to_numpy()
