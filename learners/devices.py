@@ -8,6 +8,8 @@ import torch
 
 from protocols.errors import InputError
 
+HAS_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+
 
 def choose_device(name: str = "auto") -> torch.device:
     """`auto` is a CUDA GPU if there is one, and else the CPU."""
@@ -20,6 +22,11 @@ def choose_device(name: str = "auto") -> torch.device:
             "--device cuda was asked for, but torch finds no CUDA GPU. Use cpu or auto."
         )
     return torch.device("cpu")
+
+
+def uses_onednn(values: torch.Tensor) -> bool:
+    """Whether oneDNN convolves these. Its kernels are direct, so rows never share any rounding."""
+    return bool(values.is_cpu and HAS_ONEDNN)
 
 
 @contextmanager

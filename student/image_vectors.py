@@ -17,7 +17,7 @@ from learners.examples import Progress, no_progress
 from learners.images import patches
 from learners.images.augmentation import jitter
 from learners.images.backbones import frozen_backbone
-from learners.images.features import each_alone, feature_axes
+from learners.images.features import each_alone, feature_axes, projected
 from protocols.arrays import Floats
 from protocols.batches import batches
 from protocols.records.images.backbones import PRETRAINED
@@ -94,10 +94,10 @@ def _backbone(encoding: ImageEncoding, learnt: Weights, device: torch.device) ->
 
 
 def _projection(learnt: Weights, device: torch.device) -> ImageFunction:
-    mean, axes = upload(learnt["mean"], device), upload(learnt["axes"], device)
+    mean, axes = upload(learnt["mean"], device), upload(learnt["axes"].T, device)
 
     def project(seen: Tensor) -> Tensor:
-        features = (seen - mean) @ axes
+        features = projected(seen - mean, axes)
         return features / features.square().mean(1, keepdim=True).sqrt().clamp(min=1e-12)
 
     return project

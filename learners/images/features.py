@@ -11,7 +11,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from learners.devices import uses_onednn
 from learners.examples import Progress, no_progress
 from learners.neighbours import nearest_neighbours
 from protocols.arrays import Floats, Rows
@@ -79,6 +81,19 @@ def each_alone(
             ]
         progress(rows[-1] + 1 - sum(map(len, waiting)), len(images))
     return features.cpu().numpy()
+
+
+def projected(rows: Tensor, axes: Tensor) -> Tensor:
+    """Return `rows @ axes.T`, for a few rows and many contiguous axes.
+
+    A matrix product would repack the axes for every batch. Here they are the pixels of an image,
+    which is read in place, and the rows are 1×1 filters.
+    """
+    if not uses_onednn(rows) or torch.compiler.is_exporting():
+        return rows @ axes.T
+    image = axes[None, :, None].permute(0, 3, 1, 2)
+    # Dilating such a filter changes nothing, but makes torch call oneDNN on one thread too.
+    return functional.conv2d(image, rows[..., None, None], dilation=2)[0, ..., 0].contiguous()
 
 
 def _principal_axes(centred: Tensor, count: int, generator: np.random.Generator) -> Tensor:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from learners.devices import uses_onednn
 from learners.networks.clipping import Activations
 
 Pair = tuple[int, int]
 aten = torch.ops.aten
 
-HAS_DIRECT_CONVOLUTION = torch.backends.mkldnn.is_available()
 # A strided copy is slow if fewer values than this lie side by side.
 MIN_RUN = 32
 
@@ -56,7 +56,10 @@ class Tape:
 
     def convolve(self, name: str, images: Tensor, size: Pair, *, stride: int) -> Tensor:
         """A convolution whose weight is (models, outputs, height × width × inputs)."""
-        first, weight = not self.steps, self.weights[f"{name}.weight"].unflatten(2, (*size, -1))
+        first, weight = (
+            not self.steps,
+            torch.unflatten(self.weights[f"{name}.weight"], 2, (*size, -1)),
+        )
 
         def step(errors: Tensor) -> Tensor:
             windows = _windows(images, size, stride).flatten(1, -2)
@@ -140,7 +143,7 @@ def _correlate(
     may use transforms in which one row's rounding depends on another, so they get the product.
     """
     models, outputs, height, width, _ = weight.shape
-    if images.is_cpu and HAS_DIRECT_CONVOLUTION:
+    if uses_onednn(images):
         planes = functional.conv2d(
             images.movedim(0, 3).flatten(3).permute(0, 3, 1, 2),
             _planes(weight.contiguous()),
@@ -149,7 +152,7 @@ def _correlate(
             padding,
             groups=models,
         )
-        return planes.unflatten(1, (models, outputs)).permute(1, 0, 3, 4, 2).contiguous()
+        return torch.unflatten(planes, 1, (models, outputs)).permute(1, 0, 3, 4, 2).contiguous()
     padded = functional.pad(images, (0, 0, padding[1], padding[1], padding[0], padding[0]))
     windows = _windows(padded, (height, width), stride)
     product = windows.flatten(1, -2).bmm(weight.flatten(2).mT)
@@ -162,10 +165,10 @@ def _input_errors(errors: Tensor, weight: Tensor, stride: int, sides: Sequence[i
     The pixels at one offset in each stride × stride block meet the same part of the kernel. So one
     convolution with stride 1 gives every offset, as channels, and multiplies no inserted zeros.
     """
-    parts = weight.unflatten(3, (-1, stride)).unflatten(2, (-1, stride)).flip(2, 4)
+    parts = torch.unflatten(torch.unflatten(weight, 3, (-1, stride)), 2, (-1, stride)).flip(2, 4)
     kernel = parts.permute(0, 3, 5, 6, 2, 4, 1).flatten(1, 3)
     blocks = _correlate(errors, kernel, padding=(kernel.shape[2] - 1, kernel.shape[3] - 1))
-    lines = blocks.unflatten(4, (stride, -1)).transpose(3, 4).flatten(2, 3)
+    lines = torch.unflatten(blocks, 4, (stride, -1)).transpose(3, 4).flatten(2, 3)
     pixels = lines.view(*lines.shape[:3], -1, weight.shape[4])
     unread = sides[0] - pixels.shape[2], sides[1] - pixels.shape[3]
     return functional.pad(pixels, (0, 0, 0, unread[1], 0, unread[0])) if any(unread) else pixels

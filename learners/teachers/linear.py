@@ -5,7 +5,7 @@ estimate. Weights have the intercept first. A teacher reads its own rows and pub
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -48,20 +48,31 @@ class LinearTeachers:
         the coordinates that `curvature` gives. `student` has a row for each output. `usual_rows`
         is what a shard is declared to hold.
         """
-        start, factor = self._upload(student).T, self._upload(curvature)
+        start, transformed = self._upload(student).T, self._multiplier(curvature)
         asked = _with_intercept(self._upload(queries))
-        asked_start, asked = asked @ start, asked @ factor
+        asked_start, asked = asked @ start, transformed(asked)
         truth = self._truth.float()
         if len(student) > truth.shape[1]:
             truth = torch.cat([1 - truth, truth], 1)
         most = max(1, 16 * self._room // (len(queries) * len(student)))
         for rows, present in self._stacks(usual_rows, most):
             own = _with_intercept(self._features[rows]) * present
-            change, solved = _fit(own @ factor, own @ start, truth[rows], multi_label)
+            change, solved = _fit(transformed(own), own @ start, truth[rows], multi_label)
             moves = (change.mT.flatten(0, 1) @ asked.T).view(len(rows), len(student), -1)
             logits = moves.add_(asked_start.T).mT
             solved &= present.any(1)[:, 0] & moves.flatten(1).sum(1).isfinite()
             yield logits if solved.all() else logits[solved]
+
+    def _multiplier(self, curvature: Floats) -> Callable[[Tensor], Tensor]:
+        """Return the product with `curvature`, for rows that start with the intercept's column.
+
+        For whitened features it is diagonal below its first row, and needs no matrix product.
+        """
+        factor, (height, width) = self._upload(curvature), curvature.shape
+        if height != width or np.any(curvature[1:] * (1 - np.eye(width)[1:])):
+            return lambda rows: rows @ factor
+        scales = functional.pad(factor.diagonal()[1:], (1, 0))
+        return lambda rows: (rows * scales).addcmul_(rows[..., :1], factor[0])
 
     def _stacks(self, usual_rows: int, most: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Shards as a (teachers, length) stack of rows, and which of those are not padding.
