@@ -42,6 +42,8 @@ class Sampler:
     def draw(self) -> dict[int, tuple[Ints, Bools]]:
         """For each number of slots, the (patients, slots) rows, and which of them are real."""
         sampled = poisson_sample(self.release, len(self.starts), self.sampling)
+        if len(self.starts) == len(self.rows) > 0:  # Each patient has one row.
+            return {1: (self.rows[sampled, None], np.ones((len(sampled), 1), bool))}
         groups = {}
         for slots in self.slot_sizes:
             group = sampled[self.slots[sampled] == slots]

@@ -45,7 +45,7 @@ def epsilon(releases: Sequence[Release], delta: float) -> float:
         if not isinstance(release, ClippedSum):
             unit, times = _unit(release)
             repeats[unit] += times
-    return float(min(pure, _checked(composed_epsilon(repeats, delta))))
+    return float(min(pure, _checked(composed_epsilon(tuple(repeats.items()), delta))))
 
 
 def at_hospitals(releases: Sequence[Release], hospitals: int) -> list[Release]:
@@ -148,4 +148,6 @@ def _unit(release: NoisySum | DpSgd) -> tuple[NoisySum | DpSgd, int]:
     """One shift or one step of a release, validated anew, and how often it is repeated."""
     repeated = "count" if isinstance(release, NoisySum) else "steps"
     fields = release.model_dump()
+    if "clip" in fields:  # It scales the noise and the sensitivity alike, so one price serves all.
+        fields["clip"] = 1
     return type(release).model_validate(fields | {"what": "", repeated: 1}), fields[repeated]

@@ -20,8 +20,10 @@ MAX_SKELLAM_VALUES = 300_000
 Unit = NoisySum | DpSgd
 
 
-def composed_epsilon(repeats: Counter[Unit], delta: float) -> float:
+@lru_cache(maxsize=1024)
+def composed_epsilon(counted: tuple[tuple[Unit, int], ...], delta: float) -> float:
     """The ε at `delta` of these single shifts or steps, each repeated as often as it is counted."""
+    repeats = Counter(dict(counted))
     step = _grid_step(repeats)
     parts = (_repeated_loss(unit, times, step) for unit, times in repeats.items())
     try:
