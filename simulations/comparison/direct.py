@@ -5,32 +5,31 @@ change no reply, so both are left out. Teachers vote through the hospitals' own 
 carries the noise of every hospital's share. The canary audit runs the whole protocol instead.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from itertools import groupby
 
 import numpy as np
-import pandas as pd
+from safetensors.numpy import load, save
 
 from aggregator.results.run import student_of
 from aggregator.rounds import run_rounds
-from learners.models import LINEAR
-from protocols.arrays import Ints, Rows
-from protocols.batches import Subset
-from protocols.privacy.noise import Entropy
+from protocols.arrays import Ints
 from protocols.study.cohort_counts import CohortCounts
+from protocols.study.methods.ensemble import Training
 from protocols.study.methods.graded import GradedVotes, Histograms, Means
-from protocols.study.request import Request
+from protocols.study.request import Request, nested, section
 from protocols.study.steps import Counts, Moments, Step
-from protocols.study.study import Study
+from protocols.study.study import Hospital, Study
 from protocols.study.totals import NoisyTotal, Payload
+from simulations.comparison.cohorts import Cohorts
 from simulations.comparison.trial import Trial
-from student.encoder import Encoder
 from student.student import Student
 from teacher_node import responder  # noqa: F401  (it registers how hospitals work out each step)
-from teacher_node.cohort import Cohort
 from teacher_node.work import Context, prepare
 
+SMALL_HOSPITAL = 200
 SUMS_OVER_PATIENTS = (Counts, GradedVotes, Histograms, Means, Moments)
 """Each patient's part of these is the same at any hospital, so one pass sums them all."""
 
@@ -45,10 +44,8 @@ class DirectSums:
 
     def __init__(self, trial: Trial, study: Study, *, trusted: bool = False) -> None:
         self._study, self._entropy = study, trial.entropy.child("direct", int(trusted))
-        alike = study.encoding == trial.study.encoding
-        alike &= study.method.validation == trial.study.method.validation
-        self._cohorts = _shared_cohorts(trial) if alike else _Cohorts(trial, study)
-        self._trained: dict[str, bytes] = {}
+        self._cohorts = Cohorts.of(trial, study)
+        self.trained: dict[str, bytes] = {}
         self._hospitals = 1 if trusted else len(study.hospitals)
 
     def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal | None:
@@ -71,6 +68,10 @@ class DirectSums:
         )
         if isinstance(step, SUMS_OVER_PATIENTS):
             return prepare(step, request, context)().total
+        if isinstance(step, Training) and not study.method.patients_per_teacher:
+            for _, alike in groupby(sorted(study.hospitals, key=_size_class), _size_class):
+                self._train_together(list(alike), step, request, context)
+            return np.zeros(0, np.int64)
         totals = []
         for hospital in study.hospitals:
             own = replace(
@@ -78,51 +79,36 @@ class DirectSums:
                 hospital=hospital,
                 cohort=self._cohorts.hospitals[hospital.name],
                 entropy=entropy.child(hospital.name),
-                trained=self._trained.get(hospital.name),
+                trained=self.trained.get(hospital.name),
             )
             result = prepare(step, request, own)()
             totals.append(result.total)
             if result.teachers is not None:
-                self._trained[hospital.name] = result.teachers
+                self.trained[hospital.name] = result.teachers
         return np.asarray(np.sum(totals, axis=0))
 
+    def _train_together(
+        self, hospitals: list[Hospital], step: Training, request: Request, context: Context
+    ) -> None:
+        """Train each hospital's one DP-SGD teacher as a shard of a single hospital, to stack them.
 
-class _Cohorts:
-    """Every hospital's patients as one cohort, which is encoded and hashed once."""
-
-    def __init__(self, trial: Trial, study: Study) -> None:
-        records, self._secret = trial.data.records, trial.entropy.child("secret")
-        if column := study.data.patient:
-            records = records.with_columns({column: pd.Series(trial.teachers_patients)})
-        self.everyone = _Held(records, study, self._secret)
-        self._rows, self._study = trial.data.rows, study
-
-    @cached_property
-    def hospitals(self) -> dict[str, Cohort]:
-        return {
-            name: _Slice(self.everyone, rows, self._study, self._secret)
-            for name, rows in self._rows.items()
-        }
-
-
-@lru_cache(maxsize=1)
-def _shared_cohorts(trial: Trial) -> _Cohorts:
-    return _Cohorts(trial, trial.study)
+        Each keeps its own patients, samples and noise. Only the constant that divides its gradients
+        changes, and Adam's steps do not depend on that.
+        """
+        names, largest = [each.name for each in hospitals], max(each.patients for each in hospitals)
+        method = context.study.method.model_copy(update={"patients_per_teacher": largest})
+        together = replace(
+            context,
+            study=context.study.model_copy(update={"method": method}),
+            hospital=hospitals[0].model_copy(update={"patients": largest * len(names)}),
+            cohort=self._cohorts.sharded(names),
+            entropy=context.entropy.child(*names),
+        )
+        arrays = load(prepare(step, request, together)().teachers or b"")
+        for at, name in enumerate(names):
+            self.trained[name] = save(nested("0", section(arrays, str(at))))
 
 
-class _Held(Cohort):
-    """A cohort that keeps its features, since many rounds and arms read them."""
-
-    def features(self, encoder: Encoder) -> Rows:
-        return self.inputs(LINEAR, encoder)
-
-
-class _Slice(_Held):
-    """Some `rows` of a cohort, with the inputs and hashes that it has for them."""
-
-    def __init__(self, whole: Cohort, rows: Ints, study: Study, secret: Entropy) -> None:
-        super().__init__(whole.records.take(rows), study, secret, truth=whole.truth[rows])
-        self._whole, self._rows, self._hashes = whole, rows, whole._hashes[rows]
-
-    def inputs(self, model: str = LINEAR, encoder: Encoder | None = None) -> Rows:
-        return Subset.of(self._whole.inputs(model, encoder), self._rows)
+def _size_class(hospital: Hospital) -> int:
+    """Return a class of sizes within a factor of four, since a stack is padded to its largest."""
+    return math.ceil(math.log(max(hospital.patients, SMALL_HOSPITAL), 4))

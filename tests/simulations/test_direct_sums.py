@@ -2,14 +2,17 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load
 
 from aggregator.learning import Learning
 from protocols.observer import Observer
 from protocols.study import steps
 from protocols.study.methods import ensemble
+from protocols.study.request import section
 from simulations.comparison.direct import DirectSums, direct_student
 from simulations.comparison.trial import Trial
 from simulations.federation import federate
+from student.model import Model
 from tests.cohorts import patients, simulation
 
 
@@ -51,3 +54,15 @@ def test_a_sum_carries_every_hospitals_share_of_the_noise(monkeypatch, trusted, 
     expected = whole_noises * 2 * step.scale**2
     assert np.var([total.values for total in totals]) == pytest.approx(expected, rel=0.1)
     assert totals[0].variance == pytest.approx(expected, rel=0.01)
+
+
+def test_dp_sgd_teachers_that_train_as_one_stack_each_learn_their_own_hospital():
+    tables = {name: patients(900, seed=at, first_id=1000 * at) for at, name in enumerate("ABC")}
+    tables["B"]["died"] = 1 - tables["B"].died
+    trial = Trial.of(simulation(tables, teachers="dp-sgd", recipe="textbook", rounds=1, epsilon=3))
+    sums, study = DirectSums(trial, trial.study), trial.study
+    sums.obtain(0, lambda: Learning(study, trial.pool(study)).request(0))
+    for name, flipped in zip("ABC", (False, True, False), strict=True):
+        teacher = Model(trial.architecture, section(load(sums.trained[name]), "0"))
+        scores = teacher.scores_of(trial.train.inputs)[:, 0]
+        assert (np.corrcoef(scores, trial.train.records.table.age)[0, 1] * (-1) ** flipped) > 0.3
