@@ -18,6 +18,7 @@ from student.tasks.tables import band_means
 CURVE_DEVIATIONS = np.array([0.15, 0.25, 0.4])  # of the mean error, its log slope and its growth
 TAIL_DEVIATIONS = np.array([0.2, 0.5])  # of a tail's log length, and of its growth
 CAUTION = 3.0  # how much longer a tail is guessed, for each unit of a histogram's blur
+SHARPNESS = 6.0  # of the floor under a tail's length
 RANGE = (0.05, 0.95)
 KNOTS = np.linspace(-4, 4, 17)  # of the calibration, in standard deviations of the score
 LEAST_WIDTH = 0.15  # of a row's errors, relative to the usual
@@ -60,8 +61,10 @@ def fitted_lines(
         deviations = np.sqrt(sizes * level * (1 - level) + noise @ signs**2)
 
         def error(width: Floats, at: Floats) -> Floats:
-            growth = width[1] * at.clip(-2.5 * spread, 2.5 * spread)
-            return np.asarray(mean_error(curve, at) + first * np.exp(width[0] + growth))
+            """The tail's length is linear in the mean, as when columns multiply the number."""
+            mean = mean_error(curve, at)
+            length = np.logaddexp(0, SHARPNESS * (1 + width[1] * (at + mean))) / SHARPNESS
+            return np.asarray(mean + first * np.exp(width[0]) * length)
 
         def misfit(width: Floats) -> Floats:
             misses = (counts * (found.below(error(width, middles)) - level)).sum(axis=1)
