@@ -13,11 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from aggregator.results.run import Run
+from aggregator.pool import Pool
+from aggregator.results.effects import effects_table
+from aggregator.rounds import run_rounds
 from protocols.observer import Observer
+from protocols.privacy.noise import Entropy
+from protocols.records.records import Records
+from protocols.study.request import Request
 from protocols.study.settings import Settings
-from simulations.federation import federate
-from simulations.preparing import prepare
+from protocols.study.study import Study
+from protocols.study.totals import NoisyTotal, Payload
+from simulations.preparing import draft_for_sizes
+from teacher_node import responder  # noqa: F401  (it registers how hospitals work out each step)
+from teacher_node.cohort import Cohort
+from teacher_node.work import Context, prepare
 
 WARDS = {"medical": 0, "surgical": -0.4, "cardiac": 0.6, "burns": 0.3}
 # What each column adds to the score. A gap adds nothing.
@@ -32,6 +41,7 @@ TRUTH = {
     "ward": lambda x: x.map(WARDS),
 }
 POOLS = {"good": 1_000, "tiny": 50, "shifted": 1_000}
+YES_OR_NO = {"classes": (0, 1)}
 STAY_SPREAD = 0.7  # of the log of a stay, about what the columns give
 
 
@@ -45,7 +55,9 @@ class Outcome(NamedTuple):
 
 
 def _event(intercept: float) -> Outcome:
-    return Outcome(lambda s, rng: {"outcome": 1 * (rng.logistic(size=len(s)) < s + intercept)}, {})
+    return Outcome(
+        lambda s, rng: {"outcome": 1 * (rng.logistic(size=len(s)) < s + intercept)}, YES_OR_NO
+    )
 
 
 def _time(typical: float) -> Outcome:
@@ -54,7 +66,7 @@ def _time(typical: float) -> Outcome:
         lost = rng.uniform(0, 12, len(score))
         return {"outcome": 1 * (event < lost), "years": np.minimum(event, lost)}
 
-    return Outcome(draw, {"duration": "years", "horizons": 5})
+    return Outcome(draw, YES_OR_NO | {"duration": "years", "horizons": 5})
 
 
 OUTCOMES = {
@@ -119,19 +131,39 @@ def parts(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({name: effect(table[name]) for name, effect in TRUTH.items()}).fillna(0)
 
 
-def study(
+class OneHospital:
+    """The noisy sums of a hospital that holds every patient, by its own code but with no messages.
+
+    A lone hospital adds the least noise that any federation does, so a bias shows most.
+    """
+
+    def __init__(self, study: Study, records: Records, entropy: Entropy) -> None:
+        cohort = Cohort(records, study, entropy.child("secret"))
+        self._context = Context(study, study.hospitals[0], cohort, "cpu", entropy)
+
+    def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal:
+        study, payload = self._context.study, ask()
+        step, request = study.plan[place], Request(study.fingerprint, place, payload.content)
+        exact = prepare(step, request, self._context)().total
+        noisy = step.noised(exact, 1, self._context.entropy.stream("noise", place))
+        return NoisyTotal(step, request, *step.estimate(noisy, 1, 1), None, step.share_asked)
+
+
+def study_effects(
     outcome: str, pool: str, epsilon: float, seed: int, patients: int, *, awkward: bool = False
-) -> Run:
-    """Two hospitals share the noise, so that there is as little of it as in a large federation."""
+) -> pd.DataFrame:
+    """Return effects.csv for a default study of new patients and a new pool."""
     rng, (draw, options, _) = np.random.default_rng(seed), OUTCOMES[outcome]
     table = columns(patients, rng, awkward=awkward)
     table = table.assign(**draw(parts(table).sum(axis=1).to_numpy(), rng))
-    unlabeled = columns(POOLS[pool], rng, shifted=pool == "shifted", awkward=awkward)
-    settings = Settings().with_options(
-        label="outcome", epsilon=epsilon, seed=seed, colluding_sites=0, **options
+    unlabeled = Records(
+        columns(POOLS[pool], rng, shifted=pool == "shifted", awkward=awkward), "pool"
     )
-    hospitals = {"A": table[::2], "B": table[1::2]}
-    return federate(prepare(settings, Observer(), records=hospitals, pool=unlabeled), Observer())
+    settings = Settings().with_options(label="outcome", epsilon=epsilon, seed=seed, **options)
+    entropy = Entropy.for_simulation(seed)
+    study = draft_for_sizes(settings, {"A": patients}, unlabeled, entropy, Observer())
+    releases = OneHospital(study, Records(table, "A"), entropy)
+    return effects_table(run_rounds(study, Pool.open(study, unlabeled), releases))
 
 
 def judged(effects: pd.DataFrame, outcome: str, *, awkward: bool = False) -> pd.DataFrame:
@@ -198,7 +230,7 @@ def main() -> None:
         if seed in done:
             continue
         kind = pool if pool == "good" else ("tiny", "shifted")[run % 2]
-        effects = study(outcome, kind, epsilon, seed, args.patients, awkward=args.awkward).effects
+        effects = study_effects(outcome, kind, epsilon, seed, args.patients, awkward=args.awkward)
         found = judged(effects, outcome, awkward=args.awkward)
         found = found.assign(outcome=outcome, pool=pool, kind=kind, epsilon=epsilon, seed=seed)
         if args.out:

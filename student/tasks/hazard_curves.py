@@ -62,7 +62,7 @@ def fitted_hazards(
     def misfit(free: Floats, deviations: Floats) -> Floats:
         errors = used * (events - at_risk * shares(free)) / deviations
         drift, curve = np.diff(free[:bands]) / HAZARD_DRIFT, free[bands:] - USUAL_CURVE
-        return np.asarray(np.r_[errors.ravel(), drift, curve / CURVE_DEVIATIONS, free[0] / 5])
+        return np.concatenate([errors.ravel(), drift, curve / CURVE_DEVIATIONS, free[:1] / 5])
 
     free = np.r_[np.zeros(bands), USUAL_CURVE]
     for _ in range(3):

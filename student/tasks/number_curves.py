@@ -49,7 +49,7 @@ def fitted_lines(
         expected = band_means(scores, table, mean_error(curve, centred))
         variance = sizes * (pooled @ errors**2) + noise @ errors**2 + 1e-6
         misses = (counts @ MIDDLES - counts.sum(axis=1) * expected) / np.sqrt(variance)
-        return np.asarray(np.r_[misses, curve / prior])
+        return np.concatenate([misses, curve / prior])
 
     curve = least_squares(mean_misfit, np.zeros(3))
 
@@ -68,7 +68,7 @@ def fitted_lines(
 
         def misfit(width: Floats) -> Floats:
             misses = (counts * (found.below(error(width, middles)) - level)).sum(axis=1)
-            return np.asarray(np.r_[misses / deviations, width / (looseness * TAIL_DEVIATIONS)])
+            return np.concatenate([misses / deviations, width / (looseness * TAIL_DEVIATIONS)])
 
         return error(least_squares(misfit, np.zeros(2)), spread * KNOTS)
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from sksurv.nonparametric import kaplan_meier_estimator
 
-from benchmarks.effects import judged, study, summary
+from benchmarks.effects import judged, study_effects, summary
 from tests import cohorts
 from tests.cohorts import Federation, simulation
 
@@ -14,7 +14,7 @@ from tests.cohorts import Federation, simulation
     ("outcome", "pool"), [("binary", "good"), ("survival", "shifted"), ("number", "tiny")]
 )
 def test_intervals_cover_known_effects_and_are_narrow(outcome, pool):
-    found = judged(study(outcome, pool, epsilon=2, seed=0, patients=10_000).effects, outcome)
+    found = judged(study_effects(outcome, pool, epsilon=2, seed=0, patients=10_000), outcome)
     if outcome == "number":  # It is twice the score.
         found[["estimate", "lower", "upper", "truth"]] /= 2
     assert len(found) == 9 and found.covered.sum() >= 8
@@ -23,13 +23,13 @@ def test_intervals_cover_known_effects_and_are_narrow(outcome, pool):
 
 
 def test_differences_are_not_shrunk_where_columns_multiply_a_skewed_number():
-    found = judged(study("skewed", "good", epsilon=8, seed=0, patients=10_000).effects, "skewed")
+    found = judged(study_effects("skewed", "good", epsilon=8, seed=0, patients=10_000), "skewed")
     assert summary(found.assign(seed=0))["size"] == pytest.approx(1, abs=0.08)
     assert found.covered.sum() >= 8
 
 
 def test_the_votes_correct_a_pool_that_understates_a_strong_correlation():
-    effects = study("number", "shifted", epsilon=3, seed=0, patients=5_000, awkward=True).effects
+    effects = study_effects("number", "shifted", epsilon=3, seed=0, patients=5_000, awkward=True)
     found = judged(effects, "number", awkward=True).set_index("column")
     assert found.covered[["age", "pressure"]].all() and found.covered.sum() >= 9
 
