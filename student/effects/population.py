@@ -17,6 +17,7 @@ from student.marginals import Marginal
 ROWS = 3_000
 SMOOTHING_ROWS = 15  # a pool this small would be replaced by a normal copula altogether
 LEAST_VARIANCE = 0.03  # of the scores, in any direction
+COLLINEAR = 0.12
 DISTRUST = 0.05  # the variance of any correlation, over the square of the largest error found
 CORRELATION_ERROR = 0.03  # the variance of a correlation, for each unit of mismatch in the margins
 
@@ -88,15 +89,17 @@ class Population:
         """Return it with a `change` to some columns' correlations, and the rest moved along."""
         own = self.scores[:, columns]
         before = self.correlations(columns)
-        moved = own @ (_power(before, -0.5) @ _power((before + change).clip(-1, 1), 0.5)) - own
+        # A correction can overshoot, so it may not make columns nearly collinear.
+        least = min(np.linalg.eigvalsh(before)[0], COLLINEAR)
+        moved = own @ (_power(before, -0.5) @ _power(before + change, 0.5, least)) - own
         scores = self.scores + moved @ (_power(before, -1) @ (own.T @ self.scores)) / len(own)
         worth = 1 / (1 / self.worth + DISTRUST * np.square(change).max())
         return replace(self, levels=_levels(scores, np.random.default_rng(0)), worth=worth)
 
 
-def _power(correlations: Floats, power: float) -> Floats:
+def _power(correlations: Floats, power: float, least: float = 0) -> Floats:
     values, vectors = np.linalg.eigh(correlations)
-    return np.asarray(vectors * values.clip(LEAST_VARIANCE) ** power @ vectors.T)
+    return np.asarray(vectors * values.clip(max(least, LEAST_VARIANCE)) ** power @ vectors.T)
 
 
 def _levels(values: Floats, generator: np.random.Generator) -> Floats:
