@@ -23,15 +23,17 @@ def test_intervals_cover_known_effects_and_are_narrow(outcome, pool):
 
 
 def test_differences_are_not_shrunk_where_columns_multiply_a_skewed_number():
-    found = judged(study_effects("skewed", "good", epsilon=8, seed=0, patients=10_000), "skewed")
-    assert summary(found.assign(seed=0))["size"] == pytest.approx(1, abs=0.08)
-    assert found.covered.sum() >= 8
+    runs = (study_effects("skewed", "good", 8, seed, patients=10_000) for seed in range(3))
+    found = summary(pd.concat(judged(each, "skewed") for each in runs).assign(seed=0))
+    assert found["size"] == pytest.approx(1, abs=0.08) and found.covered > 0.9
 
 
 def test_the_votes_correct_a_pool_that_understates_a_strong_correlation():
     effects = study_effects("number", "shifted", epsilon=3, seed=0, patients=5_000, awkward=True)
     found = judged(effects, "number", awkward=True).set_index("column")
-    assert found.covered[["age", "pressure"]].all() and found.covered.sum() >= 9
+    assert found.covered.sum() >= 9
+    pair = found.loc[["age", "pressure"]]  # Uncorrected, each falls short by about 0.8.
+    assert pair.covered.sum() == 2 and (pair.estimate - pair.truth).abs().max() < 0.35
 
 
 def test_numbers_move_between_the_pools_quartiles_and_categories_from_the_commonest(tmp_path):

@@ -78,11 +78,11 @@ def test_a_skewed_number_gets_its_mean_and_a_range_that_holds_nine_in_ten(stays)
     assert list(told) == ["prediction", "lower", "upper"]
     assert found.r2 == pytest.approx(r2_score(table.stay, told.prediction))
     assert found.mae == pytest.approx(mean_absolute_error(table.stay, told.prediction))
-    assert found.r2 > 0.36
+    assert found.r2 > 0.38
     assert told.prediction.mean() == pytest.approx(table.stay.mean(), rel=0.04)
     inside = table.stay.between(told.lower, told.upper)
     assert inside.mean() == pytest.approx(0.9, abs=0.02)
-    assert (inside.groupby(pd.qcut(told.prediction, 3)).mean() > 0.86).all()
+    assert np.allclose(inside.groupby(pd.qcut(told.prediction, 3)).mean(), 0.9, atol=0.04)
 
 
 @pytest.mark.parametrize("kind", ["timed", "stays"])
@@ -91,7 +91,7 @@ def test_private_validation_agrees_with_new_patients(kind, request):
     exact = fedpate.evaluate(done.student, getattr(cohorts, kind)(NEW, seed=1)).iloc[-1]
     private = done.validation[-1].flat()
     for name in {"timed": ["c_index", "auroc", "brier_score"], "stays": ["r2", "mae"]}[kind]:
-        assert private[name] == pytest.approx(exact[name], rel=0.08, abs=0.04)
+        assert private[name] == pytest.approx(exact[name], rel=0.06, abs=0.04)
         assert private[f"{name}_low"] < exact[f"{name}_high"]
         assert private[f"{name}_high"] > exact[f"{name}_low"]
 
