@@ -8,13 +8,12 @@ from student.tasks import task_of
 
 
 def model_card(student: Description) -> str:
-    origin, outcome = student.provenance, student.outcome
-    task = task_of(outcome)
+    origin, task = student.provenance, task_of(student.outcome)
     lines = [
         f"# Model card: {_text(student.label)}",
         "",
-        f"A {_text(student.architecture.name)} model that predicts {_text(student.label)} "
-        f"({', '.join(map(_text, outcome.classes))}). fedpate trained it on the noisy votes of "
+        f"A {_text(task.model_text(student.architecture.name))} model that predicts "
+        f"{_text(task.outcome_text(student.label))}. fedpate trained it on the noisy votes of "
         f"teachers at {origin.hospitals} hospitals, with about {origin.patients:,} patients, in "
         f"study {_text(origin.study)}.",
         "\n## Privacy\n",

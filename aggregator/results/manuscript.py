@@ -8,11 +8,10 @@ import numpy as np
 from aggregator.results.privacy_record import rounded_up
 from protocols.study.formatting import counted
 from protocols.study.study import Study
+from student.tasks.task import MAX_NAMED
 
 if TYPE_CHECKING:
     from aggregator.results.report import Report
-
-MAX_NAMED = 30
 
 #: The items' numbers are those of Collins et al. 2024, BMJ 385:e078378. The words are ours.
 ITEMS = {
@@ -86,7 +85,7 @@ def methods_paragraph(run: "Report") -> str:
     """Return a description of the study that an author can paste."""
     study, privacy = run.study, run.privacy
     sentences = [
-        f"We developed a model of {_outcome(study)} from {_sample(study)}, using fedpate "
+        f"We developed a model of {_outcome(run)} from {_sample(study)}, using fedpate "
         f"{version('fedpate')}.",
         _model(run),
         f"This was a simulation of {counted(len(study.hospitals), 'hospital')} on one machine."
@@ -102,8 +101,9 @@ def methods_paragraph(run: "Report") -> str:
         _MISSING,
         _evaluation(run),
         _measures(run),
-        f"Each column's effect is given as an adjusted {run.student.task.effect_name}, with a 95% "
-        "interval that covers sampling error and privacy noise." * ("effects" in run.figures),
+        f"Each column's adjusted {run.student.task.effect_name} is that of an additive model, fitted "
+        "to the same releases by indirect inference, with a 95% interval that covers sampling error "
+        "and privacy noise." * ("effects" in run.figures),
         "The patients' characteristics were estimated from noisy counts."
         * (run.cohort is not None),
     ]
@@ -147,7 +147,7 @@ def _answers(run: "Report") -> dict[str, str]:
     ]
     table = "See “The patients”. Its figures carry privacy noise." * (run.cohort is not None)
     return {
-        "1": f"A multivariable model that predicts {_outcome(study)}.",
+        "1": f"A multivariable model that predicts {_outcome(run)}.",
         "4": "Development and evaluation." if scored else "Development only.",
         "5a": f"The records of {_sample(study)}. Unlabeled records set the encoding.",
         "6a": f"{counted(len(study.hospitals), 'centre')}: see “The hospitals”."
@@ -155,7 +155,7 @@ def _answers(run: "Report") -> dict[str, str]:
         "6b": f"Every hospital applied these rules: {'; '.join(eligible)}." * bool(eligible),
         "7": "Each hospital's data were checked locally against the study's columns, categories and "
         "ranges before approval, by rules that were the same for all patients.",
-        "8a": f"The outcome is {_outcome(study)}.",
+        "8a": f"The outcome is {_outcome(run)}.",
         "9a": f"All {counted(len(columns), 'predictor')} were fixed before any outcome was released.",
         "9b": f"{named}.",
         "10": f"About {study.patients:,} {study.unit}s. Privacy noise adds to the sampling error; "
@@ -201,14 +201,8 @@ def _answers(run: "Report") -> dict[str, str]:
     }
 
 
-def _outcome(study: Study) -> str:
-    data = study.data
-    if data.duration:
-        horizons = " and ".join(f"{each:g}" for each in data.horizons)
-        return f"the time to “{study.label}” (its risk by “{data.duration}” = {horizons})"
-    if data.bounds:
-        return f"“{study.label}” (a number from {data.bounds[0]:g} to {data.bounds[1]:g})"
-    return f"“{study.label}” ({', '.join(study.outcome.classes[:MAX_NAMED])})"
+def _outcome(run: "Report") -> str:
+    return run.student.task.outcome_text(run.study.label)
 
 
 def _model(run: "Report") -> str:

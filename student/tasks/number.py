@@ -89,6 +89,9 @@ class Quantity(Task):
         low, median, high = np.quantile(targets, [0.25, 0.5, 0.75]) if len(targets) else (0, 0, 0)
         return f"The label has a median of {median:g}, and quartiles of {low:g} and {high:g}."
 
+    def outcome_text(self, label: str) -> str:
+        return f"“{label}” (a number from {self.low:g} to {self.high:g})"
+
     def counts(self, targets: Targets) -> Floats:
         """A row is shared between the two knots around it, so that the histogram keeps its mean."""
         knots, values, rows = self._knots, targets[:, 0], np.arange(len(targets))

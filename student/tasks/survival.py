@@ -108,6 +108,12 @@ class Survival(Task):
         median = np.median(targets[:, 1]) if len(targets) else 0
         return f"{super().summary(targets)} Median {self.outcome.columns[0]!r}: {median:g}."
 
+    def outcome_text(self, label: str) -> str:
+        return f"the time to “{label}” (its risk by {self._times(self.horizons)})"
+
+    def model_text(self, name: str) -> str:
+        return "proportional hazards"
+
     @property
     def cells(self) -> int:
         return self.bands.cells
@@ -175,10 +181,8 @@ class Survival(Task):
         )
 
     def operating_point(self, calibration: Calibration) -> str:
-        return (
-            f"The student gives the risk of the event by the time that {self.outcome.columns[0]!r} "
-            f"reaches {' and '.join(map(_plain, self.horizons))}. It sets no threshold."
-        )
+        when = self._times(self.horizons)
+        return f"The student gives the risk of the event by {when}. It sets no threshold."
 
     def outcome_model(self, evidence: Evidence) -> OutcomeModel:
         """Those at most risk leave first, so a record's own hazard rises faster than the cohort's."""
@@ -301,9 +305,10 @@ class Survival(Task):
 
     def headline(self, overall: Sequence[Quality]) -> str:
         last = overall[-1]
+        when = [each for each in self.horizons if self._head(each) == last.head]
         return (
-            f"the student's Harrell's C is {last.measures[C_INDEX]:.3f}, and its risks of the "
-            f"{last.head} are off by {last.calibration_error:.3f} on average."
+            f"the student's Harrell's C is {last.measures[C_INDEX]:.3f}, and its risks of the event "
+            f"by {self._times(when)} are off by {last.calibration_error:.3f} on average."
         )
 
     def beats_chance(self, quality: Quality) -> bool:
@@ -314,6 +319,9 @@ class Survival(Task):
         """The band that ends at each horizon, or none if some horizon ends no band."""
         ends = self.bands.edges[1:].tolist()
         return list(map(ends.index, self.horizons)) if set(self.horizons) <= set(ends) else []
+
+    def _times(self, horizons: Sequence[float]) -> str:
+        return f"“{self.outcome.columns[0]}” = {' and '.join(map(_plain, horizons))}"
 
     def _head(self, horizon: float) -> str:
         return f"event by {_plain(horizon)}"

@@ -44,6 +44,7 @@ class Evidence(NamedTuple):
     deviate: float = 0
 
 
+MAX_NAMED = 30
 TASKS: dict[str, type["Task"]] = {}
 
 
@@ -112,6 +113,14 @@ class Task(ABC):
             f"{rate:.1%} {head!r}" for head, rate in zip(self.outcome.heads, rates, strict=True)
         )
         return f"Event rate: {', '.join(named)}."
+
+    def outcome_text(self, label: str) -> str:
+        """Return the end of the sentence "The model predicts …"."""
+        return f"“{label}” ({', '.join(self.outcome.classes[:MAX_NAMED])})"
+
+    def model_text(self, name: str) -> str:
+        """Return what the model of that `name` is called when it predicts this outcome."""
+        return name if self.has_classes else "linear"
 
     # Counts
 

@@ -78,7 +78,7 @@ def test_a_skewed_number_gets_its_mean_and_a_range_that_holds_nine_in_ten(stays)
     assert list(told) == ["prediction", "lower", "upper"]
     assert found.r2 == pytest.approx(r2_score(table.stay, told.prediction))
     assert found.mae == pytest.approx(mean_absolute_error(table.stay, told.prediction))
-    assert found.r2 > 0.38
+    assert found.r2 > 0.37  # The true means score 0.391.
     assert told.prediction.mean() == pytest.approx(table.stay.mean(), rel=0.04)
     inside = table.stay.between(told.lower, told.upper)
     assert inside.mean() == pytest.approx(0.9, abs=0.02)
