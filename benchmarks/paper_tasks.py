@@ -112,11 +112,13 @@ def main(
         if not (path := Path(given or path)).exists():
             print(f"{name}: skipped, because {path} is absent.")
             continue
-        started = time.process_time()
+        started = np.array([time.perf_counter(), time.process_time()])
         scores = [task(path, {"epsilon": epsilon, "seed": seed} | options) for seed in range(seeds)]
-        each, seconds = ", ".join(f"{s:.4f}" for s in scores), time.process_time() - started
+        wall, cpu = ([time.perf_counter(), time.process_time()] - started) / seeds
+        each = ", ".join(f"{s:.4f}" for s in scores)
         print(
-            f"{name}: {measure} {np.mean(scores):.4f} ({each}), {seconds / seeds:.0f} s of CPU a run",
+            f"{name}: {measure} {np.mean(scores):.4f} ({each}), "
+            f"{wall:.0f} s a run, and {cpu:.0f} s of CPU",
             flush=True,
         )
 
