@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from scipy import special
 
 from protocols.arrays import Floats, Ints
 from protocols.records.check.mistakes import banded_auroc
@@ -11,8 +10,6 @@ from student.quality.quality import MIN_PER_CLASS, Estimate, Quality
 from student.quality.risk_table import CALIBRATION_BINS, BandRisks
 
 RESAMPLES = 1_000
-LINE_STEPS = 6
-LINE_DEVIATION = 2.0  # a wide prior on the line's level and slope, about the predicted log odds
 
 
 def redrawn(counts: Floats, noise: Floats, generator: np.random.Generator) -> Floats:
@@ -33,30 +30,6 @@ def resampled_estimate(
     """Return a figure within `limits`, with the interval of its `resampled` values."""
     middle, low, high = np.clip([value, *np.nanquantile(resampled, [0.025, 0.975])], *limits)
     return Estimate(value=middle, low=low, high=high)
-
-
-def smoothed_auroc(counts: Floats, noise: Floats, predicted: Floats) -> Floats:
-    """Return the AUROC of (…, bands, 2) `counts`, whose columns have the variances `noise`.
-
-    A logistic line in the bands' `predicted` log odds is fitted to the counts. Each band's events
-    move towards it by the share of their variance that is noise, so exact counts stay as they are.
-    """
-    logits, sizes, events = (
-        special.logit(predicted.clip(1e-4, 1 - 1e-4)),
-        counts.sum(-1).clip(1),
-        counts[..., 1],
-    )
-    terms = np.column_stack([np.ones_like(logits), logits - logits.mean()])
-    line, prior = np.zeros((*counts.shape[:-2], 2)), LINE_DEVIATION**-2
-    for _ in range(LINE_STEPS):
-        rates = special.expit(logits + line @ terms.T)
-        sampling, misses = sizes * rates * (1 - rates), events - sizes * rates
-        signal = sampling / (sampling + noise[0] * rates**2 + noise[1] * (1 - rates) ** 2 + 1e-9)
-        curvature = (terms.T * (signal * sampling)[..., None, :]) @ terms + prior * np.eye(2)
-        pull = (signal * misses) @ terms - prior * line
-        line += np.linalg.solve(curvature, pull[..., None])[..., 0].clip(-1, 1)
-    events = sizes * rates + signal * misses
-    return banded_auroc(events, sizes - events)
 
 
 def banded_quality(
@@ -82,7 +55,7 @@ def banded_quality(
     return Quality(
         head=head,
         rows=rows,
-        auroc=resampled_estimate(*(smoothed_auroc(c, noise, predicted) for c in tables)),
+        auroc=resampled_estimate(*(banded_auroc(c[..., 1], c[..., 0]) for c in tables)),
         predicted=float(np.clip(sizes @ predicted / rows, 0, 1)),
         observed=resampled_estimate(*(c[..., 1].sum(-1) / c.sum((-1, -2)) for c in tables)),
         calibration_error=float(np.abs(binned[:, 1] - binned[:, 2]).sum() / rows),

@@ -6,9 +6,8 @@ from scipy import special
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import confusion_matrix
 
-from protocols.records.check.mistakes import banded_auroc
 from student.quality.risk_table import BandRisks, RecordRisks
-from student.quality.validation import redrawn, renoised, smoothed_auroc
+from student.quality.validation import redrawn
 
 SLOPE, THRESHOLD, BANDS = 0.7, 0.25, 8
 
@@ -68,16 +67,3 @@ def test_intervals_from_noisy_counts_cover_the_truth():
     rates = np.mean(covered, axis=0)
     assert rates.min() >= 0.88, rates
     assert rates.mean() < 0.99
-
-
-def test_smoothing_brings_a_noisy_auroc_closer_and_leaves_an_exact_one_alone():
-    generator = np.random.default_rng(3)
-    risk, died = drawn(1000, generator)
-    band = np.searchsorted(np.quantile(risk, np.arange(1, 16) / 16), risk)
-    counts = np.column_stack([np.bincount(band, own) for own in (~died, died)])
-    predicted, exact = np.bincount(band, risk) / np.bincount(band), banded_auroc(*counts.T[::-1])
-    assert smoothed_auroc(counts, np.zeros(2), predicted) == pytest.approx(exact)
-    noisy = renoised(counts, np.full(2, 25.0), generator)
-    raw = banded_auroc(noisy[..., 1], noisy[..., 0])
-    smoothed = smoothed_auroc(noisy, np.full(2, 25.0), predicted)
-    assert np.abs(smoothed - exact).mean() < 0.9 * np.abs(raw - exact).mean()
