@@ -81,7 +81,7 @@ def _add_canaries(section: ReportSection, results: Results) -> None:
         if control:
             continue
         found = (
-            f"it proves a privacy loss of at least {bound:.2f}, at {row['confidence']:.0%} "
+            f"it shows a privacy loss of at least {bound:.2f}, at {row['confidence']:.0%} "
             f"confidence, where ε allows {budget(stated)}"
         )
         section.conclusion += (

@@ -84,7 +84,9 @@ def _utility(results: Results) -> ReportSection:
         "Central DP-SGD spends as much of its ε as fedpate on the outcome's counts and calibration.",
     )
     (metric, name), *others = results.setup.measures.items()
-    first = results.summary("utility", metric, every_epsilon=True).sort_values("epsilon")
+    first = results.summary("utility", metric, every_epsilon=True).sort_values(
+        "epsilon", kind="stable"
+    )
     means = [
         results.summary("utility", other, every_epsilon=True).set_index(["arm", "epsilon"])["mean"]
         for other, _ in others
@@ -117,6 +119,9 @@ def _breakdown(results: Results, audit: str) -> ReportSection:
     )
     scores = results.summary(audit, metric)
     scores["label"] = (scores["group"] + scores["period"]).str.replace("=", ": ", n=1)
+    if audit == "size":
+        shares = scores["group"].str.removeprefix("share=").astype(float)
+        scores["label"] = shares.map("{:.0%} of the patients".format)
     rows = [
         [row["label"], title(row["arm"]), estimate(row)]
         for row in row_dicts(scores.sort_values("label", kind="stable"))
