@@ -190,7 +190,8 @@ class Survival(Task):
         events = overall[: self.bands.size]
         if events @ self.bands.ending(overall) > events.sum() / 2:
             raise InputError(
-                "the time bands are too coarse for the follow-up. Use a shorter horizon"
+                "the time bands are too coarse for the follow-up, or their counts too noisy. Use a "
+                "shorter horizon, or a larger ε"
             )
         targets = np.broadcast_to(self.bands.cell_targets, (len(evidence.scores), self.cells, 2))
         spared, grid = np.exp(-self.bands.hazards(overall).cumsum()), np.linspace(-16, 10, 131)
