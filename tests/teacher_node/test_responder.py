@@ -90,7 +90,7 @@ def test_the_request_is_on_disk_before_a_record_is_touched(
     def crash(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Cohort, "inputs", crash)
+    monkeypatch.setattr(Cohort, "asked", crash)
     with pytest.raises(KeyboardInterrupt):
         hospital.answer(requests[ROUND])
     monkeypatch.undo()
