@@ -62,7 +62,7 @@ def account(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Price a matrix of vote counts under a mechanism."""
+    """Give the privacy cost, ε, of a matrix of vote counts."""
     from simulations.trusted.account import account_votes
 
     cost = account_votes(

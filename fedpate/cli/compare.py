@@ -31,7 +31,7 @@ def compare(
     study: StudyFile = None,
     **options: Any,
 ) -> None:
-    """Measure what privacy costs on these records, in each group, and what would do better."""
+    """Measure how much accuracy privacy costs, and for whom. The output is not private."""
     from simulations.comparison.options import Options
     from simulations.comparison.report.page import verdicts
     from simulations.comparison.running import run_comparison

@@ -19,7 +19,7 @@ def demo(
     ] = None,
     **options: Any,
 ) -> None:
-    """Run the whole job on 9,105 real patients, dealt to ten hospitals."""
+    """Simulate a study of 9,105 real patients. They are split at random among ten hospitals."""
     from aggregator.results.privacy_record import rounded_up
     from protocols.disk.atomic import check_free
     from simulations import support2

@@ -39,7 +39,7 @@ def evaluate(
     study: FilesFrom = None,
     **options: Any,
 ) -> None:
-    """Score a student on your own labelled records, and recalibrate it. Nothing is sent."""
+    """Score a student on your own labelled records. Nothing is sent."""
     from protocols.records.loading import Table, load_tables
     from protocols.records.records import Records
     from student import evaluation

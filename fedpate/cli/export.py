@@ -35,7 +35,7 @@ def export(
     study: FilesFrom = None,
     **options: Any,
 ) -> None:
-    """Write a student as SQL or ONNX, with its encoding and calibration inside."""
+    """Write a student as SQL or ONNX. Its encoding and calibration are inside."""
     from fedpate import api
 
     model = student_of(student, folder, as_given, study, options)

@@ -38,7 +38,7 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
     **options: Any,
 ) -> None:
-    """Show what a budget will buy, before spending it. No record is read."""
+    """Forecast the accuracy that a privacy budget allows. No record is read."""
     from aggregator.planning.forecast import parse_sizes, plan_forecast
 
     if options["horizons"]:  # No column is read, so it needs no name.

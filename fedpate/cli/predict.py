@@ -39,7 +39,7 @@ def predict(
     study: FilesFrom = None,
     **options: Any,
 ) -> None:
-    """Write each record's class probabilities, risks by each horizon, or number, in order."""
+    """Write a prediction for each record. It is a risk for each class or horizon, or a number."""
     import pandas as pd
     import pyarrow as pa
 

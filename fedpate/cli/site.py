@@ -30,7 +30,7 @@ def init(
     *,
     name: Annotated[str, Option(help="The hospital's name, as the others will see it.")],
     patients: Annotated[int, Option(metavar="N", help="About how many patients. It is public.")],
-    epsilon: Annotated[float, Option(metavar="E", help="Each patient's lifetime budget.")],
+    epsilon: Annotated[float, Option(metavar="E", help="Each patient's lifetime privacy budget.")],
     delta: Annotated[float, Option(metavar="D", help="The δ of that budget.")] = 1e-4,
     colluding_sites: Annotated[
         int, Option(metavar="N", help="Refuse a study that allows for fewer colluding hospitals.")
@@ -43,7 +43,7 @@ def init(
     ] = False,
     folder: Folder = HOME,
 ) -> None:
-    """Make this hospital's keys, its ledger, and the public card to send to the coordinator."""
+    """Make this hospital's keys, ledger and public card. The card goes to the coordinator."""
     from protocols.study.settings import validated
     from protocols.study.study import declared_size
     from teacher_node.site.config import SiteConfig
@@ -102,7 +102,7 @@ def approve(
     folder: Folder = HOME,
     **options: Any,
 ) -> None:
-    """Show what will leave and what it costs, then pin the study and the records."""
+    """Show what will leave and its privacy cost, and ask to approve. That pins the records."""
     from teacher_node.site.screens import approval_screen
 
     review = _review(folder, study, records, device, options)
@@ -132,7 +132,7 @@ def run(
     health_port: HealthPort = None,
     folder: Folder = HOME,
 ) -> None:
-    """Connect out to the coordinator and answer, until the study is over."""
+    """Take part in approved studies. It connects out, and answers until they are over."""
     with service():
         from teacher_node.site.folder import Site
         from teacher_node.site.serving import serve
@@ -146,7 +146,7 @@ def ledger(
     as_json: Annotated[bool, Option("--json", help="Print the ledger as JSON.")] = False,
     folder: Folder = HOME,
 ) -> None:
-    """Show what was spent and what was sent."""
+    """Show the privacy budget that was spent, and what was sent."""
     from teacher_node.site.folder import Site
     from teacher_node.site.screens import ledger_record, ledger_screen
 
@@ -160,7 +160,7 @@ def receive(
     *,
     folder: Folder = HOME,
 ) -> None:
-    """Check and keep a study's results, if this hospital was away when they were sent."""
+    """Check and keep a study's results. Use it if this hospital was away when they were sent."""
     from protocols.study.results import pack_results
     from teacher_node.site.approved import find_approved
     from teacher_node.site.folder import Site
@@ -186,7 +186,7 @@ def score(
     as_json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
     folder: Folder = HOME,
 ) -> None:
-    """Score a finished study's student on this hospital's held-out patients. Nothing is sent."""
+    """Score a study's student on this hospital's held-out patients. Nothing is sent."""
     from fedpate.cli.evaluate import show_scores
     from protocols.study.settings import Settings
     from teacher_node.site.approved import find_approved
@@ -206,7 +206,7 @@ def withdraw(
     *,
     folder: Folder = HOME,
 ) -> None:
-    """Leave a study for good. Its cost is refunded only if it has sent nothing."""
+    """Leave a study for good. Its privacy cost is refunded only if it has sent nothing."""
     from teacher_node.site import approved
     from teacher_node.site.folder import Site
 

@@ -9,7 +9,7 @@ from fedpate.cli.options import named, new_record_fields, settings_of, student_o
 from fedpate.cli.terminal import say
 
 
-@takes(named("device", "seed"), new_record_fields, seed="Of the first weights. Default: 0.")
+@takes(named("device", "seed"), new_record_fields, seed="Fixes the first weights. Default: 0.")
 def fit(
     run: Annotated[Path, Argument(metavar="DIR", help="A run's folder.")],
     *,
@@ -24,7 +24,7 @@ def fit(
     ] = None,
     **options: Any,
 ) -> None:
-    """Fit another student to a run's released labels, at no privacy cost."""
+    """Teach another kind of model to give a run's risks. It costs no privacy."""
     from protocols.disk.atomic import check_free
     from student.training.refitting import refit
 

@@ -46,7 +46,7 @@ def init(
     out: Annotated[Path, Option(metavar="FILE", help="The study's file.")] = Path("study.toml"),
     **options: Any,
 ) -> None:
-    """Draft a study from the hospitals' cards, and the pool or a simulation's study.toml."""
+    """Draft a study from the hospitals' cards. Give the pool, or a simulation's study.toml."""
     from aggregator.deployment.proposal import Basis, propose
     from aggregator.deployment.state import State
     from protocols.study.cards import read_card
@@ -84,7 +84,7 @@ def init(
 def check(
     path: Annotated[Path, Argument(metavar="study.toml")] = Path("study.toml"),
 ) -> None:
-    """List every problem with a study, or else show its releases and fingerprints."""
+    """List every problem with a study. If it has none, show its releases and fingerprints."""
     from aggregator.deployment.proposal import load_pool, stale_parts, study_problems
     from protocols.formats import FORMAT
     from protocols.study.study_file import outdated, read_study, read_summary
@@ -110,10 +110,11 @@ def check(
 
 def _describe(study: "Study") -> None:
     from protocols.study.cards import spoken
-    from protocols.study.formatting import release_lines, roster_lines
+    from protocols.study.formatting import counted, release_lines, roster_lines
 
     lines = [
-        f"Study {study.id}: predict {study.label!r} with {study.teachers:,} teachers, at "
+        f"Study {study.id}: predict {study.label!r} from about "
+        f"{counted(study.patients, study.unit)} at {counted(len(study.hospitals), 'hospital')}, at "
         f"ε = {study.privacy.epsilon:g}, δ = {study.delta:.3g} for each {study.unit}.",
         "Releases:",
         *release_lines(study),
