@@ -1,5 +1,6 @@
 """The `fedpate` command."""
 
+import atexit
 import gc
 import io
 import sys
@@ -78,6 +79,7 @@ app.add_typer(
 
 def main() -> None:
     gc.set_threshold(GC_ALLOCATIONS)
+    atexit.register(gc.freeze)  # which spares a last scan of them all
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show an ε.
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -17,7 +17,7 @@ from protocols.records.hourly import Hourly
 from protocols.records.images.pictures import Pictures, Pixels, from_arrays, read_archive
 from protocols.records.read.file_format import FileFormat
 from protocols.records.read.files import read_table, stacked
-from protocols.records.read.headers import column, distinct_names, find, select
+from protocols.records.read.headers import column, distinct_names, find, names_of, select
 from protocols.records.read.numbers import NumberTypes
 
 
@@ -62,7 +62,7 @@ class Records:
         elif given.empty:
             raise InputError(f"{name} has no rows.")
         else:
-            table, own = given.reset_index(drop=True), given.columns.tolist()
+            table, own = given.reset_index(drop=True), names_of(given)
             if (names := distinct_names(list(map(str, own)))) != own:
                 table.columns = pd.Index(names)
             records = cls(table, name)
