@@ -26,7 +26,7 @@ def choose_device(name: str = "auto") -> torch.device:
 
 def uses_onednn(values: torch.Tensor) -> bool:
     """Whether oneDNN convolves these. Its kernels are direct, so rows never share any rounding."""
-    return bool(values.is_cpu and HAS_ONEDNN)
+    return bool(values.is_cpu and HAS_ONEDNN and torch.backends.mkldnn.enabled)
 
 
 @contextmanager

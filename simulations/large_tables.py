@@ -55,5 +55,6 @@ def _float_type(name: str, column: pd.Series, setting: ColumnSetting) -> pa.Data
             if infer_type(name, column, setting, Observer()) == "number":
                 low, high = np.quantile(values, [0.25, 0.75])
                 far = max(-low, high) > FLOAT32_RANGES * (high - low) > 0
-                return pa.float64() if far else pa.float32()
+                coded = any("." in code for code in setting.missing)  # such as 99.9
+                return pa.float64() if far or coded else pa.float32()
     return None

@@ -21,6 +21,7 @@ from student.tasks import task_of
 from student.tasks.task import Targets
 
 Hashes = NDArray[np.uint64]
+REHEARSED_ROWS = 64
 
 
 class Cohort:
@@ -28,6 +29,8 @@ class Cohort:
 
     A patient's teacher, and whether they are held out, follow from their own id alone.
     """
+
+    _always_asked = 0
 
     def __init__(
         self, records: Records, study: Study, secret: Entropy, *, truth: Targets | None = None
@@ -67,7 +70,9 @@ class Cohort:
         """Return the rows that a step reads. A smaller sample is part of every larger one."""
         sample = step.share_asked
         sampled = sample == 1 or self._hashes[:, 0] < np.uint64(sample * 2**64)
-        return np.flatnonzero((self.held_out == step.held_out) & sampled)
+        asked = (self.held_out == step.held_out) & sampled
+        asked[: self._always_asked] = True
+        return np.flatnonzero(asked)
 
     def lifetime_ids(self) -> Hashes | None:
         """Names for the patients that are the same in every study, if they have ids.
@@ -86,7 +91,10 @@ class Cohort:
         even = task.flat_baseline()
         logits = np.tile(task.first_logits(even), (len(self._given), 1))
         truth = task.sample(logits, even, self._secret.stream("stand-in"))
-        return Cohort(self._given, self._study, self._secret, truth=truth)
+        whole = Cohort(self._given, self._study, self._secret, truth=truth)
+        # Made-up labels draw another sample, which must not be empty where the real one is not.
+        whole._always_asked = REHEARSED_ROWS
+        return whole
 
     def taught(self) -> Ints:
         """The rows that teachers learn from, in an order that no other patient can change."""

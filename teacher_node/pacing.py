@@ -1,8 +1,9 @@
 """Holding a reply back, so that its time does not tell whom a study has selected.
 
 A study's formulas can narrow a cohort to one patient or none, and training on one takes longer than
-training on none. So the same work is first timed on the hospital's whole file, which no study can
-change, and which no cohort exceeds. The reply leaves at a power of two of seconds, well after that.
+training on none. So the same work is first timed on the hospital's whole file, or on the sample of it
+that the step asks. No formula can change that, and no cohort exceeds it. The reply leaves at a power
+of two of seconds, well after that.
 """
 
 import math

@@ -147,7 +147,7 @@ def _pure_epsilon(release: Release) -> float:
 def _unit(release: NoisySum | DpSgd) -> tuple[NoisySum | DpSgd, int]:
     """One shift or one step of a release, validated anew, and how often it is repeated."""
     repeated = "count" if isinstance(release, NoisySum) else "steps"
-    fields = release.model_dump()
+    fields = type(release).model_validate(release.model_dump()).model_dump()
     if "clip" in fields:  # It scales the noise and the sensitivity alike, so one price serves all.
         fields["clip"] = 1
     return type(release).model_validate(fields | {"what": "", repeated: 1}), fields[repeated]

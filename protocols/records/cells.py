@@ -57,14 +57,9 @@ def distinct(cells: pd.Series, *, keep_zeros: bool = False) -> Distinct:
     """Spellings without surrounding spaces. A gap is "", and 3.0 is "3" unless `keep_zeros`."""
     if cells.dtype == object:  # 1 and True are equal as objects, so compare them as text
         cells = cells.map(str, na_action="ignore")
-    if len(cells) == 1:  # A record system asks about one patient at a time.
-        values = [value for value in cells.tolist() if not pd.isna(value)]
-        places = np.array([len(values) - 1])
-    else:
-        places, found = cells.array.factorize()
-        values = found.tolist()
+    places, values = pd.factorize(cells)
     # 0 and -0 are one value here, and whichever came first must not spell it.
-    stripped = (str(v + 0.0 if isinstance(v, float) else v).strip() for v in values)
+    stripped = (str(v + 0.0 if isinstance(v, float) else v).strip() for v in values.tolist())
     spellings = [
         _WHOLE.sub(r"\1", text) if "." in text and not keep_zeros else text for text in stripped
     ]

@@ -183,7 +183,7 @@ class SampledStep(ClippedStep):
         return self.sample
 
     def _described(self, what: str) -> str:
-        whom = f", from {self.sample:.0%} of the patients" * (self.sample < 1)
+        whom = f", from {100 * self.sample:.3g}% of the patients" * (self.sample < 1)
         return super()._described(what + whom)
 
 

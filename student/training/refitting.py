@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from protocols.errors import InputError
 from protocols.records import cells
 from protocols.records.attachments import POOL_ATTACHMENTS, read_attachments
 from protocols.records.read.files import read_table
@@ -21,6 +22,11 @@ def refit(folder: Path, *, model: str, pool: Records | None, device: str, seed: 
     On that pool, a record that the teachers gave a class label has its target moved towards it.
     """
     first = Student.load(folder)
+    if not first.task.has_classes:
+        raise InputError(
+            "Only a run with classes can be refitted. For a network on a time to an event or a "
+            "number, run a new study with --student-model."
+        )
     outcome, records = first.outcome, pool or _own_pool(folder)
     architecture = first.encoder.architecture(model, outcome)
     probabilities = first.probabilities(first.scores(records))

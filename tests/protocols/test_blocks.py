@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from protocols.errors import InputError
 from protocols.records import cells
-from protocols.records.read import blocks
+from protocols.records.read import blocks, grids
 from protocols.records.read.file_format import FileFormat
 from protocols.records.read.files import read_table
 
@@ -72,3 +72,22 @@ def test_numbers_read_as_floats_mean_what_their_text_does(tmp_path, odd):
 def test_a_code_for_missing_is_found_in_a_float32_column():
     column = pd.Series([99.9, 36.6], dtype="float32")
     assert np.isnan(cells.numbers(column, ["99.9"])).tolist() == [True, False]
+
+
+def test_a_word_in_one_block_changes_no_other_cells_float(tmp_path):
+    def read(last):
+        (tmp_path / "a.csv").write_text("id,x\n" + "1,0.1\n" * 40 + f"2,{last}\n")
+        return cells.numbers(read_table(tmp_path / "a.csv", numbers={"x": pa.float32()}).x)[:-1]
+
+    np.testing.assert_array_equal(read("pending"), read("5.5"))
+
+
+def test_a_row_may_be_longer_than_the_piece_that_one_core_parses(tmp_path, monkeypatch):
+    monkeypatch.setattr(grids, "PIECE_BYTES", 64)
+    (tmp_path / "a.csv").write_text("x,note\n1,a\n2," + "b" * 500 + "\n3,c\n")
+    for numbers in (None, {"x": pa.float64()}):
+        assert read_table(tmp_path / "a.csv", numbers=numbers).note.str.len().tolist() == [
+            1,
+            500,
+            1,
+        ]

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from protocols.records import cells
 from protocols.records.encode.table import Category, Number, TableEncoding
 from protocols.study.methods.graded import HistogramRequest
 
@@ -40,3 +41,12 @@ def test_a_histogram_skips_only_values_without_weight():
     for at, own in enumerate(values):
         wanted = np.searchsorted(edges[at], own, "right")
         assert (found[at] == np.where(weights[at, wanted] & ~np.isnan(own), wanted, -1)).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "Float32", "float32[pyarrow]"])
+def test_no_neighbour_changes_a_floats_category(dtype):
+    column = pd.Series([-0.0, 0.0, 0.1, 0.1], dtype=dtype)
+    for first in range(4):
+        together = cells.distinct(column[first:])
+        for at, place in enumerate(together.places, first):
+            assert together.spellings[place] == cells.distinct(column[at : at + 1]).spellings[0]

@@ -18,7 +18,7 @@ from protocols.limits import MAX_ROWS, memory_bytes
 from protocols.records.read import grids, typed
 from protocols.records.read.file_format import FileFormat, table_name
 from protocols.records.read.headers import distinct_names, folded, is_key, second_header
-from protocols.records.read.numbers import NumberTypes, as_floats
+from protocols.records.read.numbers import NumberTypes, as_floats, as_spelt_floats
 from protocols.threads import prefetched
 
 WORKBOOKS, DATABASES = (".xlsx", ".xlsm"), (".duckdb", ".ddb", ".db")
@@ -82,7 +82,7 @@ def _joined_by_column(chunks: list[pd.DataFrame], numbers: NumberTypes) -> pd.Da
             pa.default_memory_pool().release_unused()
             continue
         if name in numbers:  # Some part holds a word, which a message will want to quote.
-            own = [each.astype("str") for each in own]
+            own = [as_spelt_floats(each, numbers[name]) for each in own]
         columns[name] = stacked([each.to_frame() for each in own])[name]
     return pd.DataFrame(columns, copy=False)
 

@@ -93,10 +93,11 @@ def _parsed(
     """Return every column of a block, as text but for `numbers`. The `first` has the header."""
     places = [str(place) for place in range(len(names))]
     kinds = [numbers.get(name, pa.string()) for name in names]
+    piece = PIECE_BYTES if numbers else len(block.text) + 1  # No row may be longer than a piece.
     return arrow_csv.read_csv(
         pa.BufferReader(block.text),
         arrow_csv.ReadOptions(
-            skip_rows_after_names=int(first), column_names=places, block_size=PIECE_BYTES
+            skip_rows_after_names=int(first), column_names=places, block_size=piece
         ),
         arrow_csv.ParseOptions(
             delimiter=delimiter,

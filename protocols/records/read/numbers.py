@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -21,3 +22,9 @@ def as_floats(column: pa.ChunkedArray, kind: pa.DataType) -> Floats | None:
         column = pa.chunked_array([values])
     floats: Floats = (column if column.type == kind else column.cast(kind, safe=False)).to_numpy()
     return floats
+
+
+def as_spelt_floats(column: pd.Series, kind: pa.DataType) -> pd.Series:
+    """Return a column as text. Its numbers are just what `as_floats` gives where no word occurs."""
+    values = cells.numbers(column).astype(kind.to_pandas_dtype()).astype(float)
+    return column.astype("str").where(np.isnan(values), values.astype(str))
