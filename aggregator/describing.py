@@ -39,7 +39,7 @@ def cohort_request(study: Study, pool: Pool, step: CohortCounts, scores: Floats)
         correlations = np.abs(features.T @ scores) / (norms + 1e-6)
         strengths += [correlations[own].max() for own in encoding.blocks]
     chosen = np.sort(np.argsort(-strengths, kind="stable")[: step.columns])
-    marginals = [pool.marginals[at] for at in chosen]
+    marginals = [pool.marginal(at) for at in chosen]
     if pool.synthetic is not None:  # Nothing of the real pool is sent.
         marginals = [Marginal.of(each.column, np.zeros(0)) for each in marginals]
     return CohortRequest(chosen, np.array([each.cuts for each in marginals]))
@@ -79,7 +79,7 @@ class CohortShares:
             number = isinstance(encoding.columns[at], Number)
             own[:-1] = np.r_[True, np.diff(cuts[:-1]) > 0, True] if number else cuts >= 0
             # A gap or an unlisted value that the pool lacks is believed only if it stands clear.
-            expected = pool.marginals[at].shares(cuts)[-1] > RAREST
+            expected = pool.marginal(at).shares(cuts)[-1] > RAREST
             own[-1] = expected or last > CLEAR * math.sqrt(total.variance)
         counts = total.values * math.sqrt(step.columns) * possible
         noise, cells = total.variance * step.columns, possible.sum(axis=1)

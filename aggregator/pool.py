@@ -30,6 +30,7 @@ class Pool:
     synthetic: Floats | None = None
     _knots: Weights = field(default_factory=dict)
     _inputs: dict[str, Rows] = field(default_factory=dict)
+    _marginals: dict[int, Marginal] = field(default_factory=dict)
 
     @classmethod
     def open(cls, study: Study, records: Records | None, journal: Journal | None = None) -> Self:
@@ -72,11 +73,12 @@ class Pool:
         table = encoding.select(encoding.table(self.records), self.records.source)
         return np.array([parsed(each, table[each.name]) for each in encoding.columns]).T
 
-    @cached_property
-    def marginals(self) -> list[Marginal]:
-        """Each column's distribution. Ask only after any `refit`."""
-        columns = self.encoder.encoding.columns
-        return [Marginal.of(*each) for each in zip(columns, self.values.T, strict=True)]
+    def marginal(self, place: int) -> Marginal:
+        """Return the distribution of the column at `place`. Ask only after any `refit`."""
+        if place not in self._marginals:
+            column = self.encoder.encoding.columns[place]
+            self._marginals[place] = Marginal.of(column, self.values[:, place])
+        return self._marginals[place]
 
     def refit(self, knots: Weights) -> None:
         """Give some number columns other knots and levels: see `Encoding.with_knots`."""

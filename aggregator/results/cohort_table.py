@@ -31,7 +31,7 @@ def cohort_table(learning: Learning) -> pd.DataFrame | None:
         ]
     for at, place in enumerate(counted.columns if counted else ()):
         assert counted
-        marginal = learning.pool.marginals[place]
+        marginal = learning.pool.marginal(place)
         found += [(marginal.column.name, own) for own in _column(marginal, counted, at, generator)]
     rows = [
         (name, own.name, own.value, *(float(f"{x:.7g}") for _, x in own.estimate))

@@ -93,7 +93,7 @@ def _contrasts(learning: Learning, asked: list[list[Move]]) -> tuple[Contrasts, 
     """Return the effects in the logits, and the degrees of freedom that the pool leaves them."""
     task, pool, tables = learning.task, learning.pool, learning.count_tables
     encoding, generator = pool.encoder.encoding, np.random.default_rng(0)
-    marginals, distances = list(pool.marginals), []
+    marginals, distances = [pool.marginal(at) for at in range(pool.values.shape[1])], []
     if counted := learning.cohort_shares:
         for at, cuts, shares in zip(counted.columns, counted.cuts, counted.shares, strict=True):
             before = marginals[at].shares(cuts)

@@ -121,7 +121,10 @@ class Design:
         basis, features = np.zeros((len(mean), size)), kept if size == len(kept) else None
         if features is None:
             leading = (len(kept) - size, len(kept) - 1)
-            axes = linalg.eigh(centred.T @ centred / len(pool) + extra, subset_by_index=leading)[1]
+            covariance = centred.T @ centred / len(pool) + extra.astype(np.float32)
+            axes = np.linalg.qr(linalg.eigh(covariance, subset_by_index=leading)[1].astype(float))[
+                0
+            ]
             basis[kept], centred, extra = axes, centred @ axes, axes.T @ extra @ axes
         else:
             basis[kept, np.arange(size)] = 1

@@ -18,6 +18,7 @@ OPEN_EDGES = np.r_[-np.geomspace(1e4, 1e-2, 8), np.geomspace(1e-3, 1e7, COARSE_B
 OUTER_STEPS = np.geomspace(1 / 16, 200, COARSE_BINS // 2 - 2)  # in widths of the pool's range
 NOTABLE_SHARE = 0.06  # of the rows, outside the pool's range
 CLEAR_DEVIATIONS = 3.0
+CLEAR_OUTSIDE, FEW_COLUMNS = 4.5, 20
 QUANTILES = (np.arange(1_000) + 0.5) / 1_000
 
 
@@ -66,7 +67,9 @@ def fine_request(
     counts = _clear_counts(coarse, sums, deviation, CLEAR_DEVIATIONS)
     outside, error = counts.sum(axis=1), deviation / coarse.weights.max(initial=1e-9)
     chosen = np.argsort(-outside, kind="stable")[: step.columns]
-    chosen = chosen[outside[chosen] > max(NOTABLE_SHARE * rows, 4.5 * error)]
+    # Among many columns, noise alone takes a few further.
+    clear = CLEAR_OUTSIDE * (1 + math.log(max(1, len(outside) / FEW_COLUMNS)) / 3)
+    chosen = chosen[outside[chosen] > max(NOTABLE_SHARE * rows, clear * error)]
     edges = np.empty((len(chosen), step.bins - 1))
     for at, column in enumerate(chosen):
         uncounted = coarse.weights[column] == 0
