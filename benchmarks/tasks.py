@@ -25,7 +25,20 @@ def stroke() -> pd.DataFrame:
 
 
 def icu() -> pd.DataFrame:
-    return pd.read_csv(data("icu/summary.csv.gz"))
+    """Each stay, with the mean, last value, extremes and count of each variable over 48 hours."""
+    if (DATA / "icu/summary.csv.gz").exists():
+        return pd.read_csv(DATA / "icu/summary.csv.gz")
+    return icu_summary()
+
+
+def icu_summary() -> pd.DataFrame:
+    events = pd.read_parquet(data("icu/events.parquet")).query("value >= 0 and variable != ''")
+    values = events.sort_values("hours", kind="stable").groupby(["stay", "variable"])["value"]
+    wide = values.agg(["mean", "last", "min", "max", "count"]).unstack().astype(float).round(3)
+    wide.columns = [f"{variable}_{statistic}" for statistic, variable in wide.columns]
+    wide = wide.loc[:, wide.nunique() > 1]  # Ventilation is recorded only when it is on.
+    stays = pd.read_csv(data("icu/stays.csv.gz")).drop(columns="length_of_stay").join(wide, on="stay")
+    return stays.fillna({name: 0 for name in stays if name.endswith("_count")})
 
 
 def diabetes() -> pd.DataFrame:

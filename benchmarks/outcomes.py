@@ -1,0 +1,34 @@
+"""A time to an event and two numbers on open data, beside a linear model without privacy."""
+
+import warnings
+
+import pandas as pd
+
+import fedpate
+from benchmarks.tasks import data
+
+OTHER_AUDITS = ["fairness", "size", "time", "hospital", "membership"]
+
+
+def main() -> None:
+    people, stays = pd.read_csv(data("nhanes/people.csv.gz")), pd.read_csv(data("icu/stays.csv.gz"))
+    pressures = people.drop(columns=["died", "years", "pulse_pressure"])
+    studies = {
+        "Time to death": (people, {"label": "died", "duration": "years", "horizons": 10}),
+        "Systolic pressure": (pressures, {"label": "systolic_bp", "bounds": (70, 280)}),
+        "Length of stay": (
+            stays.drop(columns="died").query("length_of_stay >= 0"),
+            {"label": "length_of_stay", "bounds": (0, 300), "patient": "stay", "window": 48}
+            | {"events": data("icu/events.parquet"), "epsilon": 3.54},
+        ),
+    }
+    warnings.simplefilter("ignore")
+    for name, (table, options) in studies.items():
+        settings = {"epsilon": 1, "seeds": 3, "skip": OTHER_AUDITS, "jobs": 1} | options
+        results = fedpate.compare(table, arms=["fedpate", "central-dp-sgd"], **settings)
+        overall = results.table.query("audit == 'utility' and group == '' and period == ''")
+        print(f"\n{name}\n{overall.pivot_table('value', 'metric', 'arm').round(3)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
