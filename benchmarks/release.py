@@ -23,7 +23,7 @@ def run(tree: Path, *words: object) -> str:
     settings = os.environ | {"PYTHONPATH": str(tree), "FEDPATE_DATA": str(DATA)}
     command = [sys.executable, "-P", *map(str, words)]
     return subprocess.run(
-        command, env=settings, check=True, stdout=subprocess.PIPE, text=True
+        command, cwd=tree, env=settings, check=True, stdout=subprocess.PIPE, text=True
     ).stdout
 
 

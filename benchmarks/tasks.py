@@ -37,7 +37,9 @@ def icu_summary() -> pd.DataFrame:
     wide = values.agg(["mean", "last", "min", "max", "count"]).unstack().astype(float).round(3)
     wide.columns = [f"{variable}_{statistic}" for statistic, variable in wide.columns]
     wide = wide.loc[:, wide.nunique() > 1]  # Ventilation is recorded only when it is on.
-    stays = pd.read_csv(data("icu/stays.csv.gz")).drop(columns="length_of_stay").join(wide, on="stay")
+    stays = (
+        pd.read_csv(data("icu/stays.csv.gz")).drop(columns="length_of_stay").join(wide, on="stay")
+    )
     return stays.fillna({name: 0 for name in stays if name.endswith("_count")})
 
 

@@ -1,8 +1,8 @@
 """From records to what a model reads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from learners.linear.fixed_point import snap_features
 from learners.models import LINEAR, model_spec
 from protocols.arrays import Floats, Ints, Rows
 from protocols.batches import batches
-from protocols.records.check.drift import CheckResult, check_table
+from protocols.records.check.drift import CheckResult, check_table, unremarkable
 from protocols.records.encode.features import FeatureMap, Parsed
 from protocols.records.encode.study import Encoding, hourly_of, pictures_of
 from protocols.records.encode.table import TableEncoding
@@ -79,19 +79,32 @@ class Encoder:
             each.dtype == np.float32 and np.isfinite(each).all() for each in self.learnt.values()
         )
 
-    def check(self, records: Records, *, files: bool = True) -> CheckResult:
+    def check(self, records: Records, *, files: bool = True, doubts: bool = True) -> CheckResult:
         """`files` opens every image file, which whoever is about to read them all may skip."""
         encoding = self.encoding
-        found = check_table(encoding.static, records.table, records.source)
+        found = check_table(encoding.static, records.table, records.source, doubts=doubts)
         if encoding.events:
-            faults, doubts = encoding.events.check(hourly_of(records))
+            faults, unusual = encoding.events.check(hourly_of(records))
             found.faults += [f"{records.source}: {text}" for text in faults]
-            found.doubts += [f"{records.source}: {text}" for text in doubts]
+            found.doubts += [f"{records.source}: {text}" for text in unusual]
         if encoding.images:
             found.faults += encoding.images.rows(pictures_of(records)).faults(
                 MAX_FAULTS, files=files
             )
         return found
+
+    def checked(
+        self, records: Records, *, doubts: bool
+    ) -> tuple[CheckResult, Callable[[str], Rows]]:
+        """Return `check`, and `streamed` for any model. A table of one row is parsed once for both."""
+        encoding, streamed = self.encoding, partial(self.streamed, records)
+        if encoding.kind != "table" or len(records) != 1:
+            return self.check(records, files=False, doubts=doubts), streamed
+        row = Features(self.feature_map, encoding.parse(records.table, records.source))
+        passed, found = unremarkable(row.cells, self.feature_map), CheckResult()
+        if rest := tuple(each for at, each in enumerate(encoding.columns) if at not in passed):
+            found = check_table(TableEncoding(columns=rest), records.table, records.source)
+        return found, lambda model: row if model_spec(model).linear else streamed(model)
 
     def inputs(
         self,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -143,11 +143,11 @@ class Student:
     def scores(self, records: Source, observer: Observer | None = None) -> Floats:
         """The (records, heads) log odds before calibration. Data warnings go to `observer`."""
         records = records if isinstance(records, Records) else self.read(records, observer=observer)
-        checked = self.encoder.check(records, files=False)
+        checked, inputs = self.encoder.checked(records, doubts=observer is not None)
         raise_problems(checked.faults)
         for doubt in checked.doubts:
             (observer or Observer()).notice(doubt)
-        return self.model.scores_of(partial(self.encoder.streamed, records))
+        return self.model.scores_of(inputs)
 
     def probabilities(self, scores: Floats) -> Floats:
         """Calibrated (records, classes) probabilities, in the order of the outcome's classes."""

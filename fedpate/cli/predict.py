@@ -44,7 +44,6 @@ def predict(
     import pyarrow as pa
 
     from protocols.disk.atomic import replacing
-    from protocols.observer import Observer
     from protocols.records.read.files import read_chunks
     from protocols.records.read.headers import select
     from protocols.records.writing import beside, write_csv
@@ -69,7 +68,10 @@ def predict(
         for given in parts:
             part = model.read(given, name=str(records), observer=terminal)
             kept = select(part.table, keep or [], str(records))
-            yield beside(kept, model.predictions(part, Observer() if sizes else terminal))
+            scores = model.scores(
+                part, None if sizes else terminal
+            )  # One piece's warnings will do.
+            yield beside(kept, model.task.predictions(scores, model.description.calibration))
             sizes.append(len(part))
 
     with replacing(out) as draft:

@@ -19,6 +19,7 @@ MISSING = frozenset({"", "?", "na", "n/a", "nan", "null", "<na>", "nat", *_SPREA
 SENTINELS = (-9999, -999, -99, -9, -1, 99, 999, 9999, 99999)
 TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _WHOLE = re.compile(r"^([-+]?\d+)\.0*$")
+_TIDY_ID = r"[\w-]*\d[\w-]*"
 _CODED_GAP = re.compile(r"\.[a-z_]")  # how Stata and SAS write a number that is missing
 PLAIN_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
@@ -109,9 +110,7 @@ def identifiers(cells: pd.Series) -> pd.Series:
     if pd.api.types.is_integer_dtype(cells.dtype):
         text = pc.fill_null(pc.cast(pa.array(cells), pa.string()), "")
         return pd.Series(pd.array(text, dtype="str"), index=cells.index)
-    if (
-        _is_text(cells) and matches(text := as_text(cells), r"[\w-]*\d[\w-]*").all()
-    ):  # tidy as it is
+    if _is_text(cells) and (all_digits(text := as_text(cells)) or matches(text, _TIDY_ID).all()):
         return pd.Series(pd.array(text, dtype="str"), index=cells.index)
     column = distinct(cells)
     spellings = [text if text.casefold() not in MISSING else "" for text in column.spellings]
@@ -127,6 +126,8 @@ def check_unrounded(ids: pd.Series, source: str) -> None:
         rounded = ids[np.abs(numbers(ids)) >= exact_up_to]
     else:
         text = as_text(ids)
+        if all_digits(text) and pc.max(pc.binary_length(text)).as_py() <= 15:
+            return
         long = pc.unique(text.filter(pc.greater(pc.binary_length(text), 15)))
         long = long.filter(matches(long, r"\d{16,}(\.0)?"))
         # A spreadsheet keeps 15 digits, and writes zeros for the rest.
@@ -205,6 +206,11 @@ def sentinels(numbers: Floats) -> list[float]:
 
 def as_text(cells: pd.Series) -> pa.Array:
     return pa.array(cells if _is_text(cells) else cells.astype("str"))
+
+
+def all_digits(text: pa.Array) -> bool:
+    """Whether every cell is a plain whole number, as most ids are. It is far quicker than `matches`."""
+    return bool(pc.all(pc.ascii_is_decimal(text), skip_nulls=False).as_py())
 
 
 def matches(text: pa.Array, pattern: str) -> Bools:

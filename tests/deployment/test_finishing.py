@@ -41,7 +41,9 @@ def own_folder(parties, name):
 def finished(tmp_path_factory):
     """Four hospitals. D is a process, killed for good as the second round reaches it."""
     folder = tmp_path_factory.mktemp("finishing")
-    with deployment(folder, names="ABCD", count=1000) as parties, ThreadPoolExecutor() as threads:
+    # A hospital's own secret picks whom it holds out, and every pick must have enough deaths.
+    parties = deployment(folder, "--validation", 0.25, names="ABCD", count=1400)
+    with parties, ThreadPoolExecutor() as threads:
         second = [at for at, step in enumerate(read_study(parties.study).plan) if step.is_round][1]
         (probes(parties, "D") / f"received-{second}").touch()
         start_probed(parties, "D")
@@ -84,7 +86,7 @@ def test_a_hospital_scores_the_student_on_its_held_out_patients_and_spends_nothi
     (everyone,) = json.loads(
         finished.site("A", "score", finished.study, "--json", "--threshold", 0.2)
     )
-    assert everyone["rows"] == pytest.approx(1000 * share, rel=0.3)
+    assert everyone["rows"] == pytest.approx(1400 * share, rel=0.3)
     assert finished.ledger("A") == before
     assert "ppv_at_0.2" in everyone
     with pytest.raises(InputError, match="no student yet"):

@@ -7,6 +7,7 @@ from scipy import special
 
 from learners.architecture import Architecture
 from protocols.errors import InputError
+from protocols.observer import Observer
 from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Number
 from protocols.records.outcome import Outcome
@@ -15,6 +16,7 @@ from student.card import model_card
 from student.description import Description, Provenance
 from student.quality.quality import Estimate, Quality
 from student.student import Student
+from tests import cohorts
 
 DOSES = pd.DataFrame({"dose": [-2.0, -0.5, 0.0, 1.0, np.nan, 50.0]})
 LEVELS = np.array([-2, -0.5, 0, 1, 0, 4])  # A gap is 0, and a value beyond the knots is capped.
@@ -96,3 +98,14 @@ def test_a_truncated_student_is_refused(tmp_path, name):
 def test_a_missing_column_is_named():
     with pytest.raises(InputError, match="no column 'dose'"):
         student([0, 1], ("0", "1"), [0.3]).predict(DOSES.rename(columns={"dose": "doses"}))
+
+
+def test_one_row_gets_the_risk_and_the_warnings_that_it_gets_beside_a_twin():
+    student = cohorts.Federation(cohorts.simulation()).run().student
+    rows = cohorts.patients(4, seed=5).assign(age=[70, 7000, np.inf, np.nan])
+    for table in (rows, rows.astype("str"), rows.rename(columns=str.upper)):
+        for at in range(4):
+            alone, twice = Observer(), Observer()
+            score = student.scores(table.iloc[[at]], alone)
+            assert score[0] == student.scores(table.iloc[[at, at]], twice)[0]
+            assert len(alone.notices) == len(twice.notices) == (at in (1, 2))

@@ -14,9 +14,11 @@ from protocols.records.encode.column_types import (
     sentinel_problem,
     unread_problem,
 )
+from protocols.records.encode.features import FeatureMap, Parsed
 from protocols.records.encode.table import Category, Number, TableEncoding
 
 RARE = 0.05
+FEW_ROWS_SLACK = 2  # widths of the pool's range, by which a few rows' median may lie outside it
 MAX_ROWS_EXAMINED, ROWS_FOR_A_MEDIAN = 30_000, 1_000
 MIN_KNOTS = 11  # With fewer, many of the pool's values tie, and a median may well lie at an end.
 USUAL_LEVELS = 0.75  # This share of the levels' range holds about 95% of the pool.
@@ -30,12 +32,13 @@ class CheckResult:
     doubts: list[str] = field(default_factory=list)
 
 
-def check_table(encoding: TableEncoding, table: pd.DataFrame, source: str) -> CheckResult:
-    """Unreadable cells, likely unit mix-ups, unknown categories and unusual gaps."""
+def check_table(
+    encoding: TableEncoding, table: pd.DataFrame, source: str, *, doubts: bool = True
+) -> CheckResult:
+    """Unreadable cells, and with `doubts`, likely unit mix-ups, unknown categories and unusual gaps."""
     table, found = encoding.select(table, source), CheckResult()
-    usual_already = _within_knots(encoding, table) if len(table) < MIN_TO_COMPARE else set()
     for column in encoding.columns:
-        if column.name in usual_already:
+        if not (doubts or _may_be_unread(column, table)):
             continue
         if isinstance(column, Number):
             measured = _check_number(column, table[column.name], found)
@@ -53,15 +56,19 @@ def check_table(encoding: TableEncoding, table: pd.DataFrame, source: str) -> Ch
     )
 
 
-def _within_knots(encoding: TableEncoding, table: pd.DataFrame) -> set[str]:
-    """Return the columns that plainly hold only numbers in the pool's range, or gaps."""
-    places, block = encoding.plain_numbers(table)
-    columns = [encoding.columns[at] for at in places]
-    ends = np.array([(c.knots[0], c.knots[-1]) for c in columns if c.type == "number"]).reshape(
-        -1, 2
-    )
-    outside = np.asarray(((block < ends[:, :1]) | (block > ends[:, 1:])).any(axis=1))
-    return {column.name for column, odd in zip(columns, list(outside), strict=True) if not odd}
+def _may_be_unread(column: Number | Category, table: pd.DataFrame) -> bool:
+    if isinstance(column, Category):
+        return False
+    own = table[column.name]
+    return own.dtype != np.float64 or bool(np.isinf(own.to_numpy()).any())
+
+
+def unremarkable(row: Parsed, features_of: FeatureMap) -> set[int]:
+    """Return the places of the columns in which `check_table` would find nothing, for one row."""
+    values, knots = row.numbers(features_of.numbers, np.zeros(1, int)), features_of.knots
+    slack = FEW_ROWS_SLACK * (knots.highest - knots.lowest)
+    odd = (values < knots.lowest - slack) | (values > knots.highest + slack)
+    return set(row.plain).difference(features_of.numbers[at] for at in np.flatnonzero(odd))
 
 
 def _check_number(column: Number, own: pd.Series, found: CheckResult) -> float:
@@ -110,7 +117,7 @@ def _unusual_values(column: Number, values: Floats) -> list[str]:
     if strays:
         return [sentinel_problem(column.name, value) for value in strays]
     if len(values) < MIN_TO_COMPARE:
-        slack = 2 * (high - low)
+        slack = FEW_ROWS_SLACK * (high - low)
     else:
         slack = 0
         if len(column.knots) >= MIN_KNOTS:  # A long tail would otherwise hide a tenfold change.

@@ -44,6 +44,6 @@ def check_first_row(records: Records) -> None:
 
 
 def _is_total(column: pd.Series) -> Bools:
-    if pd.api.types.is_numeric_dtype(column.dtype):
+    if pd.api.types.is_numeric_dtype(column.dtype) or cells.all_digits(cells.as_text(column)):
         return np.zeros(len(column), bool)
     return cells.matches(cells.as_text(column), _TOTAL)

@@ -4,7 +4,7 @@ Features are scaled so that each deserves the same prior weight: a column's leve
 and its bend, which is less likely to matter, has less.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -25,10 +25,14 @@ CATEGORY_SCALE = 1.5
 
 @dataclass(frozen=True)
 class Parsed:
-    """All that features are made from, whatever the knots: see each kind of column's `parsed`."""
+    """All that features are made from, whatever the knots: see each kind of column's `parsed`.
+
+    The columns at the places `plain` are known to have held nothing but finite numbers and gaps.
+    """
 
     length: int
     columns: Sequence[Sequence[Floats | Ints]]
+    plain: Collection[int] = ()
 
     def values(self, place: int, rows: Ints) -> Floats:
         """Return some rows' numbers in the column at `place`, or the places of their categories."""

@@ -19,7 +19,7 @@ from protocols.records.encode.features import (
     Parsed,
 )
 from protocols.records.encode.features import CATEGORY_SCALE as CATEGORY_SCALE
-from protocols.records.read.headers import select
+from protocols.records.read.headers import names_of, select
 
 FEW_ROWS = 256  # Below this, fetching a column from a DataFrame costs more than copying it.
 CELLS_AT_ONCE = 2**16
@@ -197,29 +197,32 @@ class TableEncoding(Frozen):
     def select(self, table: pd.DataFrame, source: str) -> pd.DataFrame:
         return select(table, (column.name for column in self.columns), source)
 
-    def plain_numbers(self, selected: pd.DataFrame) -> tuple[list[int], Floats]:
-        """Return the places of the columns that need no parsing, and their (columns, rows) values."""
-        places = [
-            at
-            for at, (column, dtype) in enumerate(
-                zip(self.columns, selected.dtypes.tolist(), strict=True)
-            )
-            if dtype.kind in "fiu" and column.type == "number"
-            if not (column.missing or column.buckets)
-        ]
-        chosen = selected if len(places) == len(self.columns) else selected.take(places, axis=1)
-        return places, chosen.to_numpy(float, na_value=np.nan).T
-
     def parse(self, table: pd.DataFrame, source: str = "The table") -> Parsed:
-        if len(table) < FEW_ROWS or not {c.name for c in self.columns} <= set(table.columns):
-            table = self.select(table, source)
-        found: dict[int, list[Floats | Ints]] = {}
-        if len(table) < FEW_ROWS:
-            places, block = self.plain_numbers(table)
-            block = np.where(np.isinf(block), np.nan, block)
-            found = {at: [values] for at, values in zip(places, block, strict=True)}
-        columns = enumerate(self.columns)
-        return Parsed(len(table), [found.get(at) or c.parsed(table[c.name]) for at, c in columns])
+        places = {name: at for at, name in enumerate(names_of(table))}
+        if not all(column.name in places for column in self.columns):
+            return self.parse(self.select(table, source), source)
+        plain = self._plain_numbers(table, places) if len(table) < FEW_ROWS else {}
+        columns = [plain.get(at) or c.parsed(table[c.name]) for at, c in enumerate(self.columns)]
+        return Parsed(len(table), columns, plain.keys())
+
+    def _plain_numbers(
+        self, table: pd.DataFrame, places: dict[str, int]
+    ) -> dict[int, list[Floats | Ints]]:
+        """Return the columns that hold only finite numbers and gaps, all fetched at once."""
+        numeric = [dtype.kind in "fiu" for dtype in table.dtypes.tolist()]
+        found = {
+            at: places[column.name]
+            for at, column in enumerate(self.columns)
+            if numeric[places[column.name]] and column.type == "number"
+            if not (column.missing or column.buckets)
+        }
+        own = list(found.values())
+        if all(numeric):
+            block = table.to_numpy(float, na_value=np.nan).T[own]
+        else:
+            block = table.take(own, axis=1).to_numpy(float, na_value=np.nan).T
+        endless = np.isinf(block).any(axis=1)
+        return {at: [row] for at, row, odd in zip(found, block, endless, strict=True) if not odd}
 
     def encode(self, table: pd.DataFrame, source: str = "The table") -> Floats:
         parsed, features_of = self.parse(table, source), FeatureMap(self.columns)

@@ -67,7 +67,11 @@ def read_table(
 def _narrowed(chunk: pd.DataFrame) -> pd.DataFrame:
     """Return it with each column of whole numbers in the smallest type that holds them."""
     whole = [name for name, kind in chunk.dtypes.items() if kind.kind == "i"]
-    return chunk.assign(**{str(n): pd.to_numeric(chunk[n], downcast="integer") for n in whole})
+    return (
+        chunk.astype({n: pd.to_numeric(chunk[n], downcast="integer").dtype for n in whole})
+        if whole
+        else chunk
+    )
 
 
 def _joined_by_column(chunks: list[pd.DataFrame], numbers: NumberTypes) -> pd.DataFrame:
