@@ -98,7 +98,7 @@ STUDIES: dict[str, Callable[[Path], tuple[Path, Options]]] = {
     "2,000 images": partial(images, rows=2_000),
     "20,000 images": partial(images, rows=20_000),
 }
-USED = "5,000 rows of 25 columns", "1,500 columns, 20,000 rows"
+USED = "5,000 rows of 25 columns", "300 columns, 5,000 rows"
 PLURALS = {"horizon": "horizons", "code_list": "code_lists"}
 
 
@@ -107,7 +107,7 @@ def row(name: str, words: list[object], call: Callable[[], object], folder: Path
     call()
     seconds = time.perf_counter() - started
     print(
-        f"| {name} | {command.seconds:.1f} s | {command.gigabytes:.1f} GB | {seconds:.2g} s |",
+        f"| {name} | {command.seconds:.1f} s | {seconds:.2g} s |",
         flush=True,
     )
 

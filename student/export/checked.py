@@ -157,6 +157,8 @@ def _run_sql(query: str, table: pd.DataFrame, keep: Sequence[str]) -> pd.DataFra
     table = table.assign(**{name: 0 for name in keep if name.casefold() not in present})
     try:
         with duckdb.connect() as database:
+            # On a wide table, planning takes far longer than running the few rows does.
+            database.execute("PRAGMA disable_optimizer").fetchall()
             return database.register(TABLE, table).execute(query).df()
     except duckdb.Error as error:
         cause = str(error).partition("\n")[0]
