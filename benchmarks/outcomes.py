@@ -7,7 +7,7 @@ import pandas as pd
 import fedpate
 from benchmarks.tasks import data
 
-OTHER_AUDITS = ["fairness", "size", "time", "hospital", "membership"]
+OTHER_AUDITS = ["size", "time", "hospital"]
 
 
 def main() -> None:
