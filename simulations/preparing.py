@@ -28,6 +28,7 @@ from protocols.study import plan
 from protocols.study.settings import Settings
 from protocols.study.study import Hospital, Study, declared_size
 from simulations.splitting import Assignment, Given, Split, assign, load_simulation
+from student.tasks import task_of
 from student.tasks.task import label_is_a_number
 from teacher_node.data_checks import (
     check_models,
@@ -187,8 +188,10 @@ def _check_data(
     given = list(tables.values())
     findings = [check_records(each, study) for each in [*given, assigned.test] if each]
     raise_problems([fault for each in findings for fault in each.faults][:20])
-    stride = math.ceil(sum(map(len, given)) / MAX_ROWS_EXAMINED)
-    examined = [each.take(np.arange(0, len(each), stride)) for each in given]
+    task = task_of(study.outcome)
+    labelled = [np.flatnonzero(task.read(each, study.label)[0]) for each in given]
+    stride = max(1, math.ceil(sum(map(len, labelled)) / MAX_ROWS_EXAMINED))
+    examined = [each.take(rows[::stride]) for each, rows in zip(given, labelled, strict=True)]
     raise_problems(leaking_columns(Records.joined(examined, given[0].source), study))
     doubts = [doubt for each in findings[: len(tables)] for doubt in each.doubts]
     if study.data.site or len(tables) > 1:

@@ -59,6 +59,15 @@ def test_floats_give_the_features_that_text_gives(large_file, monkeypatch):
     np.testing.assert_allclose(compact, features(), atol=1e-5)
 
 
+def test_a_leak_is_found_among_the_few_labelled_rows_of_a_large_table(monkeypatch):
+    monkeypatch.setattr("simulations.preparing.MAX_ROWS_EXAMINED", 600)
+    table = cohorts.patients(12_000)
+    table = table.assign(autopsy=table.died, died=table.died.where(table.index < 600))
+    settings = Settings().with_options(label="died", patient="patient", seed=0)
+    with pytest.raises(InputError, match="'autopsy' gives the outcome away"):
+        prepare(settings, Observer(), records=table)
+
+
 @pytest.fixture
 def sampled(monkeypatch):
     monkeypatch.setattr(graded, "LEAST_SAMPLED", 0)

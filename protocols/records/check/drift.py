@@ -74,9 +74,8 @@ def unremarkable(row: Parsed, features_of: FeatureMap) -> set[int]:
 def _check_number(column: Number, own: pd.Series, found: CheckResult) -> float:
     values = cells.compact_numbers(own, column.missing)
     unread = cells.unread(own, values, column.missing)
-    values = values[
-        :: 1 + len(values) // MAX_ROWS_EXAMINED
-    ]  # Faults need every cell; doubts do not.
+    # Faults need every cell; doubts do not.
+    values = values[:: 1 + len(values) // MAX_ROWS_EXAMINED]
     read = values[~np.isnan(values)]
     if column.open:
         if len(np.unique(read)) + len(unread) > 1 and len(own) >= MIN_TO_COMPARE:
