@@ -127,8 +127,9 @@ def test_the_rehearsal_of_a_tiny_sample_is_never_empty():
 def forking(monkeypatch):
     monkeypatch.setattr(federation, "LEAST_ROWS_TO_FORK", 0)
     monkeypatch.setattr(federation, "blas_threads", lambda: 2)
+    others = set(multiprocessing.active_children())  # Such as joblib's workers, which linger.
     yield simulation()
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= others
 
 
 @forks
