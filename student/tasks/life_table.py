@@ -94,11 +94,19 @@ class TimeBands:
         return cases, counts.sum(axis=-1) - cases
 
     def concordance(self, counts: Floats) -> Floats:
-        """Return Harrell's C from (..., score bands, cells). Events in one band are not compared."""
-        events = counts[..., : self.size]
-        later = self.at_risk(counts) - events
-        agree = (events * (np.cumsum(later, axis=-2) - later / 2)).sum(axis=(-1, -2))
-        return np.asarray(agree / (events.sum(axis=-2) * later.sum(axis=-2)).sum(axis=-1).clip(1))
+        """Return Harrell's C from (..., score bands, cells).
+
+        Two events in one band of time are a pair too. Under constant hazards there, the chance that
+        one comes first is a half, plus about a twelfth of the difference in cumulative hazard.
+        """
+        events, at_risk = counts[..., : self.size], self.at_risk(counts)
+        later, happened = at_risk - events, events.sum(axis=-2)
+        across = (events * (np.cumsum(later, axis=-2) - later / 2)).sum(axis=-2)
+        hazards = -np.log1p(-(events / at_risk.clip(1)).clip(0, 0.95))
+        lower_less_higher = 2 * np.cumsum(events, axis=-2) - events - happened[..., None, :]
+        within = happened**2 / 4 + (events * hazards * lower_less_higher).sum(axis=-2) / 12
+        pairs = happened * (later.sum(axis=-2) + happened / 2)
+        return np.asarray((across + within).sum(axis=-1) / pairs.sum(axis=-1).clip(1))
 
 
 def totals(tables: Sequence[CountTable]) -> tuple[Floats, Floats]:

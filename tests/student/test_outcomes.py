@@ -15,6 +15,7 @@ from protocols.errors import InputError
 from protocols.study.settings import Settings
 from student.quality import censored
 from student.tasks import declare_outcome, task_of
+from student.tasks.life_table import TimeBands
 from tests import cohorts
 
 TIMED = {"label": "died", "duration": "days", "horizons": [30, 7.5]}
@@ -59,6 +60,18 @@ def test_the_interval_of_harrells_c_matches_its_spread():
         value, terms = censored.concordance(time, event, score)
         values.append(value), errors.append(np.linalg.norm(terms))
     assert np.mean(errors) == pytest.approx(np.std(values), rel=0.15)
+
+
+@pytest.mark.parametrize("edges", [[0, 3, 8, 15, 30, 60, 120], [0, 25, 50, 120]])
+def test_harrells_c_from_a_life_table_is_that_of_the_exact_times(edges):
+    rng, bands = np.random.default_rng(0), TimeBands(np.array(edges, float))
+    score = rng.integers(10, size=50_000)
+    death, lost = rng.exponential(150 / 1.3**score), rng.uniform(0, 120, len(score))
+    time, event = np.minimum(death, lost), death < lost
+    counts = bands.counts(np.column_stack([event, time]))
+    table = np.array([counts[score == each].sum(axis=0) for each in range(10)])
+    exact = censored.concordance(time, event, score)[0]
+    assert bands.concordance(table) == pytest.approx(exact, abs=0.004)
 
 
 def test_risks_are_calibrated_at_each_horizon_and_lie_on_the_survival_curve(timed):
