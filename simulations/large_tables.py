@@ -13,7 +13,7 @@ from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records import cells
 from protocols.records.encode.column_types import ColumnSetting, infer_type
-from protocols.records.read.files import read_chunks, stored_files
+from protocols.records.read.files import read_chunks, stored_bytes
 from protocols.records.read.headers import matching
 from protocols.records.read.numbers import NumberTypes
 from protocols.study.settings import Settings
@@ -31,8 +31,7 @@ def measurements(paths: Iterable[Path], settings: Settings) -> NumberTypes:
     A column that a formula, a join or a grouping might read is never among them.
     """
     paths, files, cohort = list(paths), settings.files, settings.cohort
-    stored = (each for path in paths for each in stored_files(path) if each.is_file())
-    if sum(each.stat().st_size for each in stored) < LARGE_BYTES or paths[0].suffix == ".npz":
+    if sum(map(stored_bytes, paths)) < LARGE_BYTES or paths[0].suffix == ".npz":
         return {}
     if files.join or files.events or files.code_lists or cohort.from_events:
         return {}

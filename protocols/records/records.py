@@ -16,9 +16,10 @@ from protocols.records.cells import identifiers
 from protocols.records.hourly import Hourly
 from protocols.records.images.pictures import Pictures, Pixels, from_arrays, read_archive
 from protocols.records.read.file_format import FileFormat
-from protocols.records.read.files import read_table, stacked
+from protocols.records.read.files import read_table
 from protocols.records.read.headers import column, distinct_names, find, names_of, select
 from protocols.records.read.numbers import NumberTypes
+from protocols.records.read.stacking import stacked
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from protocols.records import cells
 from protocols.records.read import blocks, grids
 from protocols.records.read.file_format import FileFormat
 from protocols.records.read.files import read_table
+from protocols.records.read.stacking import Stack
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -80,6 +81,19 @@ def test_a_word_in_one_block_changes_no_other_cells_float(tmp_path):
         return cells.numbers(read_table(tmp_path / "a.csv", numbers={"x": pa.float32()}).x)[:-1]
 
     np.testing.assert_array_equal(read("pending"), read("5.5"))
+
+
+@pytest.mark.parametrize("expected", [0.1, 3, 50])
+def test_floats_are_stacked_whole_however_many_pieces_were_expected(expected):
+    stack = Stack({"x": pa.float32(), "y": pa.float32()}, pieces=expected, room=10**9)
+    whole = pd.DataFrame({"id": range(90), "x": np.arange(90, dtype="float32") / 4, "y": 1.5})
+    whole = whole.astype({"y": "float32"})
+    for first in range(0, 90, 10):
+        piece = whole[first : first + 10]
+        stack.add(piece.assign(y="pending") if first == 50 else piece)
+    table = stack.table()
+    assert table.id.tolist() == list(range(90)) and table.x.equals(whole.x)
+    assert table.y.tolist() == ["1.5"] * 50 + ["pending"] * 10 + ["1.5"] * 30
 
 
 def test_a_row_may_be_longer_than_the_piece_that_one_core_parses(tmp_path, monkeypatch):

@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from protocols.errors import InputError
 from protocols.limits import MAX_ROWS, memory_bytes
 from protocols.records.read import grids, typed
+from protocols.records.read.blocks import BLOCK_BYTES
 from protocols.records.read.file_format import FileFormat, table_name
 from protocols.records.read.headers import distinct_names, folded, is_key, second_header
-from protocols.records.read.numbers import NumberTypes, as_floats, as_spelt_floats
+from protocols.records.read.numbers import NumberTypes, as_floats
+from protocols.records.read.stacking import Stack
 from protocols.threads import prefetched
 
 WORKBOOKS, DATABASES = (".xlsx", ".xlsm"), (".duckdb", ".ddb", ".db")
@@ -43,11 +44,18 @@ def read_table(
     numbers: NumberTypes | None = None,
 ) -> pd.DataFrame:
     """The whole table. One that is too large is refused as soon as that shows."""
-    chunks: list[pd.DataFrame] = []
-    rows, room = 0, memory_bytes() // 4
+    room = memory_bytes() // 4
+    stack = Stack(
+        numbers or {}, pieces=stored_bytes(path) / BLOCK_BYTES if numbers else 1, room=room
+    )
     for chunk in read_chunks(path, saved_as, id_column=id_column, numbers=numbers):
-        rows, room = rows + len(chunk), room - sum(own.nbytes for _, own in chunk.items())
-        if rows > MAX_ROWS or room < 0:
+        if stack.rows and set(chunk.columns) != set(stack.names):
+            raise InputError(
+                f"The files in {path} have different columns, so they are not one table. Name one "
+                "of them, and the others with --join, --code-list or --events."
+            )
+        stack.add(chunk)
+        if (rows := stack.rows) > MAX_ROWS or stack.bytes > room:
             most = (
                 f"{MAX_ROWS:,}" if rows > MAX_ROWS else f"{rows:,}, at this width on this machine"
             )
@@ -55,47 +63,7 @@ def read_table(
                 f"{path} has too many rows; the limit is {most}. Export only the cohort's rows and "
                 "the columns that you need. Measurements over time belong in --events."
             )
-        if chunks and set(chunk.columns) != set(chunks[0].columns):
-            raise InputError(
-                f"The files in {path} have different columns, so they are not one table. Name one "
-                "of them, and the others with --join, --code-list or --events."
-            )
-        chunks.append(_narrowed(chunk) if numbers else chunk)
-    return _joined_by_column(chunks, numbers) if numbers else stacked(chunks)
-
-
-def _narrowed(chunk: pd.DataFrame) -> pd.DataFrame:
-    """Return it with each column of whole numbers in the smallest type that holds them."""
-    whole = [name for name, kind in chunk.dtypes.items() if kind.kind == "i"]
-    return (
-        chunk.astype({n: pd.to_numeric(chunk[n], downcast="integer").dtype for n in whole})
-        if whole
-        else chunk
-    )
-
-
-def _joined_by_column(chunks: list[pd.DataFrame], numbers: NumberTypes) -> pd.DataFrame:
-    """As `stacked`, but it empties `chunks` as it goes, so that no second copy is ever held."""
-    parts = {name: [chunk[name] for chunk in chunks] for name in chunks[0].columns}
-    chunks.clear()
-    columns: dict[str, np.ndarray | pd.Series] = {}
-    for name in list(parts):
-        own = parts.pop(name)
-        if name in numbers and all(each.dtype.kind == "f" for each in own):
-            columns[name] = np.concatenate([each.to_numpy() for each in own])
-            pa.default_memory_pool().release_unused()
-            continue
-        if name in numbers:  # Some part holds a word, which a message will want to quote.
-            own = [as_spelt_floats(each, numbers[name]) for each in own]
-        columns[name] = stacked([each.to_frame() for each in own])[name]
-    return pd.DataFrame(columns, copy=False)
-
-
-def stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """One table under another. A column that is categorical in the first stays so."""
-    whole = pd.concat(tables, ignore_index=True)
-    lost = [n for n, kind in tables[0].dtypes.items() if kind == "category" != whole[n].dtype]
-    return whole.astype(dict.fromkeys(lost, "category")) if lost else whole
+    return stack.table()
 
 
 def read_chunks(
@@ -166,6 +134,10 @@ def stored_files(path: Path) -> list[Path]:
     return [path.parent if path.parent.is_file() else path, *catalogs]
 
 
+def stored_bytes(path: Path) -> int:
+    return sum(each.stat().st_size for each in stored_files(path) if each.is_file())
+
+
 def _suffix(path: Path) -> str:
     return path.name.removeprefix(table_name(path)).lower().removesuffix(".gz")
 
@@ -229,6 +201,7 @@ def _frame(tables: Sequence[pa.Table], numbers: NumberTypes | None) -> pd.DataFr
     frame: pd.DataFrame = table.drop_columns(list(floats)).to_pandas(
         types_mapper=lambda kind: None if pa.types.is_dictionary(kind) else pd.ArrowDtype(kind),
         ignore_metadata=True,
+        use_threads=False,  # They may be busy with the next piece, and there is little to copy.
     )
     if not floats:
         return frame

@@ -11,8 +11,9 @@ from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records.cells import check_unrounded, identifiers
 from protocols.records.read.file_format import FileFormat
-from protocols.records.read.files import read_table, stacked
+from protocols.records.read.files import read_table
 from protocols.records.read.headers import column, find, folded, looks_like_id, names_a_record
+from protocols.records.read.stacking import stacked
 
 
 def join_tables(
