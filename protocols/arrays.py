@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,12 @@ from numpy.typing import NDArray
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
+Matrix: TypeAlias = Any
+"""A NumPy array or a torch tensor, for arithmetic that is written in the array API."""
+
+# glibc hands freed memory back to the system, and faults it in again for the next batch, until it
+# has once seen a block this large freed. The block is never touched.
+np.empty(31 << 20, np.uint8)
 
 
 class Rows(Protocol):

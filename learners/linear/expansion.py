@@ -67,7 +67,7 @@ class Expansion:
             0 <= place < features
             and knots.ndim == 1
             and len(knots) > 1
-            and (np.diff(knots) > 0).all()
+            and (knots[1:] > knots[:-1]).all()
             for place, knots in self.splines.items()
         ) and (self.scores.shape == (0, 0) or self.scores.shape[1:] == (features + 1,))
 

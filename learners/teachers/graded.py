@@ -1,16 +1,19 @@
 """Sums of per-patient vectors, each clipped to one norm, in exact integer arithmetic.
 
 Every product and sum here is of whole numbers below 2^53, so its result is the same in any order.
-No patient's vote can therefore depend on another patient, not even through rounding.
+No patient's vote can therefore depend on another patient, not even through rounding. The matrices
+may be NumPy's or torch's, on any device, and give the same sums.
 """
 
 from collections.abc import Callable, Iterator
 from itertools import islice
+from types import ModuleType
 
 import numpy as np
+from array_api_compat import array_namespace, to_device
 from scipy import sparse
 
-from protocols.arrays import Floats, Ints
+from protocols.arrays import Floats, Ints, Matrix
 from protocols.study.steps import CLIP
 from protocols.threads import threaded_map
 
@@ -21,7 +24,7 @@ VALUES_AT_ONCE = 2**20
 BATCHES_AT_ONCE = 64
 INSIDE = 1 - 1e-9  # keeps the rounding of a square root from lengthening a vector
 
-Factors = Callable[[Ints], tuple[Floats, Floats]]
+Factors = Callable[[Ints], tuple[Matrix, Matrix]]
 """Returns two float64 matrices for some rows. A row's vector is the outer product of its two."""
 
 
@@ -47,10 +50,11 @@ def clipped_sum(
         if (left.shape[1], right.shape[1]) != shape:
             raise ValueError("A vote does not have the shape that is charged for.")
         if owners is not None:
-            return _clipped_patients(left, right, owners, norm).reshape(shape)
+            return _clipped_patients(_on_host(left), _on_host(right), owners, norm).reshape(shape)
         # The norm of an outer product is the product of the norms.
-        left *= _shrinkage(_norms(left, norm) * _norms(right, norm))[:, None]
-        return np.asarray(np.trunc(left).T @ right, np.int64)
+        xp, shrinkage = _namespace(left), _shrinkage(_norms(left, norm) * _norms(right, norm))
+        left *= xp.asarray(shrinkage[:, None], device=left.device)
+        return _on_host(xp.trunc(left).T @ right).astype(np.int64)
 
     total, parts = np.zeros(shape, np.int64), _whole_patients(rows, patient, shape)
     while some := list(islice(parts, BATCHES_AT_ONCE)):
@@ -82,6 +86,8 @@ def _whole_patients(
     single, height = rows[alone], max(256, VALUES_AT_ONCE // sum(shape))
     for first in range(0, len(single), height):
         yield single[first : first + height], None
+    if alone.all():
+        return
     order = np.argsort(patient[~alone], kind="stable")
     rows, patient = rows[~alone][order], np.unique(patient[~alone][order], return_inverse=True)[1]
     starts = np.unique(np.searchsorted(patient, patient[:: max(16, height // shape[0])]))
@@ -101,18 +107,29 @@ def _clipped_patients(left: Floats, right: Floats, patient: Ints, norm: int) -> 
     return np.asarray(np.trunc(votes, out=votes).sum(axis=0), np.int64)
 
 
-def _whole(values: Floats, steps: int) -> Floats:
+def _whole(values: Matrix, steps: int) -> Matrix:
     values *= steps
-    limit = LARGEST_FACTOR * steps
-    if not -limit <= values.min(initial=0) <= values.max(initial=0) <= limit:
-        np.fmax(np.fmin(values, limit, out=values), -limit, out=values)  # These replace a NaN too.
-    return np.rint(values, out=values)
+    xp, limit = _namespace(values), LARGEST_FACTOR * steps
+    if not -limit <= xp.min(values) <= xp.max(values) <= limit:
+        values = xp.where(values < limit, values, limit)  # This replaces a NaN too.
+        values = xp.where(values > -limit, values, -limit)
+    return xp.round(values, out=values)
 
 
-def _norms(whole: Floats | Ints, norm: int) -> Floats:
+def _norms(whole: Matrix, norm: int) -> Floats:
+    """Roots are taken on the host, where they are rounded correctly whatever a row's place."""
+    xp = _namespace(whole)
     if norm == 1:
-        return np.asarray(np.abs(whole).sum(axis=1), float)
-    return np.asarray(np.sqrt(np.einsum("ij,ij->i", whole, whole)))
+        return _on_host(xp.sum(xp.abs(whole), axis=1)).astype(float)
+    return np.sqrt(_on_host(xp.einsum("ij,ij->i", whole, whole)))
+
+
+def _namespace(values: Matrix) -> ModuleType:
+    return np if isinstance(values, np.ndarray) else array_namespace(values)
+
+
+def _on_host(values: Matrix) -> Floats:
+    return np.asarray(to_device(values, "cpu"))
 
 
 def _shrinkage(norms: Floats) -> Floats:

@@ -6,9 +6,10 @@ import numpy as np
 
 from learners.linear.expansion import Expansion
 from learners.linear.fixed_point import snapped_weights
+from learners.linear.queries import QueryProducts, uploader
 from learners.models import LINEAR
 from learners.teachers.graded import clipped_sum, clipped_table
-from protocols.arrays import Floats, Ints, unbuffered
+from protocols.arrays import Floats, Ints, Matrix
 from protocols.study.methods.graded import (
     GradedRequest,
     GradedVotes,
@@ -39,7 +40,7 @@ def graded_votes(step: GradedVotes, request: Request, context: Context) -> Work:
     def residuals(design: Floats, rows: Ints) -> Floats:
         return task.residuals(design @ student, context.cohort.truth[rows], baseline)
 
-    return lambda: _votes(step, context, encoder, expansion, residuals, asked.queries)
+    return _votes(step, context, encoder, expansion, residuals, asked.queries)
 
 
 @prepare.register
@@ -48,7 +49,7 @@ def means(step: Means, request: Request, context: Context) -> Work:
     if step.features != encoder.architecture(LINEAR, context.study.outcome).features:
         raise RefusedError(Refusal.MALFORMED)
     queries = Queries.read(request, size, size, diagonal=True)
-    return lambda: _votes(
+    return _votes(
         step, context, encoder, Expansion(), lambda _, rows: np.ones((len(rows), 1)), queries
     )
 
@@ -77,23 +78,23 @@ def _votes(
     expansion: Expansion,
     residuals: Residuals,
     queries: Queries,
-) -> Result:
-    """Return the clipped sum of residuals times the features' products with each query."""
-    cohort, matrix = context.cohort, snapped_weights(queries.matrix)
-    features, taught = cohort.features(encoder), cohort.asked(step)
-    used = matrix.any(axis=1)
-    dense = matrix[used]
+) -> Work:
+    """Return the work of summing residuals times the features' products with each query."""
+    cohort, upload = context.cohort, uploader(context.device)
+    products = QueryProducts(snapped_weights(queries.matrix), upload, diagonal=queries.diagonal)
+    (heads, width), asked = step.shape, queries.matrix.shape[1]
 
-    def factors(rows: Ints) -> tuple[Floats, Floats]:
-        design = expansion.design(features[rows])
-        own = residuals(design, rows)
-        if not queries.diagonal:
-            return own, (design if used.all() else design[:, used]) @ dense
-        with unbuffered():
-            design *= matrix[1]
-            design += matrix[0]
-        return own, design
+    def work() -> Result:
+        features, taught = cohort.features(encoder), cohort.asked(step)
 
-    (heads, width), asked = step.shape, matrix.shape[1]
-    total = clipped_sum(factors, taught, cohort.patient[taught], (heads, asked), norm=step.norm)
-    return Result(np.pad(total, ((0, 0), (0, width - asked))))
+        def factors(rows: Ints) -> tuple[Matrix, Matrix]:
+            design = expansion.design(features[rows])
+            return upload(residuals(design, rows)), products(upload(design))
+
+        total = np.zeros((heads, width), np.int64)
+        total[:, :asked] = clipped_sum(
+            factors, taught, cohort.patient[taught], (heads, asked), norm=step.norm
+        )
+        return Result(total)
+
+    return work
