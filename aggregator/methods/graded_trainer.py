@@ -1,6 +1,7 @@
 """Graded votes at the aggregator: survey the columns, repair the pool, and fit round by round."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from functools import cached_property, singledispatchmethod
 
@@ -30,7 +31,6 @@ from student.model import Model, head_scores
 from student.tasks import task_of
 
 MAX_POOL_ROWS = 6_000
-LEAST_LOG_BAYES_FACTOR = 3.0
 MAX_SURPRISE = 50.0
 MAX_REMAINING = 1.0
 
@@ -38,6 +38,12 @@ MAX_REMAINING = 1.0
 def most_coordinates(heads: int) -> int:
     """Return how many features a student may have before it is fitted on principal axes."""
     return min(800, round((1.3e9 / heads) ** (1 / 3)))
+
+
+def _stayed_surprised(surprises: Sequence[float]) -> bool:
+    """The fit widens its forecasts after each surprise, so the last round alone can seem ordinary."""
+    later = surprises[len(surprises) // 2 :]
+    return bool(later) and max(later[-1], statistics.median_low(later)) > MAX_SURPRISE
 
 
 class GradedTrainer(Trainer):
@@ -135,13 +141,13 @@ class GradedTrainer(Trainer):
         return np.array([head.freedom for head in self.fit.heads])
 
     def learnt_something(self) -> bool:
-        return any(head.log_bayes_factor() > LEAST_LOG_BAYES_FACTOR for head in self.fit.heads)
+        return any(head.shows_signal() for head in self.fit.heads)
 
     def warnings(self) -> list[str]:
         found, heads, columns = [], self.fit.heads, self._study.encoding.columns
-        if max(head.surprise for head in heads) > MAX_SURPRISE:
+        if any(_stayed_surprised(head.surprises) for head in heads):
             found.append(
-                "The last round's votes disagree with the earlier ones by far more than their noise. "
+                "The last rounds' votes disagree with the earlier ones by far more than their noise. "
                 "A hospital's records may be misread, or the pool far from them. Do not use the "
                 "student before scoring it on labelled records."
             )

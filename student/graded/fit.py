@@ -132,6 +132,4 @@ class GradedFit:
         self._current = True
 
     def _rehearsal(self, queries: Floats) -> Rehearsal:
-        products = self.design.pool @ queries.astype(np.float32)
-        lacking = float((self.design.extra @ queries * queries).sum())
-        return Rehearsal(self._residuals, products, lacking, self._patients)
+        return Rehearsal(self._residuals, *self.design.products(queries), self._patients)

@@ -20,6 +20,7 @@ FIRST_INTERCEPT_VARIANCE = 0.05
 UNKNOWN = 100.0  # the variance of a gradient before any vote, as a multiple of the Hessian
 FORGETTING = 0.1
 DAMPING = 0.5
+LEAST_LOG_BAYES_FACTOR = 3.0
 LONGEST_STEP = 1.0  # in root mean square change of the log odds
 
 
@@ -44,7 +45,7 @@ class Posterior:
         hessian: The mean Hessian of the loss at `weights`, which `set_hessian` must keep current.
         remaining: How far `weights` still are from the mean, in root mean square log odds.
         freedom: The effective number of weights fitted, beside the intercept.
-        surprise: The last votes' squared distance from their forecast, which should be about 1.
+        surprises: Each round's squared distance from its forecast, which should come to about 1.
     """
 
     def __init__(self, intercept: float, prior: Prior, *, doubt: float) -> None:
@@ -54,7 +55,7 @@ class Posterior:
         self._step: Floats = np.zeros(1)
         self.covariance = np.full((1, 1), FIRST_INTERCEPT_VARIANCE)
         self._added, self._error = np.zeros((1, 1)), np.zeros((0, 0))
-        self.remaining, self.surprise, self.freedom = 0.0, 1.0, 0.0
+        self.remaining, self.freedom, self.surprises = 0.0, 0.0, list[float]()
         self._prior = prior
         self.grow(prior)
 
@@ -84,27 +85,31 @@ class Posterior:
         self._evidence = loadings.T @ loadings
         self._pull = loadings.T @ (whitened[:, -1] + whitened[:, :-1] @ moved)
         for refit in range(PRIOR_STEPS + 1):
-            covariance = _inverse(self._evidence + np.diag(1 / self._prior.variances))
-            means = covariance @ self._pull
+            factor = _inverse_root(self._evidence + np.diag(1 / self._prior.variances))
+            means, variances = self._pull @ factor.T @ factor, np.einsum("ij,ij->j", factor, factor)
             if refit < PRIOR_STEPS:
-                self._prior.fit(means, np.diag(covariance))
-        self.freedom = float((covariance * self._evidence).sum()) - 1
-        self.covariance = basis @ (basis @ covariance).T
+                self._prior.fit(means, variances)
+        self.freedom = float((1 - variances / self._prior.variances).sum()) - 1
+        factor = basis @ factor.T
+        self.covariance = factor @ factor.T
         self._move(basis @ means - moved)
 
-    def log_bayes_factor(self) -> float:
-        """Return how much likelier the votes are if some features matter than if none does."""
+    def shows_signal(self) -> bool:
+        """Whether the votes are far likelier if some features matter than if none does."""
         evidence, pull, first = self._evidence, self._pull, self._prior.first
 
         def log_likelihood(strength: float) -> float:
-            scales = np.sqrt(np.r_[first[0], strength * first[1:]])
-            root = linalg.cholesky(
-                evidence * np.outer(scales, scales) + np.eye(len(pull)), lower=True
-            )
-            explained = linalg.solve_triangular(root, scales * pull, lower=True)
+            own = slice(
+                None if strength else 1
+            )  # Without the features, only the intercept is left.
+            scales = np.sqrt(np.r_[first[0], strength * first[1:]])[own]
+            scaled = evidence[own, own] * np.outer(scales, scales)
+            root = linalg.cholesky(scaled + np.eye(len(scales)), lower=True)
+            explained = linalg.solve_triangular(root, scales * pull[own], lower=True)
             return float(explained @ explained / 2 - np.log(np.diag(root)).sum())
 
-        return max(map(log_likelihood, (3, 0.3, 0.03))) - log_likelihood(0)
+        needed = log_likelihood(0) + LEAST_LOG_BAYES_FACTOR
+        return any(log_likelihood(strength) > needed for strength in (0.3, 3, 0.03))
 
     def _filter(self, reading: Reading) -> None:
         known, design = len(self._error), reading.design
@@ -117,7 +122,7 @@ class Posterior:
         miss = reading.values - design @ self._gradient
         whitened = linalg.solve_triangular(root, np.column_stack([spread, miss]), lower=True)
         gain, miss = whitened[:, :-1], whitened[:, -1]
-        self.surprise = float(miss @ miss) / len(miss)
+        self.surprises.append(float(miss @ miss) / len(miss))
         if self._step.any():
             explained = self._check_step(reading, known)
             self._gradient -= explained
@@ -167,6 +172,12 @@ class Posterior:
         self._error += hessian * (step @ hessian @ step) * (self._doubt + FORGETTING) / len(step)
 
 
+def _inverse_root(positive_definite: Floats) -> Floats:
+    """Return the lower triangular R for which R.T @ R is the matrix's inverse."""
+    root = linalg.cholesky(positive_definite, lower=True)
+    return np.asarray(linalg.lapack.dtrtri(root, lower=True, overwrite_c=True)[0])
+
+
 def _inverse(positive_definite: Floats) -> Floats:
-    root = linalg.lapack.dtrtri(linalg.cholesky(positive_definite, lower=True), lower=True)[0]
+    root = _inverse_root(positive_definite)
     return np.asarray(root.T @ root)

@@ -145,9 +145,10 @@ def test_a_sound_study_raises_no_alarm():
     assert run(PRIVATE, POOL, patient="patient", epsilon=1).notices == ()
 
 
-def test_votes_that_make_no_sense_are_noticed():
+@pytest.mark.parametrize("seed", range(3))
+def test_votes_that_make_no_sense_are_noticed(seed):
     federation = Federation(simulation(rounds=6, epsilon=8))
-    hospital, rng = federation.hospitals["A"], np.random.default_rng(0)
+    hospital, rng = federation.hospitals["A"], np.random.default_rng(seed)
     honest = hospital.answer
 
     def lying(request):
