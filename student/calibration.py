@@ -1,14 +1,16 @@
 """From a ranking to risks, by noisy outcome counts in bands of the student's score."""
 
+from functools import partial
 from typing import Self
 
 import numpy as np
-import scipy  # which loads `optimize` only when a curve is fitted
+import scipy  # which loads `optimize` only for a curve that is fitted to exact labels
 from scipy import special
 
 from protocols.arrays import Floats, Ints
 from protocols.frozen import Frozen
 from student.counts import CountTable, band_of
+from student.least_squares import least_squares
 
 BEND_WIDTH = 3.0
 # The prior of a curve: its intercept about the prevalence, its log slope, and its bend before tanh.
@@ -132,7 +134,7 @@ def _curve(
 
     for _ in range(2):
         deviations = np.sqrt(_variance(sizes, rates(curve), noise) + 1e-3)
-        curve = scipy.optimize.least_squares(misfit, curve, args=(deviations,)).x
+        curve = least_squares(partial(misfit, deviations=deviations), curve)
     return np.asarray(curve)
 
 

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from protocols.privacy.accounting import gaussian_budget
+from protocols.search import first_true
 from student.graded.aiming import water_filling
 
 USEFUL = 0.93
@@ -99,6 +100,4 @@ def _least(surplus: Callable[[float], float], low: float, high: float) -> float 
         return None
     if surplus(low) >= 0:
         return low
-    return math.exp(
-        optimize.brentq(lambda at: surplus(math.exp(at)), math.log(low), math.log(high))
-    )
+    return math.exp(first_true(lambda at: surplus(math.exp(at)) >= 0, *np.log([low, high])))

@@ -155,7 +155,8 @@ def _accounts(charges: Sequence[Charge], patients: Patients) -> list[_Account]:
         sums[shared] += (
             (*cost, 0, 0, 0, 0) if each.divergence is None else (0, 0, *cost, each.divergence, 1)
         )
-    return [_Account(*row) for row in pd.DataFrame(sums).drop_duplicates().to_numpy().tolist()]
+    distinct = pd.DataFrame(sums).drop_duplicates().to_numpy() if len(sums) > 1 else sums
+    return [_Account(*row) for row in distinct.tolist()]
 
 
 def _largest(budgets: Sequence[Budget]) -> Budget:

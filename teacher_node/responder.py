@@ -40,7 +40,8 @@ class Responder:
         self._study, self._cohort, self._ledger, self._device = study, cohort, ledger, device
         self._masks = Masks(key, [each.key for each in study.hospitals], study.fingerprint)
         own = public_key(key)
-        self._hospital = next(each for each in study.hospitals if each.key == own)
+        self._place = [each.key for each in study.hospitals].index(own)
+        self._hospital = study.hospitals[self._place]
         self._entropy = entropy.child("hospital", self._hospital.name)
         self._stand_in = cohort.stand_in() if hide_time else None
 
@@ -52,7 +53,7 @@ class Responder:
         if request.release not in range(len(study.plan)):
             raise RefusedError(Refusal.NOT_PLANNED)
         named = study.taking_part(set(request.absent))
-        if len(named) < study.quorum or self._hospital not in named:
+        if len(named) < study.quorum or self._place in request.absent:
             raise RefusedError(Refusal.WRONG_HOSPITALS)
         place, step = request.release, study.plan[request.release]
         entropy = self._bound(self._entropy.child("release", place), request_hash)

@@ -4,13 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-
-from scipy import optimize
+from itertools import count
 
 from protocols.errors import InputError
 from protocols.privacy import renyi
 from protocols.privacy.gaussian_dp import gaussian_delta, gaussian_epsilon, gaussian_mu
 from protocols.privacy.releases import ClippedSum, DpSgd, NoisySum, Release
+from protocols.search import first_true
+
+LEVEL_TOLERANCE = 6e-4
+INTERPOLATIONS = 4
 
 
 class AccountingError(ArithmeticError):
@@ -87,10 +90,16 @@ def least_noise(
             break
     else:
         raise InputError(f"No amount of this noise gives ε = {target:g} at δ = {delta:g}.")
-    level = float(optimize.brentq(excess, low, high, xtol=2e-4))
-    while excess(level) > 0:
-        level += 3e-4
-    return math.exp(level)
+    # Pricing is slow and the excess nearly linear, so aim just past its zero. `high` stays in budget.
+    for done in count():
+        beyond = (high - low) * excess(high) / (excess(high) - excess(low))
+        if (beyond <= LEVEL_TOLERANCE and excess(high) > -0.01) or high - low <= LEVEL_TOLERANCE:
+            break
+        tried = high - beyond + LEVEL_TOLERANCE / 2
+        if done >= INTERPOLATIONS or not low < tried < high:
+            tried = (low + high) / 2
+        low, high = (tried, high) if excess(tried) > 0 else (low, tried)
+    return math.exp(high)
 
 
 @lru_cache
@@ -125,9 +134,10 @@ def dp_sgd_beside(
     )
 
 
+@lru_cache
 def gaussian_budget(target: float, delta: float) -> float:
     """The μ of the Gaussian mechanism that costs (`target`, `delta`). For planning only."""
-    return float(optimize.brentq(lambda mu: gaussian_delta(mu, target) - delta, 1e-9, 1e4))
+    return first_true(lambda mu: gaussian_delta(mu, target) >= delta, 1e-9, 1e4)
 
 
 def _checked(value: float) -> float:

@@ -7,9 +7,10 @@ import math
 from functools import lru_cache
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from protocols.privacy.releases import ClippedSum
+from protocols.search import first_true
 
 ROUNDING = 1e-13  # more than the floating-point error of a difference of two normal quantiles
 
@@ -46,5 +47,5 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
         return mu
     if gaussian_delta(mu, 0) <= delta:
         return 0.0
-    found = optimize.brentq(lambda at: gaussian_delta(mu, at) - delta, 0, mu * (mu / 2 + 40))
+    found = first_true(lambda at: gaussian_delta(mu, at) <= delta, 0, mu * (mu / 2 + 40))
     return float(found * (1 + 1e-9) + 1e-11)

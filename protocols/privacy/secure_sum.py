@@ -14,6 +14,7 @@ from protocols.errors import InputError
 from protocols.limits import MAX_HOSPITALS
 
 WORD = np.dtype("<u8")
+TAG_BYTES = 16
 CHECK_WORDS = 2  # zeros that follow the values, and that stay zero only if every mask cancels
 
 
@@ -56,9 +57,11 @@ class Masks:
         """
         words = np.append(values.astype(np.int64), np.zeros(CHECK_WORDS, np.int64)).astype(WORD)
         nonce, zeros = release.to_bytes(4, "big") + request_hash, bytes(words.nbytes)
+        sealed = bytearray(len(zeros) + TAG_BYTES)
+        mask = np.frombuffer(sealed, WORD, len(words))
         for peer in set(among) - {self._own}:
-            mask = np.frombuffer(AESGCM(self._keys[peer]).encrypt(nonce, zeros, None), WORD)
-            (np.add if self._own < peer else np.subtract)(words, mask[: len(words)], words)
+            AESGCM(self._keys[peer]).encrypt_into(nonce, zeros, None, sealed)
+            (np.add if self._own < peer else np.subtract)(words, mask, words)
         return words.tobytes()
 
 

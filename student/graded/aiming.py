@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import linalg, optimize
+from scipy import linalg
 
 from protocols.arrays import Floats, Ints
 from student.graded.posterior import Posterior
@@ -43,10 +43,10 @@ def diagonal_queries(heads: Sequence[Posterior]) -> Floats:
 def water_filling(known: Floats, information: float) -> Floats:
     """Return each axis's fraction of the `information`, so that the least variance is left."""
     floor = known.min()
-    depth = optimize.brentq(
-        lambda depth: (depth - (known - floor) / information).clip(0).sum() - 1, 0, 2, xtol=1e-9
-    )
-    filled, level = (depth - (known - floor) / information).clip(0), floor + depth * information
+    heights = (known - floor) / information
+    # The water stands at the lowest of the levels that it would reach over the k lowest axes alone.
+    depth = np.min((1 + np.sort(heights).cumsum()) / np.arange(1, len(known) + 1))
+    filled, level = (depth - heights).clip(0), floor + depth * information
     smooth = (level / (level + known)) ** 2
     return np.asarray((1 - EXPLORING) * filled / filled.sum() + EXPLORING * smooth / smooth.sum())
 

@@ -87,6 +87,14 @@ def test_solved_noise_is_on_the_safe_side_and_no_more(target, delta):
     assert 0.995 * target <= epsilon([votes(50, scale)], delta) <= target
 
 
+@pytest.mark.parametrize("guess", [1e-3, 49, 51, 1e6])
+@pytest.mark.parametrize("scale", [lambda x: x, lambda x: 50 * (x / 50) ** 0.2, math.ceil])
+def test_solved_noise_is_safe_from_any_guess_even_where_the_cost_is_flat_or_jumps(scale, guess):
+    level = least_noise(lambda at: [votes(50, scale(at))], target=2.01, delta=0, guess=guess)
+    cost, less = (epsilon([votes(50, scale(at))], 0) for at in (level, 0.97 * level))
+    assert cost <= 2.01 < less
+
+
 @pytest.mark.parametrize("scale", [math.nan, math.inf, -1, 0])
 def test_a_bad_scale_is_an_error_even_if_it_skipped_validation(scale):
     with pytest.raises((ValidationError, AccountingError, ZeroDivisionError)):
