@@ -174,6 +174,7 @@ class GradedTrainer(Trainer):
             self._pool.encoder.encoding,
             Design.of(features, self._shift, most=most_coordinates(heads)),
             pool=features,
+            shift=self._shift.mean,
             patients=patients,
             baseline=self._baseline,
             rows=self._start.rows * visits.sum() / np.minimum(visits, bound).sum(),

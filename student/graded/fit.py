@@ -26,6 +26,7 @@ class GradedFit:
 
     Args:
         pool: (rows, features), on which `design` was made.
+        shift: (features,), how far it was moved to reach the hospitals' means.
         patients: Each pool row's patient, numbered from 0.
         baseline: (heads, cells), the released mean of the task's counts.
         rows: About how many rows the hospitals learn from.
@@ -38,6 +39,7 @@ class GradedFit:
         design: Design,
         *,
         pool: Floats,
+        shift: Floats,
         patients: Ints,
         baseline: Floats,
         rows: float,
@@ -48,7 +50,7 @@ class GradedFit:
             Posterior(start, Prior.of(design, encoding), doubt=design.doubt)
             for start in task.first_logits(baseline)
         ]
-        self.rounds, self._current = 0, False
+        self.rounds, self._current, self._shift = 0, False, shift
 
     @property
     def weights(self) -> Floats:
@@ -64,8 +66,8 @@ class GradedFit:
         """Return the next round's request. `variances` is the noise in it and in all later rounds."""
         plain = self._pool.shape[1]
         if step.added and not self.design.expansion.size and self.design.features is not None:
-            weights = self.weights[:, 1:]
-            self._grow(choose_expansion(self._encoding, self._pool, weights, step.added))
+            pool, weights, shift = self._pool, self.weights[:, 1:], self._shift
+            self._grow(choose_expansion(self._encoding, pool, weights, step.added, shift=shift))
         self._refresh()
         precision, rows = sum(1 / variance for variance in variances), step.sample * self._rows
         if step.diagonal:

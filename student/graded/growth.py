@@ -10,17 +10,19 @@ from protocols.records.encode.table import Number, TableEncoding
 
 PAIRS_SHARE = 0.4
 MIN_KNOTS, MAX_KNOTS = 8, 40
-DOMINANT_SHARE = 0.2
+DOMINANT_SHARE, COMMON_SHARE = 0.2, 0.05
+CLEARANCE, MAX_CLEARANCE = 8, 0.5  # in multiples of the shift, and in levels
 
 
 def choose_expansion(
-    encoding: TableEncoding, pool: Floats, weights: Floats, size: int
+    encoding: TableEncoding, pool: Floats, weights: Floats, size: int, *, shift: Floats
 ) -> Expansion:
     """Return at most `size` new features, for the columns that move the log odds most.
 
     Args:
         pool: (rows, features).
         weights: (heads, features), the student so far.
+        shift: (features,), how far the pool was moved to reach the hospitals' means.
     """
     blocks = encoding.blocks
     spreads = np.array([(pool[:, own] @ weights[:, own].T).std(axis=0) for own in blocks])
@@ -42,20 +44,30 @@ def choose_expansion(
     room, splines = size - math.comb(len(paired), 2), {}
     for done, at in enumerate(numbers):
         most = min(max(room // (len(numbers) - done), MIN_KNOTS), MAX_KNOTS, room, len(pool) // 10)
-        if most >= 4 and len(knots := _knots(pool[:, blocks[at].start], most)) >= 4:
-            splines[blocks[at].start], room = knots, room - len(knots)
+        level = blocks[at].start
+        if most >= 4 and len(knots := _knots(pool[:, level], most, shift[level])) >= 4:
+            splines[level], room = knots, room - len(knots)
     splines = dict(sorted(splines.items()))
     return Expansion(splines, scores.astype(np.float32)) if paired[1:] else Expansion(splines)
 
 
-def _knots(levels: Floats, most: int) -> Floats:
-    """Return quantiles, in which a value that very many records share counts only once."""
+def _knots(levels: Floats, most: int, shift: float) -> Floats:
+    """Return quantiles, in which a value that very many records share counts only once.
+
+    Such a value, as for a gap, lies where it did before the pool's `shift` at the hospitals. A knot
+    just beside it would hold few of the pool's records and many of theirs, and a step would overshoot.
+    """
     values, counts = np.unique(levels, return_counts=True)
-    if len(values) <= most:
-        return values
-    dominant = counts > DOMINANT_SHARE * len(levels)
-    places = np.linspace(0, 1, max(most - dominant.sum(), 0))
-    spaced = np.quantile(
-        values[~dominant], places, weights=counts[~dominant], method="inverted_cdf"
-    )
-    return np.union1d(spaced, values[dominant]).astype(np.float32)
+    knots, shares = values, counts / len(levels)
+    if len(values) > most:
+        dominant = shares > DOMINANT_SHARE
+        places = np.linspace(0, 1, max(most - dominant.sum(), 0))
+        spaced = np.quantile(
+            values[~dominant], places, weights=counts[~dominant], method="inverted_cdf"
+        )
+        knots = np.union1d(spaced, values[dominant])
+    clearance = min(CLEARANCE * abs(shift), MAX_CLEARANCE)
+    for common in values[np.argsort(-shares)[: np.count_nonzero(shares > COMMON_SHARE)]]:
+        if common in knots:
+            knots = knots[(knots == common) | (np.abs(knots - common) > clearance)]
+    return knots.astype(np.float32)
