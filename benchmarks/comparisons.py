@@ -36,6 +36,10 @@ COMMANDS = {
 }
 
 
+def arguments(name: str) -> list[object]:
+    return [data(word[1:-1]) if word[0] == "{" else word for word in shlex.split(COMMANDS[name])]
+
+
 def compare(name: str, folder: Path, jobs: int | None = None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if name in ("synthetic", "shuffled") and not (folder / "synthetic").exists():
@@ -43,8 +47,7 @@ def compare(name: str, folder: Path, jobs: int | None = None) -> None:
         stays = pd.read_csv(folder / "synthetic/synthetic_stays.csv")
         stays["year"] = np.random.default_rng(0).permutation(stays["year"])
         stays.to_csv(folder / "synthetic/shuffled_stays.csv", index=False)
-    words = [data(word[1:-1]) if word[0] == "{" else word for word in shlex.split(COMMANDS[name])]
-    words += ["--out", f"{name}-report", *(["--jobs", jobs] if jobs else [])]
+    words = [*arguments(name), "--out", f"{name}-report", *(["--jobs", jobs] if jobs else [])]
     print(f"{name}: {cost(FEDPATE, 'compare', *words, cwd=folder)}", flush=True)
 
 

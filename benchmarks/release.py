@@ -10,13 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.tasks import DATA, data
+from benchmarks.comparisons import arguments
+from benchmarks.tasks import DATA
+from simulations.comparison.arms import ARMS
 
 RELEASE = "913709a"
 HERE = Path(__file__).resolve().parent
-COMPARED = (
-    "--label=dead_14d --site=country --ignore=hospital --ignore=outcome_6m --time=year --group=SEX"
-)
+NINE_ARMS = [f"--arm={name}" for name, arm in ARMS.items() if arm.default and name != "class-votes"]
 
 
 def run(tree: Path, *words: object) -> str:
@@ -31,28 +31,35 @@ def deployed(tree: Path) -> float:
     return float(run(tree, HERE / "deployed_study.py").split()[-1])
 
 
-def compared(tree: Path) -> float:
+def compared(tree: Path, *options: str) -> float:
     with tempfile.TemporaryDirectory() as out:
-        started, records = time.perf_counter(), data("stroke/patients.csv.gz")
-        run(tree, "-m", "fedpate", "compare", records, *COMPARED.split(), f"--out={out}/report")
+        started, words = time.perf_counter(), [*arguments("stroke"), *options]
+        run(tree, "-m", "fedpate", "compare", *words, f"--out={out}/report")
         return time.perf_counter() - started
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["deployed", "compared"])
-    only = parser.parse_args().only
+    parser.add_argument("--repeats", type=int, default=3)
+    options, now = parser.parse_args(), HERE.parent
     with tempfile.TemporaryDirectory() as name:
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=HERE.parent)
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=now)
         subprocess.run(["tar", "-x", "-C", name], input=archive, check=True)
         compileall.compile_dir(name, quiet=1)
-        for work, repeats in ((deployed, 3), (compared, 1)):
-            if only in (None, work.__name__):
-                turns = [(work(Path(name)), work(HERE.parent)) for _ in range(repeats)]
-                before, now = map(statistics.median, zip(*turns, strict=True))
-                print(
-                    f"{work.__name__}: {before:.1f} s in 0.1, {now:.1f} s now, {now / before:.2f}×"
-                )
+        for work, ours in (
+            (deployed, {"now": ()}),
+            (compared, {"now, with the same nine arms": NINE_ARMS, "with today's ten": ()}),
+        ):
+            if options.only in (None, work.__name__):
+                turns = [
+                    [work(Path(name)), *(work(now, *own) for own in ours.values())]
+                    for _ in range(options.repeats)
+                ]
+                before, *times = map(statistics.median, zip(*turns, strict=True))
+                print(f"{work.__name__}, median of {len(turns)}: {before:.1f} s in 0.1")
+                for what, seconds in zip(ours, times, strict=True):
+                    print(f"  {seconds:.1f} s {what}, {seconds / before:.2f}×", flush=True)
 
 
 if __name__ == "__main__":

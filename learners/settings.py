@@ -10,7 +10,7 @@ from learners.models import StackedSpec
 from protocols.errors import InputError
 from protocols.frozen import Frozen
 from protocols.privacy.accounting import dp_sgd_for_budget, gaussian_budget
-from protocols.privacy.releases import DpSgd
+from protocols.privacy.releases import DpSgd, Release
 
 Preset = Literal["none", "low", "high"]
 
@@ -92,29 +92,49 @@ def teacher_training(architecture: Architecture, *, rows: int, head_start: bool)
 
 
 def private_training(
-    architecture: Architecture, *, patients: int, epsilon: float, delta: float, seed: int = 0
+    architecture: Architecture,
+    *,
+    patients: int,
+    epsilon: float,
+    delta: float,
+    beside: tuple[Release, ...] = (),
+    seed: int = 0,
 ) -> PrivateTraining:
-    """Defaults that cost at most (`epsilon`, `delta`), for a declared number of patients.
+    """Defaults for a declared number of patients. With the releases `beside`, they cost (ε, δ).
 
     Example:
         >>> model = Architecture(name="logistic", input_shape=(40,), outputs=2)
         >>> training = private_training(model, patients=10_000, epsilon=3.54, delta=1e-5)
     """
-    if not (0 < epsilon < math.inf and 0 < delta < 1):
-        raise InputError("DP-SGD needs a finite ε above 0, and a δ above 0 and below 1.")
+    optimizer = private_optimizer(
+        architecture, patients=patients, epsilon=epsilon, delta=delta, seed=seed
+    )
     patients = max(patients, 1)
-    defaults = architecture.spec.private_defaults(architecture)
-    epochs, steps, learning_rate, clip, averaged, min_batch = defaults
+    epochs, steps, _, clip, _, min_batch = architecture.spec.private_defaults(architecture)
     if min_batch:
         steps = min(steps, max(epochs, epochs * patients // min_batch))
-    # Adam moves about as far on noise as on signal, so slow it when the signal is weak.
-    signal = patients * gaussian_budget(epsilon, delta)
-    learning_rate *= min(1, signal / STRONG_SIGNAL) ** 0.4
     release = dp_sgd_for_budget(
-        target=epsilon, delta=delta, sampling_rate=epochs / steps, steps=steps, clip=clip
+        target=epsilon,
+        delta=delta,
+        sampling_rate=epochs / steps,
+        steps=steps,
+        clip=clip,
+        beside=beside,
     )
-    optimizer = OptimizerSettings(learning_rate=learning_rate, averaged=averaged, seed=seed)
     return _private(architecture, release, patients, optimizer)
+
+
+def private_optimizer(
+    architecture: Architecture, *, patients: int, epsilon: float, delta: float, seed: int = 0
+) -> OptimizerSettings:
+    """The optimiser of `private_training`, without solving for its noise."""
+    if not (0 < epsilon < math.inf and 0 < delta < 1):
+        raise InputError("DP-SGD needs a finite ε above 0, and a δ above 0 and below 1.")
+    defaults = architecture.spec.private_defaults(architecture)
+    # Adam moves about as far on noise as on signal, so slow it when the signal is weak.
+    signal = max(patients, 1) * gaussian_budget(epsilon, delta)
+    rate = defaults.learning_rate * min(1, signal / STRONG_SIGNAL) ** 0.4
+    return OptimizerSettings(learning_rate=rate, averaged=defaults.averaged, seed=seed)
 
 
 def preset_training(

@@ -1,10 +1,11 @@
-"""The array types that cross package boundaries."""
+"""The array types that cross package boundaries, and what works on any of them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from array_api_compat import array_namespace, to_device
 from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
@@ -12,10 +13,6 @@ Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 Matrix: TypeAlias = Any
 """A NumPy array or a torch tensor, for arithmetic that is written in the array API."""
-
-# glibc hands freed memory back to the system, and faults it in again for the next batch, until it
-# has once seen a block this large freed. The block is never touched.
-np.empty(31 << 20, np.uint8)
 
 
 class Rows(Protocol):
@@ -27,6 +24,15 @@ class Rows(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, rows: Ints, /) -> Floats: ...
+
+
+def namespace(values: Matrix) -> Any:
+    """Return the array API's functions for a matrix. NumPy has them without a wrapper."""
+    return np if isinstance(values, np.ndarray) else array_namespace(values)
+
+
+def on_host(values: Matrix) -> Floats:
+    return np.asarray(to_device(values, "cpu"))
 
 
 @contextmanager

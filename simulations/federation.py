@@ -10,8 +10,6 @@ from aggregator.results.run import Run
 from learners.models import model_spec
 from protocols.observer import Observer
 from protocols.privacy.secure_sum import public_key
-from protocols.study.cohort_counts import CohortCounts
-from protocols.study.steps import SampledStep
 from protocols.threads import blas_threads
 from protocols.transport.forked_grid import ForkedGrid
 from protocols.transport.local_grid import LocalGrid
@@ -26,7 +24,6 @@ from teacher_node.work import Context
 # isort: split
 from flwr.clientapp import ClientApp
 
-NUMPY_STEPS = SampledStep, CohortCounts
 LEAST_ROWS_TO_FORK = 5_000
 REPLY_ROWS = 3_000  # A reply's noise and masks take as long as the votes of so many rows.
 
@@ -63,7 +60,8 @@ def _side_by_side(simulation: Simulation) -> list[list[str]]:
         sys.platform != "linux"
         or multiprocessing.current_process().daemon
         or study.encoding.images
-        or not all(isinstance(step, NUMPY_STEPS) for step in study.plan)
+        or study.running.device == "cuda"
+        or not all(step.numpy_only for step in study.plan)
         or not all(model_spec(name).linear for name in models)
         or sum(sizes.values()) < max(LEAST_ROWS_TO_FORK, 1.7 * max(sizes.values()))
     ):

@@ -10,7 +10,6 @@ from learners.models import StackedSpec
 from learners.settings import private_training
 from protocols.errors import InputError, raise_problems
 from protocols.limits import MAX_MESSAGE_BYTES
-from protocols.privacy.accounting import dp_sgd_beside
 from protocols.privacy.releases import DpSgd
 from protocols.study.methods.ensemble import Training, Votes
 from protocols.study.settings import MethodSettings
@@ -169,9 +168,10 @@ def _sizes(facts: Facts, votes: str) -> tuple[int | None, int, int]:
 def _training(facts: Facts, others: Sequence[Step]) -> DpSgd:
     """Return the teachers' training, with the least noise that the `others` leave room for."""
     each = facts.settings.method.patients_per_teacher or round(sum(facts.sizes) / len(facts.sizes))
-    alone = private_training(facts.teacher, patients=each, epsilon=facts.epsilon, delta=facts.delta)
     releases = tuple(step.release for step in others)
-    return dp_sgd_beside(releases, alone.release, target=facts.epsilon, delta=facts.delta)
+    return private_training(
+        facts.teacher, patients=each, epsilon=facts.epsilon, delta=facts.delta, beside=releases
+    ).release
 
 
 def _problems(facts: Facts) -> list[str]:

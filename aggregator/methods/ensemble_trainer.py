@@ -13,7 +13,7 @@ from scipy import special
 
 from aggregator.methods.method import Start, Trainer
 from learners.models import LINEAR
-from learners.settings import private_training
+from learners.settings import private_optimizer
 from protocols.arrays import Floats, Ints
 from protocols.study.methods.ensemble import Votes, VotesRequest
 from protocols.study.steps import Step
@@ -142,12 +142,12 @@ class EnsembleTrainer(Trainer):
         Votes average the noise of `averaged` teachers, so each may step further than a lone model.
         """
         study = self._study
-        alone = private_training(
+        alone = private_optimizer(
             self._teacher,
             patients=round(study.patients / study.teachers),
             epsilon=study.privacy.epsilon,
             delta=study.delta,
-        ).optimizer
+        )
         rate = alone.learning_rate * min(math.sqrt(averaged), MAX_LEARNING_RATE_SCALE)
         text = alone.model_copy(update={"learning_rate": rate}).model_dump_json()
         return Payload({"optimizer": np.frombuffer(text.encode(), np.uint8)})

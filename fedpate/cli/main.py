@@ -22,6 +22,7 @@ from fedpate.cli.predict import predict
 from fedpate.cli.simulate import simulate
 from fedpate.cli.synthesize import synthesize
 from fedpate.cli.terminal import say
+from protocols.allocator import keep_freed_memory
 from protocols.errors import InputError
 
 # Importing makes a million objects that all stay, and Python's own threshold scans them repeatedly.
@@ -78,6 +79,7 @@ app.add_typer(
 
 
 def main() -> None:
+    keep_freed_memory()
     gc.set_threshold(GC_ALLOCATIONS)
     atexit.register(gc.freeze)  # which spares a last scan of them all
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show an ε.

@@ -5,7 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from protocols.arrays import Floats, Matrix, unbuffered
+from protocols.arrays import Floats, Matrix, namespace, unbuffered
+
+QUERIES_IN_A_BLOCK = 96
 
 Upload = Callable[[Floats], Matrix]
 
@@ -34,14 +36,21 @@ class QueryProducts:
     """
 
     def __init__(self, matrix: Floats, upload: Upload, *, diagonal: bool) -> None:
-        read = matrix.any(axis=1)
-        self._read = slice(None) if diagonal or read.all() else np.flatnonzero(read)
-        self._matrix, self._diagonal = upload(matrix[self._read]), diagonal
+        self._diagonal, self._queries = upload(matrix) if diagonal else None, matrix.shape[1]
+        self._blocks = []
+        for start in () if diagonal else range(0, self._queries, QUERIES_IN_A_BLOCK):
+            block = matrix[:, (queries := slice(start, start + QUERIES_IN_A_BLOCK))]
+            first = int(block.any(axis=1).argmax())  # Triangular queries skip the rest.
+            self._blocks.append((queries, first, upload(np.ascontiguousarray(block[first:].T))))
 
     def __call__(self, design: Matrix) -> Matrix:
-        if not self._diagonal:
-            return design[:, self._read] @ self._matrix
-        with unbuffered():
-            design *= self._matrix[1]
-            design += self._matrix[0]
-        return design
+        if self._diagonal is not None:
+            with unbuffered():
+                design *= self._diagonal[1]
+                design += self._diagonal[0]
+            return design
+        xp = namespace(design)
+        products = xp.empty((self._queries, len(design)), dtype=design.dtype, device=design.device)
+        for queries, first, block in self._blocks:
+            xp.matmul(block, design.T[first:], out=products[queries])
+        return products.T

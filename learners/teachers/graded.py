@@ -7,13 +7,11 @@ may be NumPy's or torch's, on any device, and give the same sums.
 
 from collections.abc import Callable, Iterator
 from itertools import islice
-from types import ModuleType
 
 import numpy as np
-from array_api_compat import array_namespace, to_device
 from scipy import sparse
 
-from protocols.arrays import Floats, Ints, Matrix
+from protocols.arrays import Floats, Ints, Matrix, namespace, on_host
 from protocols.study.steps import CLIP
 from protocols.threads import threaded_map
 
@@ -50,11 +48,11 @@ def clipped_sum(
         if (left.shape[1], right.shape[1]) != shape:
             raise ValueError("A vote does not have the shape that is charged for.")
         if owners is not None:
-            return _clipped_patients(_on_host(left), _on_host(right), owners, norm).reshape(shape)
+            return _clipped_patients(on_host(left), on_host(right), owners, norm).reshape(shape)
         # The norm of an outer product is the product of the norms.
-        xp, shrinkage = _namespace(left), _shrinkage(_norms(left, norm) * _norms(right, norm))
+        xp, shrinkage = namespace(left), _shrinkage(_norms(left, norm) * _norms(right, norm))
         left *= xp.asarray(shrinkage[:, None], device=left.device)
-        return _on_host(xp.trunc(left).T @ right).astype(np.int64)
+        return on_host(xp.trunc(left).T @ right).astype(np.int64)
 
     total, parts = np.zeros(shape, np.int64), _whole_patients(rows, patient, shape)
     while some := list(islice(parts, BATCHES_AT_ONCE)):
@@ -109,7 +107,7 @@ def _clipped_patients(left: Floats, right: Floats, patient: Ints, norm: int) -> 
 
 def _whole(values: Matrix, steps: int) -> Matrix:
     values *= steps
-    xp, limit = _namespace(values), LARGEST_FACTOR * steps
+    xp, limit = namespace(values), LARGEST_FACTOR * steps
     if not -limit <= xp.min(values) <= xp.max(values) <= limit:
         values = xp.where(values < limit, values, limit)  # This replaces a NaN too.
         values = xp.where(values > -limit, values, -limit)
@@ -118,18 +116,10 @@ def _whole(values: Matrix, steps: int) -> Matrix:
 
 def _norms(whole: Matrix, norm: int) -> Floats:
     """Roots are taken on the host, where they are rounded correctly whatever a row's place."""
-    xp = _namespace(whole)
+    xp = namespace(whole)
     if norm == 1:
-        return _on_host(xp.sum(xp.abs(whole), axis=1)).astype(float)
-    return np.sqrt(_on_host(xp.einsum("ij,ij->i", whole, whole)))
-
-
-def _namespace(values: Matrix) -> ModuleType:
-    return np if isinstance(values, np.ndarray) else array_namespace(values)
-
-
-def _on_host(values: Matrix) -> Floats:
-    return np.asarray(to_device(values, "cpu"))
+        return on_host(xp.sum(xp.abs(whole), axis=1)).astype(float)
+    return np.sqrt(on_host(xp.einsum("ij,ij->i", whole, whole)))
 
 
 def _shrinkage(norms: Floats) -> Floats:

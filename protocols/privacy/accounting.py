@@ -104,9 +104,15 @@ def least_noise(
 
 @lru_cache
 def dp_sgd_for_budget(
-    *, target: float, delta: float, sampling_rate: float, steps: int, clip: float
+    *,
+    target: float,
+    delta: float,
+    sampling_rate: float,
+    steps: int,
+    clip: float,
+    beside: tuple[Release, ...] = (),
 ) -> DpSgd:
-    """The training with the least noise that costs at most `target`."""
+    """The training with the least noise that, with the releases `beside` it, costs at most `target`."""
 
     def training(multiplier: float) -> DpSgd:
         return DpSgd(
@@ -116,21 +122,8 @@ def dp_sgd_for_budget(
     # Central limit approximation: Bu, Dong, Long and Su 2020, section 3.
     spread = gaussian_budget(target, delta) ** 2 / (sampling_rate**2 * steps)
     guess = 1 / math.sqrt(math.log1p(spread))
-    return training(least_noise(lambda m: [training(m)], target=target, delta=delta, guess=guess))
-
-
-@lru_cache
-def dp_sgd_beside(
-    others: tuple[Release, ...], alone: DpSgd, *, target: float, delta: float
-) -> DpSgd:
-    """The training that costs `target` when `alone`, with noise added to leave room for `others`."""
-
-    def training(multiplier: float) -> DpSgd:
-        return alone.model_copy(update={"noise_multiplier": multiplier})
-
-    guess = 1.03 * alone.noise_multiplier
     return training(
-        least_noise(lambda m: [*others, training(m)], target=target, delta=delta, guess=guess)
+        least_noise(lambda m: [*beside, training(m)], target=target, delta=delta, guess=guess)
     )
 
 

@@ -98,7 +98,9 @@ def poisson_sample(release: DpSgd, patients: int, stream: np.random.Generator) -
     if (rate := release.sampling_rate) < SPARSE_SAMPLE:
         size = stream.binomial(patients, rate)
         return np.sort(stream.choice(patients, size, replace=False, shuffle=False))
-    return np.flatnonzero(stream.random(patients) < rate)
+    # The rate is rounded down, which can only cost less.
+    draws = stream.integers(2**32, size=patients, dtype=np.uint32)
+    return np.flatnonzero(draws <= np.uint32(math.floor(rate * 2**32) - 1))
 
 
 def gradient_noise(release: DpSgd, shape: tuple[int, ...], stream: np.random.Generator) -> Floats:

@@ -1,7 +1,7 @@
 """The step behind the cohort table: how many patients have which values in some columns."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ class CohortCounts(ClippedStep):
     """A patient adds 1 / √`columns` to each column, shared equally among their rows."""
 
     kind: Literal["cohort"] = "cohort"
+    numpy_only: ClassVar[bool] = True
     columns: PositiveInt = Field(le=MAX_DESCRIBED)
     norm: Literal[2] = 2
 

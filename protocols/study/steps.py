@@ -41,6 +41,8 @@ class Step(Frozen):
     """Whether it trains teachers privately, so that votes that they cast later cost nothing more."""
     polls_teachers: ClassVar[bool] = False
     """Whether its votes come from those teachers alone, when the plan has such a training."""
+    numpy_only: ClassVar[bool] = False
+    """Whether a hospital works it out without torch, where the study has a table and linear models."""
 
     unit: ClassVar[int] = 1
     """The integer in a hospital's sum that stands for 1 in an `estimate`."""
@@ -176,6 +178,7 @@ class ClippedStep(Step):
 class SampledStep(ClippedStep):
     """It asks the share `sample` of the patients, by keyed hash, and is charged as if it asked all."""
 
+    numpy_only: ClassVar[bool] = True
     sample: float = Field(default=1, gt=0, le=1)
 
     @property

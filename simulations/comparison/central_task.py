@@ -39,18 +39,19 @@ def central_model(trial: Trial, study: Study) -> tuple[Model, Calibration, float
         if isinstance(step, Counts) and not step.held_out
     }
     target, delta = study.privacy.epsilon, study.delta
-    alone = private_training(
-        trial.architecture, patients=study.patients, epsilon=target, delta=delta
+    training = private_training(
+        trial.architecture,
+        patients=study.patients,
+        epsilon=target,
+        delta=delta,
+        beside=tuple(counts.values()),
     )
-    release = accounting.dp_sgd_beside(
-        tuple(counts.values()), alone.release, target=target, delta=delta
-    )
-    learning = _CentralLearning(trial, study, alone.model_copy(update={"release": release}))
+    learning = _CentralLearning(trial, study, training)
     sums = DirectSums(trial, study, trusted=True)
     for place in counts:
         if total := sums.obtain(place, partial(learning.request, place)):
             learning.update(total)
-    spent = accounting.epsilon([*counts.values(), release], delta)
+    spent = accounting.epsilon([*counts.values(), training.release], delta)
     return learning.model, learning.calibration, spent
 
 

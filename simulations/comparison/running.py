@@ -1,5 +1,6 @@
 """Running a comparison through joblib, and keeping each finished job so that it can resume."""
 
+import multiprocessing
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import joblib
 import pandas as pd
 
+from protocols.allocator import keep_freed_memory
 from protocols.disk.atomic import check_free, replacing
 from protocols.errors import InputError
 from protocols.observer import Observer
@@ -86,6 +88,8 @@ def _run(job: Job) -> JobResult:
     # Only workers need torch, and they start sooner if their parent has not imported it.
     from simulations.comparison.auditing import run_job
 
+    if multiprocessing.parent_process():
+        keep_freed_memory()
     return run_job(job)
 
 

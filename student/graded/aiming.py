@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import linalg
 
+from learners.linear.fixed_point import LARGEST
 from protocols.arrays import Floats, Ints
 from student.graded.posterior import Posterior
 
 EXPLORING = 0.1
+LEAST_TO_TURN = 200
 # The share of the votes' total squared length that stays under the clip, where a round's noise is
 # so many times the sampling variance. A tighter clip gains on the noise, and costs bias.
 NOISE_RATIOS, UNCLIPPED_SHARES = (1.0, 12.0, 45.0), (0.7, 0.5, 0.2)
@@ -32,6 +34,17 @@ def aimed_queries(heads: Sequence[Posterior], information: float, most: int) -> 
     fractions = water_filling(1 / variances[-most:].clip(1e-14), information)
     axes = linalg.solve_triangular(root, axes[:, -most:], lower=True, trans="T")
     return np.asarray(axes * np.sqrt(fractions))[:, ::-1]
+
+
+def triangular(queries: Floats) -> Floats:
+    """Return the (weights, queries) turned so that the j-th leaves out the first j weights.
+
+    That spares hospitals work. It changes no vote's length, and nothing that the sums tell.
+    """
+    if queries.shape[1] < LEAST_TO_TURN:
+        return queries
+    turned: Floats = linalg.qr(queries.T, mode="r")[0][: queries.shape[1]].T
+    return turned if np.abs(turned).max() < LARGEST else queries
 
 
 def diagonal_queries(heads: Sequence[Posterior]) -> Floats:

@@ -10,7 +10,7 @@ from learners.linear.fixed_point import snapped_weights
 from protocols.arrays import Floats, Ints
 from protocols.records.encode.table import TableEncoding
 from protocols.study.methods.graded import GradedRequest, GradedVotes, Queries
-from student.graded.aiming import Rehearsal, aimed_queries, diagonal_queries
+from student.graded.aiming import Rehearsal, aimed_queries, diagonal_queries, triangular
 from student.graded.growth import choose_expansion
 from student.graded.posterior import Posterior, Reading
 from student.graded.prior import Prior
@@ -81,6 +81,8 @@ class GradedFit:
             square = np.zeros((1 + plain + self.design.expansion.size,) * 2)
             square[:, np.r_[0, 1 + np.abs(queries[1:, 1:]).argmax(axis=0)]] = queries
             queries = square
+        elif step.norm == 2:
+            queries = triangular(queries)
         return GradedRequest(
             self.weights,
             self.design.expansion.arrays(),

@@ -9,7 +9,9 @@ from scipy import special
 from sklearn.metrics import roc_auc_score
 
 import fedpate
+from learners.linear.queries import QueryProducts
 from protocols.study.request import Request
+from student.graded.aiming import triangular
 from tests import cohorts
 from tests.cohorts import Federation, simulation
 
@@ -143,6 +145,19 @@ def test_a_study_that_learnt_nothing_says_so_everywhere(epsilon, tmp_path):
 
 def test_a_sound_study_raises_no_alarm():
     assert run(PRIVATE, POOL, patient="patient", epsilon=1).notices == ()
+
+
+def test_triangular_queries_keep_each_votes_length_and_give_the_same_products():
+    rng = np.random.default_rng(0)
+    queries, design = rng.normal(size=(260, 250)), rng.normal(size=(40, 260))
+    queries[7] = 0
+    turned = triangular(queries)
+    assert not np.triu(turned, 1).any() and np.allclose(turned @ turned.T, queries @ queries.T)
+    for matrix in (turned, queries, 0 * queries):
+        assert np.allclose(
+            QueryProducts(matrix, np.asarray, diagonal=False)(design), design @ matrix
+        )
+    assert triangular(long := 9 * queries) is long, "a hospital would cut such long weights"
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,18 +11,22 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from aggregator.methods import graded
+from aggregator.pool import Pool
+from aggregator.rounds import run_rounds
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.study.settings import Settings
 from simulations import federation, large_tables
 from simulations.preparing import prepare
 from simulations.splitting import load_simulation
+from simulations.trusted.running import TrustedSums, run_trusted
 from teacher_node.cohort import Cohort
 from teacher_node.responder import Responder
 from tests import cohorts
 from tests.cohorts import Federation, honest_requests, simulation, with_table
 from tests.teacher_node.test_one_patient import assert_charged
 
+CUDA = Settings().with_options(device="cuda").running
 forks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 
 
@@ -87,10 +92,23 @@ def test_growing_samples_end_with_everyone_and_lose_nothing(sampled, monkeypatch
     new = cohorts.patients(20_000, seed=7)
     risks = [run.student.predict_proba(new)[:, 1] for run in runs]
     assert abs(roc_auc_score(new.died, risks[0]) - roc_auc_score(new.died, risks[1])) < 0.002
-    assert abs(risks[0].mean() - risks[1].mean()) < 0.005
+    assert (
+        abs(risks[0].mean() - risks[1].mean()) < 0.007
+    )  # three errors of the calibration's sample
     ours, whole = (np.log(run.effects[["estimate", "lower", "upper"]].dropna()) for run in runs)
     assert (abs(ours.estimate - whole.estimate) < (whole.upper - whole.lower) / 2).all()
     assert (ours.upper - ours.lower > 0.9 * (whole.upper - whole.lower)).all()
+
+
+def test_a_trusted_aggregator_scales_sampled_sums_up(sampled):
+    study = sampled.study
+    run = run_trusted(sampled, Observer())
+    new = cohorts.patients(20_000, seed=7)
+    risks, secure = (r.student.predict_proba(new)[:, 1] for r in (run, Federation(sampled).run()))
+    assert np.abs(risks - secure).mean() < 0.01 and not run.notices
+    releases = TrustedSums(sampled, Observer())
+    learning = run_rounds(study, Pool.open(study, sampled.data.pool), releases)
+    assert [total.coverage for total in learning.rounds] == [s.sample for s in study.rounds]
 
 
 def test_a_patient_is_sampled_by_their_own_id_and_moves_no_more_than_is_charged(sampled):
@@ -135,6 +153,8 @@ def forking(monkeypatch):
 @forks
 def test_forked_hospitals_release_what_they_do_in_one_process(forking):
     assert sorted(map(len, federation._side_by_side(forking))) == [1, 2]
+    on_gpu = replace(forking, study=forking.study.model_copy(update={"running": CUDA}))
+    assert not federation._side_by_side(on_gpu), "CUDA does not survive a fork"
     forked = federation.federate(forking, Observer())
     pd.testing.assert_frame_equal(forked.labels, Federation(forking).run().labels)
 
