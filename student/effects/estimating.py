@@ -86,8 +86,8 @@ class Equations:
         self.gains = gains = votes.gains(slopes)
         self._weights = gains / gains[-1] * rows / rows.max() / (votes.noise + doubt)
         precision = sum(
-            np.float32(weight * gain / gains[-1] * own / rows.max()) * (m @ m.T)
-            for weight, gain, own, m in zip(self._weights, gains, rows, votes.queries, strict=True)
+            np.float32(weight * gain / gains[-1] * own / rows.max()) * gram
+            for weight, gain, own, gram in zip(self._weights, gains, rows, votes.grams, strict=True)
         )
         # For the Jacobian and the sampling error, the rounds are taken as one average round.
         shares = self._weights * gains * votes.squares.mean(axis=1)
@@ -99,9 +99,6 @@ class Equations:
         system = np.eye(x.shape[1]) + (scaled.T @ scaled).astype(float) @ precision
         self._mixing = np.linalg.solve(system, response)
         self._instruments = precision @ self._mixing
-        # What a unit of each round's mean gradient adds to each equation.
-        mixing = self._mixing.astype(np.float32)
-        self._projections = np.stack([m @ (m.T @ mixing) for m in votes.queries])
         released = sum(
             weight * (m @ each.sums[: m.shape[1]])
             for weight, m, each in zip(self._weights, votes.queries, votes.rounds, strict=True)
@@ -123,16 +120,19 @@ class Equations:
         visits = np.bincount(votes.population.patients)[votes.population.patients]
         sampling = self._each * (self._spread * visits) @ influence
         mixed = (self._mixing @ loadings.T).astype(np.float32)
-        privacy = sum(
-            weight**2 * noise * np.square(m.T @ mixed).sum(axis=0)
-            for weight, noise, m in zip(self._weights, votes.noise, votes.queries, strict=True)
-        )
+        answers = [m.T @ mixed for m in votes.queries]
+        privacy = self._weights**2 * votes.noise @ [np.square(each).sum(axis=0) for each in answers]
         misfit = (self._blend @ self.means) ** 2 + self._blend**2 @ self.means**2
         population = votes.rows.max() * self._each * misfit @ influence
         population += (loadings @ self._by_spread) ** 2 / 2
         others = (votes.moments(*each(self._logits, self._centred))[0] for each in redrawn)
         counts = [(loadings @ self._pooled(each - self.means)) ** 2 for each in others]
-        correlations = np.square(tilts.T @ self._by_row(loadings)).sum(axis=0)
+        # How far each tilt moves each round's expected sums, and through them the equations.
+        tilted = sum(
+            (tilts * own[:, None]).T.astype(np.float32) @ votes.design @ m @ each
+            for own, m, each in zip(self._totals(self.means), votes.queries, answers, strict=True)
+        )
+        correlations = np.square(tilted).sum(axis=0)
         total = (
             sampling
             + privacy
@@ -142,12 +142,6 @@ class Equations:
         )
         return np.asarray(total)
 
-    def _by_row(self, loadings: Floats) -> Floats:
-        """Return (rows, moves): each row's part in `loadings` @ the equations' expected values."""
-        directions = self._projections @ loadings.T.astype(np.float32)
-        pairs = zip(self._totals(self.means), directions, strict=True)
-        return np.asarray(sum(own[:, None] * (self._votes.design @ each) for own, each in pairs))
-
     def _totals(self, means: Floats) -> Floats:
         scales = self._weights * self._votes.rows / means.shape[1]
         return np.asarray(scales[:, None] * means, np.float32)
@@ -155,4 +149,5 @@ class Equations:
     def _pooled(self, means: Floats) -> Floats:
         """Return each equation's expected value, from (rounds, rows) `means` of clipped residuals."""
         gradients = self._totals(means) @ self._votes.design
-        return np.tensordot(gradients, self._projections, 2).astype(float)
+        pairs = zip(gradients, self._votes.queries, strict=True)
+        return np.asarray(sum(m @ (own @ m) for own, m in pairs) @ self._mixing)

@@ -59,14 +59,14 @@ class Terms:
     Attributes:
         design: (rows, terms): a constant, and then each column's centred terms.
         contrasts: (moves, terms), what each move changes.
-        nearest: (terms, rows), which gives the coefficients that come closest to rows' values.
-        first: Those that come closest to the student.
+        root: The upper Cholesky factor of the design's Gram matrix, with a little ridge.
+        first: The coefficients that come closest to the student.
         deviations: The prior deviation of each coefficient, about 0.
     """
 
     design: Floats
     contrasts: Floats
-    nearest: Floats
+    root: Floats
     first: Floats
     deviations: Floats
 
@@ -91,17 +91,17 @@ class Terms:
             contrasts.append(terms[rows + 1 :: 2] - terms[rows::2])
         design, starts = np.hstack(blocks), np.cumsum([each.shape[1] for each in blocks])
         gram = design.T @ design + 0.003 * rows * np.diag(np.arange(starts[-1]) > 0)
-        nearest = linalg.inv(gram) @ design.T
-        first, deviations = nearest @ student, np.full(starts[-1], WIDE)
+        root, deviations = linalg.cholesky(gram), np.full(starts[-1], WIDE)
+        first = linalg.cho_solve((root, False), student @ design)
         for column, at in zip(columns, starts, strict=False):
             if isinstance(column, Number):
                 slope = abs(first[at]) + LEAST_SLOPE
                 deviations[at + 1 : at + 4] = *(slope * each for each in SHAPES), BEND
-        return cls(design, linalg.block_diag(*contrasts), nearest, first, deviations)
+        return cls(design, linalg.block_diag(*contrasts), root, first, deviations)
 
     def additive(self, values: Floats) -> Floats:
         """Return the model's closest fit to (rows,) `values`."""
-        return np.asarray(self.design @ (self.nearest @ values))
+        return np.asarray(self.design @ linalg.cho_solve((self.root, False), values @ self.design))
 
 
 def _flags(column: Category, values: Floats, ends: Floats) -> Floats:

@@ -35,6 +35,7 @@ class Votes:
         plain = size - last.size
         self.rounds = [each for each in rounds if each.asked.student.shape[1] in (plain, size)]
         self.queries = [_padded(each.asked.queries.full, size) for each in self.rounds]
+        self.grams = [m @ m.T for m in self.queries]
         students = np.hstack([_padded(each.asked.student.T, size) for each in self.rounds])
         self.logits = (self.design @ students).T.astype(float)
         self.squares = np.array([_squared_lengths(self.design, m) for m in self.queries], float)

@@ -28,7 +28,7 @@ def aimed_queries(heads: Sequence[Posterior], information: float, most: int) -> 
     root = linalg.cholesky(np.mean([head.hessian for head in heads], axis=0), lower=True)
     unknown = np.zeros_like(root)
     for head in heads:
-        whitened = linalg.solve_triangular(root, head.hessian, lower=True)
+        whitened = linalg.solve_triangular(root, head.hessian, lower=True) if heads[1:] else root.T
         unknown += whitened @ head.covariance @ whitened.T / len(heads)
     variances, axes = linalg.eigh(unknown, driver="evd")
     fractions = water_filling(1 / variances[-most:].clip(1e-14), information)

@@ -138,12 +138,15 @@ class Posterior:
         hessian, step, design = self.hessian, self._step, reading.design
         # What these votes alone say, under a prior so wide that it only fills unasked directions.
         by_hessian = _inverse(hessian)
-        alone = _inverse(design.T @ design + by_hessian / (1 + step @ hessian @ step))
-        miss = alone @ (design.T @ (design @ self._gradient - reading.values))
-        error = alone + linalg.block_diag(self._error[:known, :known], 0 * alone[known:, known:])
-        excess = miss @ step - 2 * math.sqrt(step @ error @ step)
+        known_alone = design.T @ design + by_hessian / (1 + step @ hessian @ step)
+        pull = design.T @ (design @ self._gradient - reading.values)
+        root, earlier = linalg.cho_factor(known_alone), self._error[:known, :known]
+        miss, blur = linalg.cho_solve(root, np.column_stack([pull, step])).T
+        excess = miss @ step - 2 * math.sqrt(blur @ step + step[:known] @ earlier @ step[:known])
         if excess <= 0:
             return np.zeros(len(step))
+        error = _inverse(known_alone)
+        error[:known, :known] += earlier
         foreseen = hessian @ step
         along = foreseen * (miss @ step) / (foreseen @ step)
         across = miss - along
