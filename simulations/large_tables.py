@@ -54,6 +54,8 @@ def _float_type(name: str, column: pd.Series, setting: ColumnSetting) -> pa.Data
             if infer_type(name, column, setting, Observer()) == "number":
                 low, high = np.quantile(values, [0.25, 0.75])
                 far = max(-low, high) > FLOAT32_RANGES * (high - low) > 0
-                coded = any("." in code for code in setting.missing)  # such as 99.9
+                codes = cells.numbers(pd.Series(setting.missing, dtype="str"))
+                with np.errstate(over="ignore"):  # Float32 has no 99.9, and no 99999999.
+                    coded = not np.array_equal(codes.astype(np.float32), codes, equal_nan=True)
                 return pa.float64() if far or coded else pa.float32()
     return None

@@ -15,8 +15,7 @@ WEIGHT_STEPS = 2**18  # 14 + 24 bits a product leaves 15 for the sum over featur
 
 def snap_features(features: Floats) -> Floats:
     """Round float32 features onto their grid, in place."""
-    if not -LARGEST <= features.min(initial=0) <= features.max(initial=0) <= LARGEST:
-        np.nan_to_num(features, copy=False).clip(-LARGEST, LARGEST, out=features)
+    np.copyto(features.clip(-LARGEST, LARGEST, out=features), 0, where=np.isnan(features))
     return on_grid(features)
 
 

@@ -47,11 +47,14 @@ def clipped_sum(
             left, right = _whole(left, LEFT_STEPS), _whole(right, RIGHT_STEPS)
         if (left.shape[1], right.shape[1]) != shape:
             raise ValueError("A vote does not have the shape that is charged for.")
+        # The norm of an outer product is the product of the norms. A row with a NaN is left out.
+        norms = _norms(left, norm) * _norms(right, norm)
+        broken = np.flatnonzero(np.isnan(norms))
+        left[broken], right[broken], norms[broken] = 0, 0, 0
         if owners is not None:
             return _clipped_patients(on_host(left), on_host(right), owners, norm).reshape(shape)
-        # The norm of an outer product is the product of the norms.
-        xp, shrinkage = namespace(left), _shrinkage(_norms(left, norm) * _norms(right, norm))
-        left *= xp.asarray(shrinkage[:, None], device=left.device)
+        xp = namespace(left)
+        left *= xp.asarray(_shrinkage(norms)[:, None], device=left.device)
         return on_host(xp.trunc(left).T @ right).astype(np.int64)
 
     total, parts = np.zeros(shape, np.int64), _whole_patients(rows, patient, shape)
@@ -106,12 +109,10 @@ def _clipped_patients(left: Floats, right: Floats, patient: Ints, norm: int) -> 
 
 
 def _whole(values: Matrix, steps: int) -> Matrix:
+    """Always clipping keeps one patient's extreme value from slowing a whole batch."""
     values *= steps
     xp, limit = namespace(values), LARGEST_FACTOR * steps
-    if not -limit <= xp.min(values) <= xp.max(values) <= limit:
-        values = xp.where(values < limit, values, limit)  # This replaces a NaN too.
-        values = xp.where(values > -limit, values, -limit)
-    return xp.round(values, out=values)
+    return xp.round(xp.clip(values, -limit, limit, out=values), out=values)
 
 
 def _norms(whole: Matrix, norm: int) -> Floats:

@@ -9,7 +9,7 @@ from itertools import count
 from protocols.errors import InputError
 from protocols.privacy import renyi
 from protocols.privacy.gaussian_dp import gaussian_delta, gaussian_epsilon, gaussian_mu
-from protocols.privacy.releases import ClippedSum, DpSgd, NoisySum, Release
+from protocols.privacy.releases import ClippedSum, DpSgd, NoisySum, Release, revalidated
 from protocols.search import first_true
 
 LEVEL_TOLERANCE = 6e-4
@@ -29,6 +29,7 @@ def epsilon(releases: Sequence[Release], delta: float) -> float:
     """
     if not 0 <= delta < 1:
         raise AccountingError(f"δ must be at least 0 and below 1, not {delta}")
+    releases = revalidated(releases)
     pure = _checked(sum(_pure_epsilon(release) for release in releases))
     if delta == 0 or not releases:
         return pure
@@ -119,6 +120,8 @@ def dp_sgd_for_budget(
             sampling_rate=sampling_rate, noise_multiplier=multiplier, clip=clip, steps=steps
         )
 
+    if epsilon(beside, delta) >= target:
+        raise InputError(f"The other releases leave nothing of ε = {target:g} for DP-SGD.")
     # Central limit approximation: Bu, Dong, Long and Su 2020, section 3.
     spread = gaussian_budget(target, delta) ** 2 / (sampling_rate**2 * steps)
     guess = 1 / math.sqrt(math.log1p(spread))
@@ -130,6 +133,7 @@ def dp_sgd_for_budget(
 @lru_cache
 def gaussian_budget(target: float, delta: float) -> float:
     """The μ of the Gaussian mechanism that costs (`target`, `delta`). For planning only."""
+    target, delta = _checked(target), _checked(delta)
     return first_true(lambda mu: gaussian_delta(mu, target) >= delta, 1e-9, 1e4)
 
 
@@ -148,9 +152,9 @@ def _pure_epsilon(release: Release) -> float:
 
 
 def _unit(release: NoisySum | DpSgd) -> tuple[NoisySum | DpSgd, int]:
-    """One shift or one step of a release, validated anew, and how often it is repeated."""
+    """One shift or one step of a release, and how often it is repeated."""
     repeated = "count" if isinstance(release, NoisySum) else "steps"
-    fields = type(release).model_validate(release.model_dump()).model_dump()
+    fields = release.model_dump()
     if "clip" in fields:  # It scales the noise and the sensitivity alike, so one price serves all.
         fields["clip"] = 1
     return type(release).model_validate(fields | {"what": "", repeated: 1}), fields[repeated]

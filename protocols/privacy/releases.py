@@ -1,5 +1,6 @@
 """Releases: one frozen description drives both the noise and the accounting."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -55,3 +56,8 @@ class DpSgd(Frozen):
 
 IntegerSum = NoisySum | ClippedSum
 Release = NoisySum | ClippedSum | DpSgd
+
+
+def revalidated(releases: Iterable[Release]) -> list[Release]:
+    """Return them checked anew, since `model_copy` lets a NaN or a negative value in."""
+    return [type(release).model_validate(dict(release)) for release in releases]

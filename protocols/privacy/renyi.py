@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from protocols.arrays import Floats
-from protocols.privacy.releases import ClippedSum, DpSgd, Release
+from protocols.privacy.releases import ClippedSum, DpSgd, Release, revalidated
 
 ORDERS = 1 + np.logspace(-2, 3.7, 400)
 
 
 def divergences(releases: Sequence[Release], orders: Floats) -> Floats:
     """Return a bound on the Rényi divergence of all `releases` at each of `orders`, all above 1."""
-    orders = np.asarray(orders, float)
+    orders, releases = np.asarray(orders, float), revalidated(releases)
     return sum((_divergences(release, orders) for release in releases), np.zeros(len(orders)))
 
 

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,8 +7,16 @@ from dp_accounting.pld import privacy_loss_distribution as pld
 from pydantic import ValidationError
 from scipy import stats
 
-from protocols.privacy.accounting import AccountingError, at_hospitals, epsilon, least_noise
-from protocols.privacy.releases import DpSgd, NoisySum
+from protocols.errors import InputError
+from protocols.privacy.accounting import (
+    AccountingError,
+    at_hospitals,
+    dp_sgd_for_budget,
+    epsilon,
+    least_noise,
+)
+from protocols.privacy.releases import ClippedSum, DpSgd, NoisySum
+from protocols.privacy.renyi import divergences
 
 
 def votes(queries, scale, **fields):
@@ -99,6 +108,28 @@ def test_solved_noise_is_safe_from_any_guess_even_where_the_cost_is_flat_or_jump
 def test_a_bad_scale_is_an_error_even_if_it_skipped_validation(scale):
     with pytest.raises((ValidationError, AccountingError, ZeroDivisionError)):
         epsilon([votes(10, 5).model_copy(update={"scale": scale})], 1e-5)
+
+
+@pytest.mark.parametrize("noise", ["skellam", "discrete_laplace"])
+@pytest.mark.parametrize("value", [math.nan, -1])
+@pytest.mark.parametrize("field", ["noise_multiplier", "clip", "l2_sensitivity"])
+def test_no_way_of_accounting_takes_a_release_that_skipped_validation(noise, value, field):
+    clipped = ClippedSum(what="", noise=noise, scale=100, l2_sensitivity=9, l1_sensitivity=90)
+    training = DpSgd(sampling_rate=0.1, noise_multiplier=2, clip=1, steps=9)
+    releases = [clipped, training] if field in DpSgd.model_fields else [clipped]
+    releases[-1] = releases[-1].model_copy(update={field: value})
+    with pytest.raises(ValidationError):
+        epsilon(releases, 1e-5)
+    with pytest.raises(ValidationError):
+        divergences(releases, np.array([2.0]))
+
+
+def test_dp_sgd_takes_what_the_other_releases_leave_and_no_more():
+    solve = partial(dp_sgd_for_budget, target=1, delta=1e-5, sampling_rate=0.1, steps=50, clip=1)
+    others = (votes(10, 40),)
+    assert 0.995 <= epsilon([*others, solve(beside=others)], 1e-5) <= 1
+    with pytest.raises(InputError, match="leave nothing"):
+        solve(beside=(votes(10, 2),))
 
 
 @pytest.mark.parametrize("answer", [math.nan, -0.1])

@@ -76,8 +76,12 @@ def test_a_code_for_missing_is_found_in_a_float32_column():
 
 
 def test_a_word_in_one_block_changes_no_other_cells_float(tmp_path):
+    low = np.random.default_rng(0).uniform(1, 200, 40).astype(np.float32)
+    halfway = (low.astype(float) + np.nextafter(low, np.inf)) / 2
+    rows = "".join(f"1,{each}\n" for each in [0.1, *halfway.tolist()])
+
     def read(last):
-        (tmp_path / "a.csv").write_text("id,x\n" + "1,0.1\n" * 40 + f"2,{last}\n")
+        (tmp_path / "a.csv").write_text(f"id,x\n{rows}2,{last}\n")
         return cells.numbers(read_table(tmp_path / "a.csv", numbers={"x": pa.float32()}).x)[:-1]
 
     np.testing.assert_array_equal(read("pending"), read("5.5"))

@@ -15,6 +15,7 @@ from aggregator.pool import Pool
 from aggregator.rounds import run_rounds
 from protocols.errors import InputError
 from protocols.observer import Observer
+from protocols.records import cells
 from protocols.study.settings import Settings
 from simulations import federation, large_tables
 from simulations.preparing import prepare
@@ -50,6 +51,23 @@ def test_only_measurements_are_held_as_floats(large_file):
     floats = {n: str(kind) for n, kind in records.table.dtypes.items() if kind.kind == "f"}
     floats.pop("old", None)
     assert floats == {"pressure": "float32", "lactate": "float32", "drawn": "float64"}
+
+
+@pytest.mark.parametrize("code", ["999", "99.9", "99999999", "-1e50"])
+def test_one_patients_word_leaves_the_others_codes_for_missing_alone(tmp_path, monkeypatch, code):
+    monkeypatch.setattr(large_tables, "LARGE_BYTES", 0)
+    settings = Settings().with_options(label="died", missing=[f"lactate={code}", "lactate=lost"])
+    table = cohorts.patients(500)
+    table["lactate"] = table.lactate.astype("str").where(table.index % 5 > 0, code)
+
+    def values(last):
+        table.loc[499, "lactate"] = last
+        table.to_csv(tmp_path / "a.csv", index=False)
+        (records,) = load_simulation(settings, Observer(), records=tmp_path / "a.csv")[0].values()
+        return cells.numbers(records.column("lactate"), [code])[:-1]
+
+    np.testing.assert_array_equal(clean := values("1.5"), values("lost"))
+    assert np.isnan(clean[::5]).all()
 
 
 def test_floats_give_the_features_that_text_gives(large_file, monkeypatch):

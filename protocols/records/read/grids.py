@@ -92,7 +92,8 @@ def _parsed(
 ) -> pa.Table:
     """Return every column of a block, as text but for `numbers`. The `first` has the header."""
     places = [str(place) for place in range(len(names))]
-    kinds = [numbers.get(name, pa.string()) for name in names]
+    # Text gives float64 in every block, so that a word in one cannot change how the rest is rounded.
+    kinds = [pa.float64() if name in numbers else pa.string() for name in names]
     piece = PIECE_BYTES if numbers else len(block.text) + 1  # No row may be longer than a piece.
     return arrow_csv.read_csv(
         pa.BufferReader(block.text),
