@@ -19,7 +19,7 @@ from simulations.large_tables import measurements
 
 DEALT_HOSPITALS = 10
 SET_ASIDE = 0.15
-MAX_SET_ASIDE = 20_000
+MAX_POOL, MAX_TESTED = 10_000, 20_000
 
 Given = Source | Sequence[Source] | Mapping[str, Source]
 
@@ -132,8 +132,9 @@ def assign(
     patients = _patients(tables, data.patient)
     count = max(int(each.max()) for each in patients.values()) + 1
     place, held_by = generator.permutation(count), np.zeros(count, np.int16)
-    aside = 0 if pool else min(round(SET_ASIDE * count), MAX_SET_ASIDE)
-    tested = aside if test else 2 * aside
+    wanted = 0 if pool else round(SET_ASIDE * count)
+    aside = min(wanted, MAX_POOL)
+    tested = aside if test else aside + min(wanted, MAX_TESTED)
     shares, for_pool, for_test = {}, [], []
     for name, records in tables.items():
         own = place[patients[name]]

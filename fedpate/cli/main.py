@@ -22,11 +22,8 @@ from fedpate.cli.predict import predict
 from fedpate.cli.simulate import simulate
 from fedpate.cli.synthesize import synthesize
 from fedpate.cli.terminal import say
-from protocols.allocator import keep_freed_memory
+from protocols.allocator import tune_memory
 from protocols.errors import InputError
-
-# Importing makes a million objects that all stay, and Python's own threshold scans them repeatedly.
-GC_ALLOCATIONS = 200_000
 
 # Help is plain text. Otherwise typer escapes its brackets for rich, and prints the backslashes.
 typer.core.HAS_RICH = False
@@ -79,9 +76,8 @@ app.add_typer(
 
 
 def main() -> None:
-    keep_freed_memory()
-    gc.set_threshold(GC_ALLOCATIONS)
-    atexit.register(gc.freeze)  # which spares a last scan of them all
+    tune_memory()
+    atexit.register(gc.freeze)  # which spares a last scan of every object
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show an ε.
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -7,7 +7,7 @@ import numpy as np
 
 from protocols.arrays import Floats, Matrix, namespace, unbuffered
 
-QUERIES_IN_A_BLOCK = 96
+QUERIES_IN_A_BLOCK = 64
 
 Upload = Callable[[Floats], Matrix]
 

@@ -120,10 +120,11 @@ def dp_sgd_for_budget(
             sampling_rate=sampling_rate, noise_multiplier=multiplier, clip=clip, steps=steps
         )
 
-    if epsilon(beside, delta) >= target:
+    if (spent := epsilon(beside, delta)) >= target:
         raise InputError(f"The other releases leave nothing of ε = {target:g} for DP-SGD.")
     # Central limit approximation: Bu, Dong, Long and Su 2020, section 3.
-    spread = gaussian_budget(target, delta) ** 2 / (sampling_rate**2 * steps)
+    left = gaussian_budget(target, delta) ** 2 - bool(beside) * gaussian_budget(spent, delta) ** 2
+    spread = max(left, 1e-12) / (sampling_rate**2 * steps)
     guess = 1 / math.sqrt(math.log1p(spread))
     return training(
         least_noise(lambda m: [*beside, training(m)], target=target, delta=delta, guess=guess)

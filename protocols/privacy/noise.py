@@ -98,9 +98,14 @@ def poisson_sample(release: DpSgd, patients: int, stream: np.random.Generator) -
     if (rate := release.sampling_rate) < SPARSE_SAMPLE:
         size = stream.binomial(patients, rate)
         return np.sort(stream.choice(patients, size, replace=False, shuffle=False))
-    # The rate is rounded down, which can only cost less.
-    draws = stream.integers(2**32, size=patients, dtype=np.uint32)
-    return np.flatnonzero(draws <= np.uint32(math.floor(rate * 2**32) - 1))
+    # The first byte of a uniform number settles all but one patient in 256.
+    (whole, rest), draws = (
+        divmod(256 * rate, 1),
+        stream.integers(256, size=patients, dtype=np.uint8),
+    )
+    drawn, tied = draws < int(whole), np.flatnonzero(draws == int(whole))
+    drawn[tied] = stream.random(len(tied)) < rest
+    return np.flatnonzero(drawn)
 
 
 def gradient_noise(release: DpSgd, shape: tuple[int, ...], stream: np.random.Generator) -> Floats:

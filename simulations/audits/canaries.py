@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import optimize, special, stats
+from scipy import special
 
 from protocols.errors import InputError
+from protocols.search import first_true
 from simulations.audits.predictions import checked_confidence
 
 GUESS_FRACTIONS = (1.0, 0.5, 0.2, 0.05)
+CLEAR_SHORTFALL = 4  # standard errors
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,18 @@ def canary_bound(
     return max(bounds, key=lambda bound: bound.epsilon)
 
 
+def audit_faults(
+    bound: float, epsilon: float, noise: float, noise_error: float, reach: float
+) -> list[str]:
+    """Return what is wrong, given the figures of a `RunAudit` and the stated `epsilon`."""
+    found = {
+        "canaries were told apart too well": bound > epsilon,
+        "too little noise": noise < 1 - CLEAR_SHORTFALL * noise_error,
+        "a patient moved a sum further than was charged": reach > 1,
+    }
+    return [fault for fault, seen in found.items() if seen]
+
+
 def epsilon_from_guesses(
     canaries: int, guesses: int, correct: int, *, delta: float, error: float
 ) -> float:
@@ -65,8 +79,8 @@ def epsilon_from_guesses(
     """
 
     def excess(epsilon: float) -> float:
-        tails = stats.binom.sf(np.arange(correct - 1, -2, -1), guesses, special.expit(epsilon))
+        tails = special.bdtrc(np.arange(correct - 1, -2, -1), guesses, special.expit(epsilon))
         slope = np.max((tails[1:] - tails[0]) / np.arange(1, correct + 1), initial=0)
         return float(tails[0] + 2 * canaries * delta * slope - error)
 
-    return 0.0 if excess(0) >= 0 else float(optimize.brentq(excess, 0, 50))
+    return first_true(lambda epsilon: excess(epsilon) >= 0, 0, 50)

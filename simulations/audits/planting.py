@@ -24,7 +24,7 @@ from protocols.records.records import Records
 from protocols.study.request import Request
 from protocols.study.steps import Step
 from protocols.study.study import Hospital, Study
-from simulations.audits.canaries import CanaryBound, canary_bound
+from simulations.audits.canaries import CanaryBound, audit_faults, canary_bound
 from simulations.federation import approved_hospital
 from simulations.preparing import Simulation
 from teacher_node.cohort import Cohort
@@ -32,7 +32,6 @@ from teacher_node.ledger import Ledger
 from teacher_node.work import Context, prepare
 
 CANARIES = 300
-CLEAR_SHORTFALL = 4  # standard errors
 Round = tuple[Step, Request, Ints]
 
 
@@ -51,18 +50,6 @@ class RunAudit:
     def faults(self, epsilon: float) -> list[str]:
         """Return the ways in which the run fell short of its stated `epsilon`."""
         return audit_faults(self.bound.epsilon, epsilon, self.noise, self.noise_error, self.reach)
-
-
-def audit_faults(
-    bound: float, epsilon: float, noise: float, noise_error: float, reach: float
-) -> list[str]:
-    """Return what is wrong, given the figures of a `RunAudit` and the stated `epsilon`."""
-    found = {
-        "canaries were told apart too well": bound > epsilon,
-        "too little noise": noise < 1 - CLEAR_SHORTFALL * noise_error,
-        "a patient moved a sum further than was charged": reach > 1,
-    }
-    return [fault for fault, seen in found.items() if seen]
 
 
 def audit_run(

@@ -4,10 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from scipy import special
 
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
@@ -47,6 +44,11 @@ def detect_shift(
         >>> detect_shift(before, after + 1).p_value < 0.05
         True
     """
+    from scipy import stats  # These are slow to import, and only a comparison's workers need them.
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
     old, new = _flat(before), _flat(after)
     if old.shape[1] != new.shape[1]:
         raise InputError("The two sets of records have different columns. Encode them alike.")
@@ -105,8 +107,8 @@ def gap_correlation(gaps: ArrayLike, malignancies: ArrayLike) -> tuple[float, fl
     pairs = pairs[np.isfinite(pairs).all(axis=1)]
     if len(pairs) < 3 or np.ptp(pairs, axis=0).min() < 1e-9:
         return np.nan, np.nan
-    result = stats.pearsonr(*pairs.T)
-    return float(result.statistic), float(result.pvalue)
+    r = float(np.corrcoef(pairs.T)[0, 1])
+    return r, float(special.betainc(len(pairs) / 2 - 1, 0.5, max(0, 1 - r**2)))
 
 
 def _flat(records: ArrayLike) -> Floats:

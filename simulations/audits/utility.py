@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.metrics import average_precision_score
 
 from protocols.arrays import Bools, Floats
 from simulations.audits.predictions import one_question, predictions
@@ -41,6 +40,8 @@ def calibration_curve(outcome: ArrayLike, risk: ArrayLike) -> pd.DataFrame:
 
 
 def _scores(truth: Bools, risk: Floats) -> dict[str, float]:
+    from sklearn.metrics import average_precision_score  # slow, and not needed to write a report
+
     auroc = auroc_with_terms(truth, risk)[0]
     return {
         "auroc": auroc,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from pydantic import Field
-from scipy import stats
+from scipy import special
 
 from protocols.frozen import Frozen
 from simulations.comparison.arms import ARMS
@@ -125,7 +125,7 @@ def across_seeds(rows: pd.DataFrame) -> pd.DataFrame:
     """Student's t interval over the seeds. One seed gives no interval."""
     groups = rows.dropna(subset="value").groupby(["arm", "epsilon", "group", "period"], sort=False)
     found = groups["value"].agg(["mean", "sem", "count"]).reset_index()
-    half = found["sem"] * stats.t.ppf(1 - ALPHA / 2, np.asarray(found["count"]) - 1)
+    half = found["sem"] * special.stdtrit(np.asarray(found["count"]) - 1, 1 - ALPHA / 2)
     return in_arm_order(found.assign(low=found["mean"] - half, high=found["mean"] + half))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import joblib
 import pandas as pd
 
-from protocols.allocator import keep_freed_memory
+from protocols.allocator import tune_memory
 from protocols.disk.atomic import check_free, replacing
 from protocols.errors import InputError
 from protocols.observer import Observer
@@ -85,11 +85,11 @@ def run_comparison(
 
 
 def _run(job: Job) -> JobResult:
+    if multiprocessing.parent_process():
+        tune_memory()
     # Only workers need torch, and they start sooner if their parent has not imported it.
     from simulations.comparison.auditing import run_job
 
-    if multiprocessing.parent_process():
-        keep_freed_memory()
     return run_job(job)
 
 

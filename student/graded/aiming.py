@@ -37,13 +37,14 @@ def aimed_queries(heads: Sequence[Posterior], information: float, most: int) -> 
 
 
 def triangular(queries: Floats) -> Floats:
-    """Return the (weights, queries) turned so that the j-th leaves out the first j weights.
+    """Return the (weights, queries) turned so that the j-th leaves out j of the weights that they read.
 
     That spares hospitals work. It changes no vote's length, and nothing that the sums tell.
     """
     if queries.shape[1] < LEAST_TO_TURN:
         return queries
-    turned: Floats = linalg.qr(queries.T, mode="r")[0][: queries.shape[1]].T
+    read, turned = queries.any(axis=1), np.zeros_like(queries)
+    turned[read] = linalg.qr(queries[read].T, mode="r")[0].T
     return turned if np.abs(turned).max() < LARGEST else queries
 
 

@@ -18,6 +18,7 @@ from student.graded.repair import Design
 from student.tasks.task import Task
 
 SIMULATED_VOTES = 20_000
+ROWS_FOR_THE_CLIP = 1_500
 LEAST_CURVATURE = 1e-5
 
 
@@ -76,7 +77,8 @@ class GradedFit:
             curvature = np.mean([head.hessian[0, 0] for head in self.heads])
             queries = aimed_queries(self.heads, rows**2 * curvature * precision, step.queries)
         noise = queries.shape[1] * len(self.heads) * variances[0] / rows
-        queries = self.design.lift @ queries / self._rehearsal(queries).clip(noise)
+        rehearsal = self._rehearsal(queries, every=math.ceil(len(self._pool) / ROWS_FOR_THE_CLIP))
+        queries = self.design.lift @ queries / rehearsal.clip(noise)
         if step.diagonal:  # Each feature's query goes in that feature's place.
             square = np.zeros((1 + plain + self.design.expansion.size,) * 2)
             square[:, np.r_[0, 1 + np.abs(queries[1:, 1:]).argmax(axis=0)]] = queries
@@ -135,5 +137,8 @@ class GradedFit:
         self._residuals = residuals.reshape(-1, *logits.shape)
         self._current = True
 
-    def _rehearsal(self, queries: Floats) -> Rehearsal:
-        return Rehearsal(self._residuals, *self.design.products(queries), self._patients)
+    def _rehearsal(self, queries: Floats, every: int = 1) -> Rehearsal:
+        """Return the votes that one in `every` of the pool's patients might cast."""
+        rows = np.flatnonzero(self._patients % every == 0) if every > 1 else slice(None)
+        products, lacking = self.design.products(queries, rows)
+        return Rehearsal(self._residuals[:, rows], products, lacking, self._patients[rows] // every)

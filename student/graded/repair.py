@@ -155,12 +155,12 @@ class Design:
         own = self.lift[1:, 1:].T @ weights[1:]
         return np.vstack([weights[0] - self.lift[0, 1:] @ own, own])
 
-    def products(self, queries: Floats) -> tuple[Floats, float]:
-        """Return the pool's (rows, queries) products, and what `extra` adds to their squared length."""
+    def products(self, queries: Floats, rows: Ints | slice) -> tuple[Floats, float]:
+        """Return some rows' products with the queries, and what `extra` adds to their squared length."""
         if not np.array_equal(queries[1:], np.diag(scales := queries.diagonal())[1:]):
             lacking = (self.extra @ queries * queries).sum()
-            return self.pool @ queries.astype(np.float32), float(lacking)
-        products = self.pool * np.r_[0, scales[1:]].astype(np.float32)
+            return self.pool[rows] @ queries.astype(np.float32), float(lacking)
+        products = self.pool[rows] * np.r_[0, scales[1:]].astype(np.float32)
         products += queries[0].astype(np.float32)
         return products, float(self.extra.diagonal() @ scales**2)
 

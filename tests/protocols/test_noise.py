@@ -78,6 +78,13 @@ def test_sampling_and_gradient_noise_are_as_accounted():
     assert gradient_noise(release, (DRAWS,), stream).std() == pytest.approx(3, rel=0.02)
 
 
+@pytest.mark.parametrize("rate", [1 / 32, 0.033, 0.1, 0.999, 1])
+def test_a_sample_is_drawn_at_its_rate_between_the_steps_of_a_byte(rate):
+    release, patients = DpSgd(sampling_rate=rate, noise_multiplier=1, clip=1, steps=1), 10**7
+    drawn = len(poisson_sample(release, patients, Entropy.for_simulation(0).stream()))
+    assert abs(drawn - rate * patients) <= 4 * np.sqrt(patients * rate * (1 - rate))
+
+
 def test_a_sparse_sample_takes_each_patient_independently():
     release = DpSgd(sampling_rate=0.02, noise_multiplier=1, clip=1, steps=1)
     stream = Entropy.for_simulation(0).stream()

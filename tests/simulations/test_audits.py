@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy
 from fairlearn import metrics as fairlearn
 from numpy.testing import assert_allclose
 from scipy import optimize, special
@@ -190,6 +191,8 @@ def test_the_shift_test_keeps_its_level_though_patients_repeat():
 
 def test_a_correlation_needs_three_varying_periods():
     assert gap_correlation([0.1, 0.2, 0.3, np.nan], [1, 2, 3, 4])[0] == pytest.approx(1)
+    pairs = np.random.default_rng(0).normal(size=(2, 7))
+    assert gap_correlation(*pairs) == pytest.approx(tuple(scipy.stats.pearsonr(*pairs)))
     assert np.isnan(gap_correlation([0.1, 0.2], [1, 2])).all()
     assert np.isnan(gap_correlation([0.1, 0.2, 0.3], [1, 1, 1])).all()
 

@@ -1,5 +1,6 @@
 """Putting a table together from its pieces."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,12 +33,12 @@ class Stack:
         self._chunks: list[pd.DataFrame] = []
 
     def add(self, chunk: pd.DataFrame) -> None:
-        self.names = self.names or list(chunk.columns)
-        for name, column in chunk.items():
-            self.bytes += column.nbytes
-            if self._numbers:
+        columns, self.names = dict(chunk.items()), self.names or list(chunk.columns)
+        self.bytes += sum(column.nbytes for column in columns.values())
+        if self._numbers:
+            for name, column in columns.items():
                 self._add_column(str(name), column)
-        if not self._numbers:
+        else:
             self._chunks.append(chunk)
         self.rows += len(chunk)
 
@@ -50,8 +51,8 @@ class Stack:
         if name in self._numbers and column.dtype.kind == "f" and name not in self._pieces:
             end, held = self.rows + len(column), self._floats.get(name, np.zeros(0))
             if end > len(held):
-                expected = min(int(end * self._expected), self._room // 8 // len(self.names))
-                size = 2 * end if self.rows else max(end, expected)
+                pieces = 2 if self.rows else max(1, min(self._expected, self._room / self.bytes))
+                size = math.ceil(end * pieces)
                 self._floats[name] = np.empty(size, self._numbers[name].to_pandas_dtype())
                 self._floats[name][: self.rows] = held[: self.rows]
             self._floats[name][self.rows : end] = column.to_numpy()

@@ -1,6 +1,6 @@
 """The report's section on membership inference and canaries."""
 
-from simulations.audits.planting import audit_faults
+from simulations.audits.canaries import audit_faults
 from simulations.comparison.report import charts
 from simulations.comparison.report.charts import Chart
 from simulations.comparison.report.section import (
