@@ -70,6 +70,23 @@ def test_numbers_read_as_floats_mean_what_their_text_does(tmp_path, odd):
         assert cells.unread(typed[name], values) == cells.unread(text[name], values)
 
 
+def test_paired_quotes_cut_blocks_just_where_a_scan_of_each_row_does(tmp_path, monkeypatch):
+    rng, path = np.random.default_rng(0), tmp_path / "a.csv"
+    monkeypatch.setattr(blocks, "OPENING_BYTES", 8)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 12)
+    pieces = ['"', '""', ",", "\n", "\r\n", "a", ',"a"', '\n"a,"']
+
+    def cuts():
+        return [bytes(block.text) for block in blocks.row_blocks(path, "utf-8", ",", 0)]
+
+    for _ in range(300):
+        path.write_bytes("".join(rng.choice(pieces, 30)).encode())
+        with monkeypatch.context() as scanning:
+            scanning.setattr(blocks, "_paired", lambda *_: False)
+            expected = cuts()
+        assert cuts() == expected
+
+
 def test_a_code_for_missing_is_found_in_a_float32_column():
     column = pd.Series([99.9, 36.6], dtype="float32")
     assert np.isnan(cells.numbers(column, ["99.9"])).tolist() == [True, False]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 OPENING_BYTES = 1 << 20
@@ -40,12 +41,28 @@ def row_blocks(path: Path, encoding: str, delimiter: str, title_lines: int) -> I
             if not stream.peek(1):
                 yield Block(view[:size], quoted)
                 return
-            if quoted and (found := rows.match(text, 0, size)):
+            last = text.rfind(b"\n", 0, size)
+            end = 1 + max(last, text.rfind(b"\r", last + 1, size))
+            if (
+                quoted
+                and not _paired(view[:end], delimiter)
+                and (found := rows.match(text, 0, size))
+            ):
                 end = found.end()
-            else:
-                last = text.rfind(b"\n", 0, size)
-                end = 1 + max(last, text.rfind(b"\r", last + 1, size))
             if end:
                 yield Block(view[:end], quoted)
             rest = text[end:size]
     raise ValueError("a row has no end. Is a quotation mark never closed?")
+
+
+def _paired(lines: memoryview, delimiter: str) -> bool:
+    """Whether every other quote starts a cell or doubles one, and the last is closed.
+
+    The lines are then whole rows, which is far quicker to see than where each row ends.
+    """
+    text = np.frombuffer(lines, np.uint8)
+    quotes = np.flatnonzero(text == ord('"'))
+    before = text[quotes[::2][quotes[::2] > 0] - 1]
+    return len(quotes) % 2 == 0 and not before.tobytes().translate(
+        None, f'"\r\n{delimiter}'.encode()
+    )
