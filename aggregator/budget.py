@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from learners.architecture import Architecture
+from learners.encoder import Encoder
 from protocols.arrays import Ints
 from protocols.errors import InputError
 from protocols.privacy.accounting import gaussian_budget, least_noise
@@ -17,7 +18,6 @@ from protocols.records.encode.table import Category
 from protocols.study.cohort_counts import MAX_DESCRIBED, CohortCounts
 from protocols.study.settings import MethodSettings, Settings
 from protocols.study.steps import ClippedStep, Counts, Moments, Step
-from student.encoder import Encoder
 from student.tasks import Task
 
 PREVALENCE_SHARES = (0.01, 0.1)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from aggregator.pool import Pool
-from learners.models import LINEAR
+from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
 from protocols.records.encode.table import Number
 from protocols.records.read.headers import matching

@@ -10,6 +10,7 @@ from aggregator.describing import CohortShares, cohort_request
 from aggregator.methods import method_for
 from aggregator.methods.method import Start, Trainer
 from aggregator.pool import Pool
+from learners.model import Model, class_probabilities
 from protocols.arrays import Floats
 from protocols.errors import InputError
 from protocols.privacy.noise import Entropy
@@ -19,7 +20,6 @@ from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 from student.calibration import Calibration
 from student.counts import CountTable, equal_edges, matched_to_bands
-from student.model import Model, class_probabilities
 from student.quality.quality import Quality, group_names
 from student.tasks import task_of
 from student.training.synthetic_pool import synthetic_pool, vague_pool

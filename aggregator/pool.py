@@ -9,6 +9,7 @@ import pandas as pd
 
 from aggregator.journal import Journal
 from learners.architecture import Weights
+from learners.encoder import Encoder
 from protocols.arrays import Floats, Ints, Rows
 from protocols.errors import InputError, raise_problems
 from protocols.records import cells
@@ -16,7 +17,6 @@ from protocols.records.records import Records
 from protocols.study.cohort_counts import parsed
 from protocols.study.request import Content, nested
 from protocols.study.study import Study
-from student.encoder import Encoder
 from student.marginals import Marginal
 
 

@@ -11,6 +11,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from benchmarks import tasks
 from learners.devices import choose_device
 from learners.examples import Examples
+from learners.model import Model
 from learners.settings import private_training
 from learners.training import train
 from protocols.observer import Observer
@@ -20,7 +21,6 @@ from simulations.comparison.fitting import fit_arm
 from simulations.comparison.trial import Trial
 from simulations.federation import federate
 from simulations.preparing import prepare
-from student.model import Model
 
 FIRST_SEED, SEEDS = 1_000, 5  # apart from every seed that the defaults were tuned on
 TASKS = {

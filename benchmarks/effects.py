@@ -24,8 +24,8 @@ from protocols.study.settings import Settings
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 from simulations.preparing import draft_for_sizes
-from teacher_node import responder  # noqa: F401  (it registers how hospitals work out each step)
-from teacher_node.cohort import Cohort
+from teacher_node.kernel import responder  # noqa: F401  (it registers how hospitals work out each step)
+from teacher_node.kernel.cohort import Cohort
 from teacher_node.work import Context, prepare
 
 WARDS = {"medical": 0, "surgical": -0.4, "cardiac": 0.6, "burns": 0.3}

@@ -14,7 +14,7 @@ from protocols.observer import Observer
 from protocols.study.settings import Settings
 from simulations.preparing import Simulation, prepare
 from simulations.running import run_simulation
-from teacher_node.cohort import Cohort
+from teacher_node.kernel.cohort import Cohort
 
 STROKE = {"label": "dead_14d", "site": "site"}
 FIRST_SEED = 1_000  # apart from every seed that the defaults were tuned on

@@ -14,9 +14,9 @@ from protocols.study.request import Request
 from protocols.study.settings import Settings
 from simulations.federation import approved_hospital
 from simulations.preparing import Simulation, prepare
-from teacher_node.cohort import Cohort
-from teacher_node.ledger import Ledger
-from teacher_node.responder import Responder
+from teacher_node.kernel.cohort import Cohort
+from teacher_node.kernel.ledger import Ledger
+from teacher_node.kernel.responder import Responder
 from tests import cohorts
 
 REPEATS = 12

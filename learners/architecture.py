@@ -5,8 +5,8 @@ from typing import Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from learners.models import ModelSpec, model_spec
-from learners.models import Weights as Weights
+from learners.specs import ModelSpec, model_spec
+from learners.specs import Weights as Weights
 from protocols.errors import raise_problems
 from protocols.frozen import Frozen
 

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from learners.architecture import Architecture
-from learners.models import BUILT_IN_MODELS
+from learners.specs import BUILT_IN_MODELS
 from protocols.errors import InputError
 
 ENTRY_POINT_GROUP = "fedpate.models"

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from learners.architecture import Architecture
-from learners.models import StackedSpec
+from learners.specs import StackedSpec
 from protocols.errors import InputError
 from protocols.frozen import Frozen
 from protocols.privacy.accounting import dp_sgd_for_budget, gaussian_budget

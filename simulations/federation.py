@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from aggregator.app import aggregate
 from aggregator.journal import Journal
 from aggregator.results.run import Run
-from learners.models import model_spec
+from learners.specs import model_spec
 from protocols.observer import Observer
 from protocols.privacy.secure_sum import public_key
 from protocols.threads import blas_threads
@@ -15,10 +15,10 @@ from protocols.transport.forked_grid import ForkedGrid
 from protocols.transport.local_grid import LocalGrid
 from simulations.preparing import Simulation
 from teacher_node.app import client_app
-from teacher_node.cohort import Cohort
-from teacher_node.ledger import Ledger
-from teacher_node.policy import Policy, approve
-from teacher_node.responder import Responder
+from teacher_node.kernel.cohort import Cohort
+from teacher_node.kernel.ledger import Ledger
+from teacher_node.kernel.policy import Policy, approve
+from teacher_node.kernel.responder import Responder
 from teacher_node.work import Context
 
 # isort: split

@@ -16,7 +16,7 @@ from simulations.federation import approved_hospital
 from simulations.preparing import Simulation
 from teacher_node.app import client_app
 from teacher_node.data_checks import check_models
-from teacher_node.ledger import Ledger
+from teacher_node.kernel.ledger import Ledger
 
 BRIEF = "brief.pickle"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from learners.models import LINEAR
+from learners.specs import LINEAR
 from protocols.arrays import Rows
 from protocols.records.encode.table import Category
 from student.student import Student

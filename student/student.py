@@ -14,7 +14,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from learners.architecture import Weights
+from learners.encoder import Encoder
 from learners.estimators import holds_rows, stored_weights
+from learners.model import Model
 from protocols.arrays import Floats
 from protocols.disk.atomic import new_folder
 from protocols.errors import InputError, raise_problems
@@ -28,8 +30,6 @@ from protocols.study.settings import validated
 from student.card import model_card
 from student.description import Description as Description
 from student.description import Provenance as Provenance
-from student.encoder import Encoder
-from student.model import Model
 from student.tasks import Task, task_of
 from student.tasks.classes import Classes
 

@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from learners.encoder import Encoder
+from learners.model import Model, head_scores
 from learners.teachers.graded import clipped_sum, clipped_table
 from protocols.arrays import Floats, Ints
 from protocols.batches import Subset
@@ -11,8 +13,6 @@ from protocols.study.cohort_counts import CohortCounts, CohortRequest, cells_of
 from protocols.study.request import Refusal, RefusedError, Request
 from protocols.study.steps import CLIP, Counts, CountsRequest, Moments
 from student.counts import band_of
-from student.encoder import Encoder
-from student.model import Model, head_scores
 from student.tasks import task_of
 from student.training.synthetic_pool import moment_rows
 from teacher_node.work import Context, Result, Work, checked_encoder, checked_student, prepare

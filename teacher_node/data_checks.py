@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from learners.models import StackedSpec, model_spec
+from learners.encoder import Encoder
+from learners.specs import StackedSpec, model_spec
 from protocols.errors import InputError
 from protocols.limits import MIN_TO_COMPARE
 from protocols.records.check.drift import CheckResult
@@ -12,7 +13,6 @@ from protocols.records.read.headers import matching
 from protocols.records.records import Records
 from protocols.study.settings import Data
 from protocols.study.study import Study
-from student.encoder import Encoder
 from student.tasks import task_of
 
 

@@ -11,9 +11,11 @@ from functools import singledispatch
 import numpy as np
 
 from learners.architecture import Architecture, Weights
+from learners.encoder import Encoder
 from learners.estimators import FITTED
 from learners.linear.expansion import Expansion
-from learners.models import LINEAR, StackedSpec, check_weights
+from learners.model import BASE, SHARE, Model
+from learners.specs import LINEAR, StackedSpec, check_weights
 from protocols.arrays import Ints
 from protocols.errors import InputError
 from protocols.privacy.noise import Entropy
@@ -22,9 +24,7 @@ from protocols.study.methods.graded import MAX_ADDED_FEATURES
 from protocols.study.request import Refusal, RefusedError, Request, section
 from protocols.study.steps import Step
 from protocols.study.study import Hospital, Study
-from student.encoder import Encoder
-from student.model import BASE, SHARE, Model
-from teacher_node.cohort import Cohort
+from teacher_node.kernel.cohort import Cohort
 
 
 @dataclass(frozen=True)

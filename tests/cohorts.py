@@ -14,7 +14,7 @@ from protocols.study.request import Request
 from protocols.study.settings import Settings
 from simulations.federation import approved_hospital
 from simulations.preparing import prepare
-from teacher_node.ledger import Ledger
+from teacher_node.kernel.ledger import Ledger
 
 
 def patients(count=3000, *, seed=0, visits=1, first_id=0):

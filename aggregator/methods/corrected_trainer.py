@@ -8,11 +8,11 @@ import pandas as pd
 from aggregator.methods.graded import GradedVoting
 from aggregator.methods.graded_trainer import GradedTrainer
 from aggregator.methods.method import Start, Trainer
+from learners.model import Model
 from protocols.arrays import Floats, Rows
 from protocols.batches import Subset
 from protocols.study.steps import Step
 from protocols.study.totals import NoisyTotal, Payload
-from student.model import Model
 
 
 class CorrectedTrainer(Trainer):

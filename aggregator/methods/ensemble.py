@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from aggregator.budget import Facts, Shared, closing_steps, noised, opening_steps
 from aggregator.methods.method import Method, Start, Trainer
-from learners.models import StackedSpec
 from learners.settings import private_training
+from learners.specs import StackedSpec
 from protocols.errors import InputError, raise_problems
 from protocols.limits import MAX_MESSAGE_BYTES
 from protocols.privacy.releases import DpSgd

@@ -12,13 +12,13 @@ import pandas as pd
 from scipy import special
 
 from aggregator.methods.method import Start, Trainer
-from learners.models import LINEAR
+from learners.model import Model, class_probabilities
 from learners.settings import private_optimizer
+from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
 from protocols.study.methods.ensemble import Votes, VotesRequest
 from protocols.study.steps import Step
 from protocols.study.totals import NoisyTotal, Payload
-from student.model import Model, class_probabilities
 from student.training.fitting import is_estimator
 from student.training.label_spreading import Clusters
 from student.training.pool_models import PoolModels

@@ -8,7 +8,7 @@ from aggregator.budget import Facts, Shared
 from aggregator.methods.graded_trainer import GradedTrainer, most_coordinates
 from aggregator.methods.image_trainer import IMAGE_ROUNDS, ImageTrainer, descends, too_few_images
 from aggregator.methods.method import Method, Start, Trainer
-from learners.models import model_spec
+from learners.specs import model_spec
 from protocols.errors import raise_problems
 from protocols.privacy.copies import combined_variance
 from protocols.privacy.noise import honest_hospitals

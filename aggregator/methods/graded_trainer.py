@@ -10,7 +10,8 @@ import pandas as pd
 
 from aggregator.methods.method import Start, Trainer
 from learners.linear.fixed_point import snap_features
-from learners.models import LINEAR
+from learners.model import Model, head_scores
+from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
 from protocols.records.encode.fitting import fit_levels
 from protocols.study.methods.graded import (
@@ -27,7 +28,6 @@ from protocols.threads import one_blas_thread
 from student.graded import survey
 from student.graded.fit import GradedFit
 from student.graded.repair import Design, Shift, means_queries
-from student.model import Model, head_scores
 from student.tasks import task_of
 
 MAX_POOL_ROWS = 6_000

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from aggregator.budget import Facts
 from aggregator.methods.graded_trainer import GradedTrainer
+from learners.model import Model, head_scores
 from protocols.arrays import Floats
 from protocols.records.encode.study import Encoding
 from protocols.records.outcome import Outcome
@@ -13,7 +14,6 @@ from protocols.study.steps import Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 from student.graded.descent import Descent
-from student.model import Model, head_scores
 from student.tasks import task_of
 
 IMAGE_ROUNDS = 16

@@ -10,13 +10,13 @@ import pandas as pd
 
 from aggregator.budget import Facts, Shared, closing_steps, noised, opening_steps
 from aggregator.pool import Pool
+from learners.model import Model
 from protocols.arrays import Floats
 from protocols.errors import InputError
 from protocols.study.settings import MethodSettings
 from protocols.study.steps import Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
-from student.model import Model
 
 METHODS: list["Method"] = []
 

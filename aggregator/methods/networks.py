@@ -8,13 +8,13 @@ from aggregator.methods.corrected_trainer import CorrectedTrainer
 from aggregator.methods.ensemble import Ensemble
 from aggregator.methods.graded import GradedVoting
 from aggregator.methods.method import Start, Trainer
-from learners.models import LINEAR, StackedSpec, model_spec
+from learners.encoder import Encoder
+from learners.specs import LINEAR, StackedSpec, model_spec
 from protocols.errors import InputError
 from protocols.study.methods.networks import JUDGES, MAX_NETWORK_WEIGHTS, NetworkVotes
 from protocols.study.settings import MethodSettings
 from protocols.study.steps import Step
 from protocols.study.study import Study
-from student.encoder import Encoder
 
 MAX_SHARE = 0.4
 HALF_SHARE_SIGNAL = 100  # patients times μ, for each feature. With less, the linear part needs it.

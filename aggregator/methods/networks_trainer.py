@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 
 from aggregator.methods.method import Start, Trainer
-from learners.models import LINEAR, model_spec
+from learners.model import Model
+from learners.specs import LINEAR, model_spec
 from protocols.batches import Subset
 from protocols.study.methods.networks import CHECKS, NetworkVotes
 from protocols.study.steps import Step
 from protocols.study.totals import NoisyTotal, Payload
 from student.graded.network_fit import NetworkFit
-from student.model import Model
 from student.tasks import task_of
 from student.training.ridge import nearest_linear
 

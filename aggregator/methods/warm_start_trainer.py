@@ -13,13 +13,13 @@ import pandas as pd
 
 from aggregator.methods.ensemble_trainer import EnsembleTrainer
 from aggregator.methods.method import Start
-from learners.models import StackedSpec
+from learners.model import BASE, Model, head_logits, head_scores, output_errors
+from learners.specs import StackedSpec
 from protocols.arrays import Floats
 from protocols.study.methods.ensemble import Votes, VotesRequest
 from protocols.study.request import nested
 from protocols.study.steps import Step
 from protocols.study.totals import NoisyTotal, Payload
-from student.model import BASE, Model, head_logits, head_scores, output_errors
 from student.training.fitting import prior_model
 from student.training.ridge import Ridge, applied, nearest_linear
 

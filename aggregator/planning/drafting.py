@@ -9,8 +9,9 @@ from aggregator.budget import Facts, patient_weight, validation_steps
 from aggregator.methods import method_for
 from aggregator.planning.features import study_encoding
 from aggregator.pool import pool_patients
-from learners.models import LINEAR
+from learners.encoder import Encoder
 from learners.plugins import model_names, plugin_factory
+from learners.specs import LINEAR
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records.encode.fitting import fit_category
@@ -20,7 +21,6 @@ from protocols.records.records import Records
 from protocols.study.plan import Plan
 from protocols.study.settings import Data, Settings, validated
 from protocols.study.study import Coordinator, Hospital, Study
-from student.encoder import Encoder
 from student.tasks import declare_outcome, task_of
 
 LARGEST_DELTA = 1e-5

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from learners.models import model_spec
+from learners.specs import model_spec
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
 from protocols.records import cells

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from learners.architecture import Architecture, Weights
-from learners.models import StackedSpec, check_weights
 from learners.networks.clipping import clipped_sums
 from learners.networks.network import Backward, Batch, Network
 from learners.networks.tape import Tape
+from learners.specs import StackedSpec, check_weights
 
 
 def identity(tape: Tape, rows: Tensor, architecture: Architecture) -> Tensor:

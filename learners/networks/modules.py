@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from learners.architecture import Architecture, Weights
-from learners.models import check_weights
 from learners.networks.clipping import clipped_sums
 from learners.networks.network import Backward, Batch, Network
+from learners.specs import check_weights
 from protocols.errors import InputError
 
 # How many values Opacus's gradients by row may hold. On a CPU, writing out more than this takes

@@ -89,6 +89,11 @@ class Outcome(Frozen):
         return self.separator is not None
 
     @property
+    def separate_outputs(self) -> bool:
+        """Whether a model's outputs stand alone, rather than share one softmax."""
+        return self.multi_label or self.task != CLASSES
+
+    @property
     def binary(self) -> bool:
         return self.task == CLASSES and len(self.classes) == 2 and not self.multi_label
 

@@ -27,8 +27,8 @@ from protocols.study.study import Hospital, Study
 from simulations.audits.canaries import CanaryBound, audit_faults, canary_bound
 from simulations.federation import approved_hospital
 from simulations.preparing import Simulation
-from teacher_node.cohort import Cohort
-from teacher_node.ledger import Ledger
+from teacher_node.kernel.cohort import Cohort
+from teacher_node.kernel.ledger import Ledger
 from teacher_node.work import Context, prepare
 
 CANARIES = 300

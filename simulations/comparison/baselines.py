@@ -18,6 +18,7 @@ from learners.linear.objective_perturbation import (
     objective_perturbation,
     train_perturbed,
 )
+from learners.model import Model, class_probabilities
 from learners.settings import Preset, PrivateTraining, preset_training, private_training
 from learners.training import train
 from protocols.arrays import Bools, Floats, Ints
@@ -26,7 +27,6 @@ from protocols.privacy.noise import Entropy
 from protocols.records import cells
 from simulations.audits.utility import utility
 from simulations.comparison.trial import EncodedRecords, Trial
-from student.model import Model, class_probabilities
 from student.training.fitting import fit_model
 
 PENALTIES = (3000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 0.3)

@@ -16,6 +16,7 @@ from learners.devices import choose_device
 from learners.engine.loader import Loader, upload
 from learners.engine.private import train_private_stack
 from learners.examples import no_progress
+from learners.model import Model, head_logits, output_errors
 from learners.networks.lookup import build
 from learners.networks.network import Batch, Network
 from learners.settings import PrivateTraining, private_training
@@ -27,7 +28,6 @@ from protocols.study.study import Study
 from simulations.comparison.direct import DirectSums
 from simulations.comparison.trial import Trial
 from student.calibration import Calibration
-from student.model import Model, head_logits, output_errors
 from student.tasks import task_of
 
 

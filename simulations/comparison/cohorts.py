@@ -6,14 +6,14 @@ from functools import cached_property, lru_cache
 import numpy as np
 import pandas as pd
 
-from learners.models import LINEAR
+from learners.encoder import Encoder
+from learners.specs import LINEAR
 from protocols.arrays import Ints, Rows
 from protocols.batches import Subset
 from protocols.privacy.noise import Entropy
 from protocols.study.study import Study
 from simulations.comparison.trial import Trial
-from student.encoder import Encoder
-from teacher_node.cohort import Cohort
+from teacher_node.kernel.cohort import Cohort
 
 
 class Cohorts:

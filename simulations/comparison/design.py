@@ -7,8 +7,8 @@ from typing import Self, get_args
 import numpy as np
 import pandas as pd
 
-from learners.models import model_spec
 from learners.plugins import plugin_factory
+from learners.specs import model_spec
 from protocols.arrays import Floats
 from protocols.errors import InputError, raise_problems
 from protocols.records import cells

@@ -26,7 +26,7 @@ from protocols.study.totals import NoisyTotal, Payload
 from simulations.comparison.cohorts import Cohorts
 from simulations.comparison.trial import Trial
 from student.student import Student
-from teacher_node import responder  # noqa: F401  (it registers how hospitals work out each step)
+from teacher_node.kernel import responder  # noqa: F401  (it registers how hospitals work out each step)
 from teacher_node.work import Context, prepare
 
 SMALL_HOSPITAL = 200

@@ -9,8 +9,10 @@ import pandas as pd
 
 from aggregator.pool import Pool
 from learners.architecture import Architecture
+from learners.encoder import Encoder
 from learners.examples import Examples
-from learners.models import LINEAR
+from learners.model import Model, class_probabilities
+from learners.specs import LINEAR
 from protocols.arrays import Bools, Floats, Ints, Rows
 from protocols.observer import Observer
 from protocols.privacy.noise import Entropy
@@ -21,8 +23,6 @@ from protocols.study.study import Study
 from simulations.comparison.joined import JoinedSplit
 from simulations.comparison.scenarios import labelled, patients_of
 from simulations.preparing import Simulation, draft_for_sizes
-from student.encoder import Encoder
-from student.model import Model, class_probabilities
 from student.student import Student
 from student.tasks import task_of
 from student.tasks.task import Targets

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from learners.models import LINEAR
+from learners.specs import LINEAR
 from protocols.disk.atomic import replacing
 from protocols.errors import InputError
 from protocols.records import cells

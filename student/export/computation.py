@@ -9,6 +9,7 @@ import numpy as np
 
 from learners.linear.expansion import LARGEST_SCORE, PAIR_SCALE
 from learners.linear.fixed_point import FEATURE_STEPS, LARGEST, snapped_weights
+from learners.model import Model
 from protocols.arrays import Bools, Floats
 from protocols.records import cells
 from protocols.records.encode.features import BEND_CENTRE, BEND_SCALE, CATEGORY_SCALE, GAP_SCALE
@@ -31,7 +32,6 @@ from student.export.expression import (
     where,
 )
 from student.export.formulas import Translation
-from student.model import Model
 from student.student import Student
 
 IMAGE, SEQUENCE = "image", "sequence"

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from learners.estimators import Estimator
+from learners.images.vectors import vector_function
+from learners.model import Model
 from learners.networks.lookup import build
 from learners.networks.modules import Wrapped
 from protocols.errors import InputError
 from student.export.expression import OPSET, Expr, node
-from student.image_vectors import vector_function
-from student.model import Model
 from student.student import Student
 
 CPU = torch.device("cpu")

@@ -14,18 +14,18 @@ from torch import Tensor
 from learners.architecture import Architecture, Weights
 from learners.devices import choose_device
 from learners.engine.loader import upload
-from learners.models import LINEAR
+from learners.model import Inputs, Model, head_logits, output_errors
 from learners.networks.clipping import Activations
 from learners.networks.lookup import build
 from learners.networks.modules import seeded
 from learners.networks.network import Network
 from learners.networks.whitening import Gradients, Whitening, by_matrix, by_patient
+from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
 from protocols.study.methods.networks import CHECKS, MAX_RANK, NetworkRequest
 from protocols.study.request import Request
 from student.graded import sparse_inputs
 from student.graded.judging import Verdict, best_rounds, judge_votes
-from student.model import Inputs, Model, head_logits, output_errors
 from student.tasks.task import Task
 
 MIN_PROBED, MAX_PROBED, MAX_PROBED_VALUES = 256, 2_000, 2**23

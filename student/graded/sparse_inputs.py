@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from learners.architecture import Architecture, Weights
+from learners.model import Model
 from protocols.arrays import Floats
-from student.model import Model
 
 EVEN_START, EVEN_ATTENTION = 0.8, 0.1  # the shares that all features get alike
 PERMUTED_ROWS = 500

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from learners.model import class_probabilities
 from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
 from protocols.records.outcome import CLASSES, Outcome
@@ -15,7 +16,6 @@ from protocols.study.settings import Settings
 from student import calibration as curves
 from student.calibration import Calibration
 from student.counts import CountTable, band_of, equal_edges
-from student.model import class_probabilities
 from student.quality import metrics
 from student.quality.quality import MIN_PER_CLASS, Estimate, Quality
 from student.quality.risk_table import RecordRisks

@@ -7,12 +7,12 @@ from learners.architecture import Architecture, Weights
 from learners.devices import choose_device
 from learners.estimators import Estimator
 from learners.examples import Augment, Examples, Progress, no_progress
-from learners.models import StackedSpec
+from learners.model import Model
 from learners.networks.lookup import build
 from learners.settings import plain_training
+from learners.specs import StackedSpec
 from learners.training import train
 from protocols.arrays import Floats, Rows
-from student.model import Model
 
 
 def fit_model(

@@ -6,11 +6,11 @@ import numpy as np
 from scipy import special
 
 from learners.architecture import Architecture
-from learners.models import StackedSpec
+from learners.encoder import Encoder
+from learners.model import Inputs, Model
+from learners.specs import StackedSpec
 from protocols.arrays import Floats, Ints
 from protocols.batches import Subset
-from student.encoder import Encoder
-from student.model import Inputs, Model
 from student.training.fitting import fit_model, prior_model
 from student.training.ridge import Ridge
 

@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
+from learners.model import Model
 from protocols.arrays import Floats
-from student.model import Model
 
 PENALTIES = np.logspace(-4, 3, 29)  # times the mean eigenvalue
 

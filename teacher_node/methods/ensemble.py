@@ -7,12 +7,12 @@ import numpy as np
 from pydantic import ValidationError
 
 from learners.architecture import Architecture
-from learners.models import LINEAR, StackedSpec
+from learners.model import BASE, head_scores
 from learners.settings import OptimizerSettings
+from learners.specs import LINEAR, StackedSpec
 from protocols.arrays import Floats, Ints
 from protocols.study.methods.ensemble import Training, Votes, VotesRequest
 from protocols.study.request import Refusal, RefusedError, Request
-from student.model import BASE, head_scores
 from student.tasks import task_of
 from teacher_node.work import (
     Context,

@@ -8,10 +8,12 @@ from safetensors.numpy import load, save
 
 from learners.architecture import Architecture
 from learners.devices import choose_device
+from learners.encoder import Encoder
 from learners.examples import Examples
-from learners.models import LINEAR, StackedSpec
+from learners.model import Model, class_probabilities
 from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PrivateTraining, teacher_training
+from learners.specs import LINEAR, StackedSpec
 from learners.teachers.linear import LinearTeachers
 from learners.teachers.polling import poll_teachers
 from learners.training import train_private_teachers
@@ -19,8 +21,6 @@ from protocols.arrays import Floats
 from protocols.batches import Subset
 from protocols.study.methods.ensemble import Training, VotesRequest
 from protocols.study.request import nested, section
-from student.encoder import Encoder
-from student.model import Model, class_probabilities
 from teacher_node.work import Context
 
 

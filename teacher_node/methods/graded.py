@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from learners.encoder import Encoder
 from learners.linear.expansion import Expansion
 from learners.linear.fixed_point import snapped_weights
 from learners.linear.queries import QueryProducts, uploader
-from learners.models import LINEAR
+from learners.specs import LINEAR
 from learners.teachers.graded import clipped_sum, clipped_table
 from protocols.arrays import Floats, Ints, Matrix
 from protocols.study.methods.graded import (
@@ -19,7 +20,6 @@ from protocols.study.methods.graded import (
     Queries,
 )
 from protocols.study.request import Refusal, RefusedError, Request
-from student.encoder import Encoder
 from student.tasks import task_of
 from teacher_node.work import Context, Result, Work, checked_encoder, checked_expansion, prepare
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from learners.models import LINEAR
+from learners.model import head_logits, output_errors
+from learners.specs import LINEAR
 from learners.teachers.graded import clipped_table
 from protocols.arrays import Floats, Ints
 from protocols.batches import Subset
 from protocols.study.methods.networks import CHECKS, JUDGES, NetworkRequest, NetworkVotes
 from protocols.study.request import Refusal, RefusedError, Request
 from student.graded.judging import judge_votes
-from student.model import head_logits, output_errors
 from student.tasks import task_of
 from teacher_node.work import Context, Result, Work, checked_encoder, checked_student, prepare
 

@@ -10,7 +10,7 @@ from protocols.records.records import Records
 from protocols.study.study import Study
 from protocols.study.study_file import StudySummary, read_study, read_summary
 from protocols.toml import read_toml
-from teacher_node.ledger import Approval, Ledger
+from teacher_node.kernel.ledger import Approval, Ledger
 from teacher_node.site.dataset import Dataset
 from teacher_node.site.folder import Site
 

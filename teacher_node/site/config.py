@@ -10,7 +10,7 @@ from protocols.records.settings import LocalColumn, Sources
 from protocols.sections import Section, Several
 
 if TYPE_CHECKING:
-    from teacher_node.policy import Policy
+    from teacher_node.kernel.policy import Policy
 
 CONFIG = "site.toml"
 USUAL_FOLDER, FOLDER_VARIABLE = "site", "FEDPATE_SITE"
@@ -56,7 +56,9 @@ class SiteConfig(Section):
 
     @property
     def policy(self) -> "Policy":
-        from teacher_node.policy import Policy  # with the accountant, which `predict` does not need
+        from teacher_node.kernel.policy import (
+            Policy,  # with the accountant, which `predict` does not need
+        )
 
         return Policy(
             epsilon=self.epsilon,

@@ -24,7 +24,7 @@ from protocols.study.settings import validated
 from protocols.study.study import Hospital
 from protocols.toml import read_toml
 from protocols.transport.certificates import private_pem
-from teacher_node.ledger import Ledger, copy_ledger
+from teacher_node.kernel.ledger import Ledger, copy_ledger
 from teacher_node.site.config import CONFIG, SiteConfig
 
 CARD, LEDGER = "card.toml", "ledger.db"

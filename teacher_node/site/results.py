@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from learners.encoder import Encoder
 from learners.estimators import FITTED, holds_rows
 from protocols.disk.atomic import new_folder
 from protocols.disk.storage import storage_errors
@@ -18,11 +19,10 @@ from protocols.records.encode.study import Encoding
 from protocols.study.request import RefusedError
 from protocols.study.results import PRIVACY, REPORT, UNFITTED, unpack_results
 from protocols.study.study import Study
-from student.encoder import Encoder
 from student.evaluation import evaluate
 from student.quality.quality import Quality
 from student.student import Student
-from teacher_node.cohort import Cohort
+from teacher_node.kernel.cohort import Cohort
 from teacher_node.site.approved import Approved
 from teacher_node.site.folder import Site
 from teacher_node.work import checked_student

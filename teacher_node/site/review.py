@@ -15,15 +15,15 @@ from protocols.study.settings import validated
 from protocols.study.study import Study
 from protocols.study.study_file import study_text
 from protocols.transport.certificates import client_context
-from teacher_node import policy
-from teacher_node.budget import Budget
-from teacher_node.cohort import Cohort
 from teacher_node.data_checks import (
     check_models,
     check_records,
     flipped_label,
     leaking_columns,
 )
+from teacher_node.kernel import policy
+from teacher_node.kernel.budget import Budget
+from teacher_node.kernel.cohort import Cohort
 from teacher_node.site.approved import DATASET, STUDY, approved_studies
 from teacher_node.site.dataset import Dataset
 from teacher_node.site.folder import Site

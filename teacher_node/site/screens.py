@@ -12,7 +12,7 @@ from protocols.records.settings import LocalColumn
 from protocols.study import plan
 from protocols.study.cards import spoken
 from protocols.study.formatting import columns_read, counted, release_lines, roster_lines
-from teacher_node.ledger import Ledger
+from teacher_node.kernel.ledger import Ledger
 from teacher_node.site.approved import Approved, approved_studies
 from teacher_node.site.folder import Site
 

@@ -14,13 +14,13 @@ from protocols.transport.fleet import Fleet
 from protocols.transport.health import health_endpoint
 from protocols.transport.node import run_node
 from teacher_node.app import client_app
-from teacher_node.ledger import Ledger
+from teacher_node.kernel.ledger import Ledger
 from teacher_node.site.approved import Approved, approved_studies, find_approved
 from teacher_node.site.folder import Site
 from teacher_node.site.main_thread import MainThread
 
 if TYPE_CHECKING:
-    from teacher_node.responder import Responder
+    from teacher_node.kernel.responder import Responder
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +85,8 @@ def responder_for(site: Site, approved: Approved, ledger: Ledger, device: str) -
     """On the pinned study and records, with noise derived from the hospital's secret."""
     study = approved.study()
     records = approved.records(study)
-    from teacher_node.cohort import Cohort
-    from teacher_node.responder import Responder
+    from teacher_node.kernel.cohort import Cohort
+    from teacher_node.kernel.responder import Responder
 
     cohort, entropy = (
         Cohort(records, study, site.secret),

@@ -12,12 +12,12 @@ from sklearn.tree import DecisionTreeClassifier
 from aggregator.journal import Journal
 from learners import plugins
 from learners.architecture import Architecture
+from learners.model import Model
 from protocols.errors import InputError
 from protocols.study.methods.networks import NetworkVotes
 from protocols.study.request import RefusedError, Request
 from student.graded.judging import Verdict, best_rounds
 from student.graded.network_fit import NetworkFit
-from student.model import Model
 from student.student import Student
 from student.tasks import task_of
 from tests import cohorts

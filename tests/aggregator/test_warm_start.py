@@ -7,10 +7,10 @@ from sklearn.metrics import roc_auc_score
 from aggregator.methods.method import Start
 from aggregator.methods.warm_start_trainer import WarmTrainer
 from aggregator.pool import Pool
+from learners.model import Model
 from protocols.errors import InputError
 from protocols.study.request import Request
 from protocols.study.totals import NoisyTotal
-from student.model import Model
 from tests import cohorts
 from tests.cohorts import Federation, simulation
 

@@ -43,9 +43,9 @@ def probe_aggregator():
 
 
 def probe_hospital():
-    from teacher_node import responder
-    from teacher_node.ledger import Ledger
-    from teacher_node.responder import Responder
+    from teacher_node.kernel import responder
+    from teacher_node.kernel.ledger import Ledger
+    from teacher_node.kernel.responder import Responder
 
     begin, finish, answer = Ledger.begin, Ledger.finish, Responder.answer
     paced, begun = responder.paced, []

@@ -16,7 +16,7 @@ from protocols.study.request import Request
 from protocols.study.steps import CountsRequest
 from protocols.study.study_file import read_study
 from student.student import Student
-from teacher_node import pacing
+from teacher_node.kernel import pacing
 from teacher_node.site import serving
 from teacher_node.site.approved import approved_studies
 from teacher_node.site.folder import Site

@@ -100,7 +100,7 @@ def totals(site):
 
 
 def test_the_ledgers_are_those_of_an_undisturbed_run(troubled, monkeypatch):
-    monkeypatch.setattr("teacher_node.responder.paced", lambda work, rehearsal: work())
+    monkeypatch.setattr("teacher_node.kernel.responder.paced", lambda work, rehearsal: work())
     study, twins = read_study(troubled.study), [Site(troubled.folder / f"twin {n}") for n in "AB"]
     with ExitStack() as stack:
         responders = []

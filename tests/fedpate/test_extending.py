@@ -9,6 +9,7 @@ from scipy import special
 
 import fedpate
 from aggregator.methods.method import METHODS, Method, Trainer
+from learners.model import Model
 from learners.teachers.graded import clipped_sum
 from protocols.records import cells
 from protocols.records.outcome import Outcome
@@ -16,7 +17,6 @@ from protocols.study.request import Refusal, RefusedError, Request
 from protocols.study.steps import ClippedStep
 from protocols.study.study_file import read_study
 from protocols.study.totals import Payload
-from student.model import Model
 from student.quality.quality import Estimate, Quality
 from student.tasks import Task, task_of
 from teacher_node.work import Result, prepare

@@ -5,12 +5,12 @@ import torch
 from PIL import Image
 
 import fedpate
+from learners.encoder import Encoder
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.study.request import RefusedError
 from protocols.study.settings import Settings
 from simulations.preparing import prepare
-from student.encoder import Encoder
 from tests.cohorts import Federation, altered
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -17,8 +17,8 @@ from protocols.study.settings import Settings
 from protocols.study.study_file import read_study
 from simulations.preparing import prepare
 from simulations.synthetic_icu import synthetic_icu
-from teacher_node.cohort import Cohort
 from teacher_node.data_checks import check_records
+from teacher_node.kernel.cohort import Cohort
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 COLUMNS = ["stay", "patient", "admitted", "age", "sex", "hours_in_icu", "hours_to_death"]

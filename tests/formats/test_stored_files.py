@@ -27,7 +27,7 @@ from protocols.study.request import RefusedError
 from protocols.study.settings import Privacy
 from protocols.study.study import Study
 from protocols.study.study_file import read_settings, read_study, read_summary, study_text
-from teacher_node.ledger import Ledger
+from teacher_node.kernel.ledger import Ledger
 from tests.cohorts import simulation
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -8,11 +8,11 @@ from sklearn.linear_model import RidgeClassifier
 
 from learners.examples import no_progress
 from learners.images.features import projected
+from learners.images.vectors import learn_vectors, learnt_shapes, vectors
 from learners.neighbours import NeighbourGraph
 from protocols.records.images.encoding import ImageEncoding
 from protocols.records.images.pictures import Pictures
 from protocols.records.images.settings import ImageSettings
-from student.image_vectors import learn_vectors, learnt_shapes, vectors
 
 
 def learn(pool):

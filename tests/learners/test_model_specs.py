@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from learners import models
+from learners import specs
 from learners.architecture import Architecture
 from learners.training import check_model
 
@@ -29,10 +29,10 @@ def test_large_images_go_through_in_smaller_batches():
 
 @pytest.mark.parametrize("private", [False, True])
 def test_a_new_model_needs_only_a_spec(monkeypatch, private):
-    class Narrow(models.Mlp):
+    class Narrow(specs.Mlp):
         name, width = "narrow", 3
 
-    monkeypatch.setitem(models.BUILT_IN_MODELS, "narrow", Narrow())
+    monkeypatch.setitem(specs.BUILT_IN_MODELS, "narrow", Narrow())
     model = Architecture(name="narrow", input_shape=(5,), outputs=2)
     check_model(model, private=private, device=torch.device("cpu"))
     assert model.spec.shapes(model)["output.weight"] == (2, 3)

@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import load
 
 from aggregator.learning import Learning
+from learners.model import Model
 from protocols.observer import Observer
 from protocols.study import steps
 from protocols.study.methods import ensemble
@@ -12,7 +13,6 @@ from protocols.study.request import section
 from simulations.comparison.direct import DirectSums, direct_student
 from simulations.comparison.trial import Trial
 from simulations.federation import federate
-from student.model import Model
 from tests.cohorts import patients, simulation
 
 

@@ -21,8 +21,8 @@ from simulations import federation, large_tables
 from simulations.preparing import prepare
 from simulations.splitting import load_simulation
 from simulations.trusted.running import TrustedSums, run_trusted
-from teacher_node.cohort import Cohort
-from teacher_node.responder import Responder
+from teacher_node.kernel.cohort import Cohort
+from teacher_node.kernel.responder import Responder
 from tests import cohorts
 from tests.cohorts import Federation, honest_requests, simulation, with_table
 from tests.teacher_node.test_one_patient import assert_charged

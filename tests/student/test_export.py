@@ -15,12 +15,12 @@ import pytest
 
 import fedpate
 from learners.linear.expansion import Expansion
+from learners.model import Model
 from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Category, Number
 from protocols.records.select.cohort import CohortRules
 from protocols.records.settings import LocalColumn
 from student.export import computation
-from student.model import Model
 from tests.cohorts import patients, pool, stays, timed
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

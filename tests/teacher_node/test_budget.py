@@ -12,9 +12,9 @@ from protocols.privacy.secure_sum import public_key
 from protocols.study.request import RefusedError
 from protocols.study.settings import validated
 from protocols.study.study import Study
-from teacher_node.budget import Budget
-from teacher_node.ledger import Approval, Ledger
-from teacher_node.policy import Policy, divergence, objections
+from teacher_node.kernel.budget import Budget
+from teacher_node.kernel.ledger import Approval, Ledger
+from teacher_node.kernel.policy import Policy, divergence, objections
 from tests.cohorts import Federation, simulation
 
 LIFETIME = Budget(5, 1e-4)

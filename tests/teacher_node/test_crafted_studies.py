@@ -10,8 +10,8 @@ from protocols.privacy.noise import Entropy
 from protocols.study.methods.ensemble import Votes
 from protocols.study.methods.networks import NetworkVotes
 from protocols.study.request import RefusedError, Request
-from teacher_node.cohort import Cohort
 from teacher_node.data_checks import check_records
+from teacher_node.kernel.cohort import Cohort
 from teacher_node.work import Context, prepare
 from tests import cohorts
 

@@ -15,7 +15,7 @@ from protocols.privacy.noise import Entropy
 from protocols.records.records import Records
 from protocols.study.request import Request
 from protocols.study.steps import CLIP
-from teacher_node.cohort import Cohort
+from teacher_node.kernel.cohort import Cohort
 from tests import cohorts
 from tests.cohorts import Federation, altered, first_round, honest_requests, simulation, with_table
 

@@ -15,9 +15,9 @@ from protocols.transport.local_grid import LocalGrid
 from protocols.transport.messages import request_message
 from simulations.federation import approved_hospital
 from teacher_node.app import client_app
-from teacher_node.cohort import Cohort
-from teacher_node.ledger import Ledger
-from teacher_node.responder import Responder
+from teacher_node.kernel.cohort import Cohort
+from teacher_node.kernel.ledger import Ledger
+from teacher_node.kernel.responder import Responder
 from tests.cohorts import Federation, altered, honest_requests, simulation
 
 ROUND = 4  # after the prevalence, two histograms and the means

@@ -14,10 +14,10 @@ from learners.engine.optimizer import optimize
 from protocols.observer import Observer
 from protocols.study.settings import Settings
 from simulations.preparing import prepare
-from teacher_node import pacing
-from teacher_node.cohort import Cohort
 from teacher_node.data_checks import check_records, leaking_columns
-from teacher_node.responder import Responder
+from teacher_node.kernel import pacing
+from teacher_node.kernel.cohort import Cohort
+from teacher_node.kernel.responder import Responder
 from tests import cohorts
 from tests.cohorts import Federation, first_round
 

@@ -12,9 +12,9 @@ from protocols.privacy.renyi import divergences
 from protocols.study import plan
 from protocols.study.plan_validation import plan_problems, simulation_only
 from protocols.study.study import Study
-from teacher_node.budget import Budget, Charge, admit, most_spent
-from teacher_node.cohort import Cohort
-from teacher_node.ledger import Approval, Ledger
+from teacher_node.kernel.budget import Budget, Charge, admit, most_spent
+from teacher_node.kernel.cohort import Cohort
+from teacher_node.kernel.ledger import Approval, Ledger
 
 
 class Policy(Frozen):

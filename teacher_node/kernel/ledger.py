@@ -14,7 +14,7 @@ from protocols.disk.storage import storage_errors
 from protocols.errors import InputError
 from protocols.formats import SchemaChange, migrate_database
 from protocols.study.request import Refusal, RefusedError
-from teacher_node.budget import Budget, Charge, Patients, admit, most_spent
+from teacher_node.kernel.budget import Budget, Charge, Patients, admit, most_spent
 
 log = logging.getLogger(__name__)
 

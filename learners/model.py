@@ -11,7 +11,7 @@ from scipy import special
 from learners.architecture import Architecture, Weights
 from learners.linear.expansion import Expansion
 from learners.linear.fixed_point import snapped_weights
-from learners.models import LINEAR
+from learners.specs import LINEAR
 from protocols.arrays import Floats, Rows
 from protocols.study.request import nested, section
 from protocols.threads import threaded_map

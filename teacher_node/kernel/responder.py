@@ -11,9 +11,9 @@ from protocols.privacy.noise import Entropy
 from protocols.privacy.secure_sum import Masks, public_key
 from protocols.study.request import Refusal, RefusedError, Request, digest
 from protocols.study.study import Study
-from teacher_node.cohort import Cohort
-from teacher_node.ledger import Ledger
-from teacher_node.pacing import paced
+from teacher_node.kernel.cohort import Cohort
+from teacher_node.kernel.ledger import Ledger
+from teacher_node.kernel.pacing import paced
 from teacher_node.work import Context, prepare
 
 

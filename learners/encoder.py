@@ -10,7 +10,7 @@ import numpy as np
 from learners.architecture import Architecture, Weights
 from learners.examples import Augment, Progress, no_progress
 from learners.linear.fixed_point import snap_features
-from learners.models import LINEAR, model_spec
+from learners.specs import LINEAR, model_spec
 from protocols.arrays import Floats, Ints, Rows
 from protocols.batches import batches
 from protocols.records.check.drift import CheckResult, check_table, unremarkable
@@ -20,7 +20,6 @@ from protocols.records.encode.table import TableEncoding
 from protocols.records.outcome import Outcome
 from protocols.records.records import Records
 from protocols.study.settings import validated
-from student.tasks import task_of
 
 RECORDS_AT_ONCE = 256
 MAX_FAULTS = 5
@@ -63,7 +62,7 @@ class Encoder:
         """Only images need anything learnt."""
         if not (encoding.images and pool):
             return cls(encoding, {}, device)
-        from student.image_vectors import learn_vectors
+        from learners.images.vectors import learn_vectors
 
         images = encoding.images.rows(pictures_of(pool))
         return cls(encoding, learn_vectors(images, seed=seed, device=device), device)
@@ -72,7 +71,7 @@ class Encoder:
         """Whether `learnt` has the shapes that the encoding fixes, and finite numbers."""
         shapes = {}
         if self.encoding.images:
-            from student.image_vectors import learnt_shapes
+            from learners.images.vectors import learnt_shapes
 
             shapes = learnt_shapes(self.encoding.images)
         return shapes == {name: each.shape for name, each in self.learnt.items()} and all(
@@ -123,7 +122,7 @@ class Encoder:
             images = encoding.images.rows(pictures_of(records), lenient=lenient)
             if not model_spec(model).flat:
                 return images
-            from student.image_vectors import vectors
+            from learners.images.vectors import vectors
 
             own = vectors(images, self.learnt, device=self.device, progress=progress)
             return snap_features(np.hstack([_features(encoding, records), own]))
@@ -171,7 +170,7 @@ class Encoder:
             "name": model,
             "input_shape": shape,
             "outputs": len(outcome.classes),
-            "multi_label": task_of(outcome).separate_outputs,
+            "multi_label": outcome.separate_outputs,
             "variables": variables,
         }
         return validated(Architecture, fields)

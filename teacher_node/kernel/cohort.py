@@ -9,14 +9,14 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from learners.models import LINEAR
+from learners.encoder import Encoder, Features
+from learners.specs import LINEAR
 from protocols.arrays import Bools, Ints, Rows
 from protocols.privacy.noise import Entropy
 from protocols.records.encode.features import Parsed
 from protocols.records.records import Records, patient_numbers
 from protocols.study.steps import Step
 from protocols.study.study import Study
-from student.encoder import Encoder, Features
 from student.tasks import task_of
 from student.tasks.task import Targets
 
