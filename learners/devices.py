@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from protocols.errors import InputError
 
@@ -22,6 +24,16 @@ def choose_device(name: str = "auto") -> torch.device:
             "--device cuda was asked for, but torch finds no CUDA GPU. Use cpu or auto."
         )
     return torch.device("cpu")
+
+
+def upload(values: NDArray[Any], device: torch.device, dtype: type = np.float32) -> torch.Tensor:
+    """Return the values as a tensor on the device. A copy to a GPU does not wait."""
+    tensor = torch.from_numpy(
+        np.array(values, dtype, order="C", copy=None if values.flags.writeable else True)
+    )
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def uses_onednn(values: torch.Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from learners.architecture import Architecture, Weights
-from learners.engine.loader import upload
+from learners.devices import upload
 from learners.estimators import Estimator
 from learners.examples import check_inputs
 from learners.networks.lookup import build

@@ -1,28 +1,18 @@
 """Batches of training rows, copied to the device asynchronously."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from learners.architecture import Architecture
+from learners.devices import upload as upload
 from learners.examples import Examples
 from learners.networks.network import Batch
 from protocols.arrays import Bools, Ints
 
 MAX_RESIDENT_BYTES = 2**31
-
-
-def upload(values: NDArray[Any], device: torch.device, dtype: type = np.float32) -> Tensor:
-    tensor = torch.from_numpy(
-        np.array(values, dtype, order="C", copy=None if values.flags.writeable else True)
-    )
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
 
 
 class Loader:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learners.devices import full_precision
-from learners.engine.loader import Loader, upload
+from learners.devices import full_precision, upload
+from learners.engine.loader import Loader
 from learners.engine.optimizer import optimize
 from learners.examples import Progress
 from learners.networks.modules import seeded

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from learners.architecture import Weights
-from learners.devices import choose_device
-from learners.engine.loader import upload
+from learners.devices import choose_device, upload
 from learners.examples import Progress, no_progress
 from learners.images import patches
 from learners.images.augmentation import jitter

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from learners.architecture import Architecture, Weights
-from learners.devices import choose_device
-from learners.engine.loader import upload
+from learners.devices import choose_device, upload
 from learners.model import Inputs, Model, head_logits, output_errors
 from learners.networks.clipping import Activations
 from learners.networks.lookup import build
