@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +19,7 @@ from protocols.study.cohort_counts import MAX_DESCRIBED, CohortCounts
 from protocols.study.settings import MethodSettings, Settings
 from protocols.study.steps import ClippedStep, Counts, Moments, Step
 from student.tasks import Task
+from student.tuning import Tuning
 
 PREVALENCE_SHARES = (0.01, 0.1)
 CELL_SIGNAL = 10
@@ -56,6 +57,7 @@ class Facts:
     pool_rows: int
     visits: Ints | None = None
     groups: Sequence[Category] = ()
+    tuning: Tuning = field(default_factory=Tuning)
 
     @property
     def epsilon(self) -> float:
