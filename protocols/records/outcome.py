@@ -91,7 +91,7 @@ class Outcome(Frozen):
     @property
     def separate_outputs(self) -> bool:
         """Whether a model's outputs stand alone, rather than share one softmax."""
-        return self.multi_label or self.task != CLASSES
+        return self.multi_label or len(self.classes) == 1
 
     @property
     def binary(self) -> bool:

@@ -1,0 +1,223 @@
+"""A label that is one of two classes, one of several, or a list of findings."""
+
+import math
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from protocols.arrays import Bools, Floats
+from protocols.errors import InputError
+from protocols.limits import MAX_CLASSES
+from protocols.outcomes.kind import OutcomeKind, Targets
+from protocols.records import cells
+from protocols.records.outcome import CLASSES, Outcome
+from protocols.records.records import Records
+from protocols.sections import Flag, Section, Several, Text
+
+NO_FINDING = frozenset({"no finding", "no findings", "none", "normal"})
+OTHER = "other"
+EXP_STEPS = 2**30  # A softmax's terms are whole numbers up to this, so they add up in any order.
+_UNKNOWN = re.compile(r"\.[a-z_]|-+|unk(nown)?|missing|not (known|recorded|available)|pending")
+_NO_EVENT = frozenset(
+    {"0", "-1", "absent", "alive", "benign", "censored", "healthy", "neg", "negative", "normal"}
+)
+_EVENT = frozenset(
+    {"dead", "death", "deceased", "died", "expired", "malignant", "pos", "positive", "present"}
+)
+
+
+class LabelValues(Section):
+    positive: Annotated[Text | None, Flag("CLASS")] = None
+    """The class of interest. Every other value then counts as one class."""
+    classes: Annotated[Several[Text], Flag("VALUE", "class")] = ()
+    """The values that the label takes. A simulation finds them; a real study assumes 0 and 1."""
+
+
+class ClassOptions(LabelValues):
+    findings: Annotated[str | None, Flag("MARK")] = None
+    """The mark between findings, if a label can list several."""
+
+
+class Classes(OutcomeKind):
+    """Each head is a yes-or-no question, and a row's targets are its answers."""
+
+    name = CLASSES
+    Options = ClassOptions
+    switch = "findings"  # With no switch at all, a label has classes too.
+    has_classes = True
+    cells = 2
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Classes":
+        if outcome.separator:
+            return Findings(outcome)
+        return TwoClasses(outcome) if len(outcome.classes) == 2 else SeveralClasses(outcome)
+
+    @classmethod
+    def declare(cls, label: str, options: ClassOptions) -> Outcome:
+        """Of several spellings for one class, the first names it."""
+        values, positive, separator = list(options.classes), options.positive, options.findings
+        if separator:
+            parts = (part.strip() for value in values for part in value.split(separator))
+            values = [part for part in parts if _key(part) not in NO_FINDING]
+        spelt = {_key(value): value for value in reversed(values) if _key(value)}
+        names = [spelt[key] for key in sorted(spelt, key=_natural)]
+        if len(names) < (1 if separator else 2):
+            found = f"only one class, {names[0]!r}" if names else "no values"
+            raise InputError(f"The label {label!r} has {found}. A model needs two or more.")
+        if positive is not None:
+            if _key(positive) not in spelt:
+                raise InputError(
+                    f"--positive {positive!r} is not a class of {label!r}: {names[:12]}."
+                )
+            chosen = spelt[_key(positive)]
+            if separator:
+                return Outcome(classes=(chosen,), separator=separator)
+            if len(others := [name for name in names if name != chosen]) == 1:
+                return Outcome(classes=(others[0], chosen), rest=False)
+            lumped = f"not {chosen}" if _key(chosen) == OTHER else OTHER
+            return Outcome(classes=(lumped, chosen), rest=True)
+        if len(names) > MAX_CLASSES:
+            raise InputError(
+                f"The label {label!r} has {len(names):,} different values; the limit is "
+                f"{MAX_CLASSES} classes. If it is a number, give its public limits with --bounds "
+                "LOW,HIGH. If it is a time to an event, name it with --duration, name the event "
+                "with --label, and give a --horizon."
+            )
+        if len(names) == 2 and not separator and not _second_is_the_event(*map(_key, names)):
+            raise InputError(
+                f"The label {label!r} is {names[0]!r} or {names[1]!r}. Say which is the event "
+                f"whose risk you want: --positive {names[0]!r} or --positive {names[1]!r}."
+            )
+        return Outcome(classes=tuple(names), separator=separator)
+
+    def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
+        return self.read_column(records.column(label))
+
+    def read_column(self, column: pd.Series) -> tuple[Bools, Bools]:
+        """Return which cells hold a label, and a (rows, heads) matrix of the heads that each has."""
+        labels, heads = cells.distinct(column), [_key(name) for name in self.outcome.heads]
+        named = [self._named(spelling) for spelling in labels.spellings]
+        labelled = np.array([bool(own) for own in named])
+        truth = np.array([[head in own for head in heads] for own in named])
+        return labelled[labels.places], truth[labels.places]
+
+    def faults(self, records: Records, label: str) -> list[str]:
+        labels = cells.distinct(column := records.column(label))
+        strays = [each for each in labels.spellings if _key(each) and not self._named(each)]
+        return [
+            f"the label {column.name!r} holds {spelling!r}, which is none of the study's classes "
+            f"{list(self.outcome.classes)}."
+            for spelling in strays[:1]
+        ]
+
+    def events(self, targets: Targets) -> Bools:
+        return targets
+
+    def counts(self, targets: Targets) -> Floats:
+        return np.stack([~targets, targets], axis=2).astype(float)
+
+    def first_logits(self, baseline: Floats) -> Floats:
+        return np.asarray(np.log(baseline[:, 1] / baseline[:, 0]))
+
+    def risks(self, logits: Floats) -> Floats:
+        """Return (rows, heads): each head's chance. SciPy's functions treat every entry alike."""
+        return np.asarray(special.expit(logits))
+
+    @abstractmethod
+    def probabilities(self, risks: Floats) -> Floats:
+        """Return (rows, classes) in the order of the outcome's classes, from each head's risk."""
+
+    def residuals(self, logits: Floats, targets: Targets, baseline: Floats) -> Floats:
+        return np.asarray(targets - self.risks(logits))
+
+    def curvature(self, logits: Floats, baseline: Floats) -> Floats:
+        risks = self.risks(logits)
+        return risks * (1 - risks)
+
+    def sample(self, logits: Floats, baseline: Floats, generator: np.random.Generator) -> Targets:
+        return generator.logistic(size=logits.shape) < logits
+
+    def _named(self, spelling: str) -> set[str]:
+        """Return the keys that a cell names. There are none if it is blank, or none of the classes."""
+        key = _key(spelling)
+        covered = self.outcome.rest or key in map(_key, self.outcome.classes)
+        return {key} if key and covered else set()
+
+
+class TwoClasses(Classes):
+    """One head: the second class against the first."""
+
+    def probabilities(self, risks: Floats) -> Floats:
+        return np.hstack([1 - risks, risks])
+
+
+class SeveralClasses(Classes):
+    """A head for each class, under one softmax."""
+
+    def first_logits(self, baseline: Floats) -> Floats:
+        return np.asarray(np.log(baseline[:, 1]) - np.log(baseline[:, 1]).mean())
+
+    def risks(self, logits: Floats) -> Floats:
+        powers = special.exp2((logits - logits.max(axis=1, keepdims=True)) * math.log2(math.e))
+        powers = np.rint(EXP_STEPS * powers)
+        return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+
+    def probabilities(self, risks: Floats) -> Floats:
+        risks = risks.clip(1e-12)
+        return np.asarray(risks / risks.sum(axis=1, keepdims=True))
+
+    def curvature(self, logits: Floats, baseline: Floats) -> Floats:
+        """Classes move together, which steepens each: exactly by this much when all are alike."""
+        classes = logits.shape[1]
+        return super().curvature(logits, baseline) * (classes / (classes - 1))
+
+    def sample(self, logits: Floats, baseline: Floats, generator: np.random.Generator) -> Targets:
+        drawn = logits + generator.gumbel(size=logits.shape)
+        return np.asarray(drawn == drawn.max(axis=1, keepdims=True))
+
+
+class Findings(Classes):
+    """A head for each finding, of which a cell lists any number. Other findings are ignored."""
+
+    def probabilities(self, risks: Floats) -> Floats:
+        return risks
+
+    def _named(self, spelling: str) -> set[str]:
+        return {_key(part) for part in spelling.split(self.outcome.separator)} - {""}
+
+    def faults(self, records: Records, label: str) -> list[str]:
+        return []
+
+
+def stray_classes(values: Sequence[str]) -> list[str]:
+    """Return a label's values that look like codes for "unknown", beside two or more real classes."""
+    by_key = {_key(value): value for value in values if _key(value)}
+    if len(by_key) > MAX_CLASSES:  # These are no classes at all.
+        return []
+    if {"0", "1"} <= by_key.keys() and "2" not in by_key:
+        return [value for key, value in by_key.items() if key not in ("0", "1")]
+    codes = {str(each) for each in (9, *cells.SENTINELS) if str(each - 1) not in by_key}
+    strays = [v for key, v in by_key.items() if key in codes or _UNKNOWN.fullmatch(key)]
+    return strays if len(by_key) - len(strays) >= 2 else []
+
+
+def _key(spelling: str) -> str:
+    key = cells.key(spelling)
+    return {"y": "1", "n": "0"}.get(key, key)
+
+
+def _second_is_the_event(first: str, second: str) -> bool:
+    """Return whether two classes' names leave no doubt that the second is the event."""
+    if first in _EVENT or second in _NO_EVENT:
+        return False
+    return first in _NO_EVENT or second in _EVENT or first in (f"no {second}", f"not {second}")
+
+
+def _natural(key: str) -> tuple[int, str]:
+    return (int(key) if key.isdecimal() else -1, key)

@@ -1,0 +1,127 @@
+"""What a hospital knows of an outcome: its options, its columns, and each row's loss and counts."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from protocols.arrays import Bools, Floats
+from protocols.records.outcome import Outcome
+from protocols.records.records import Records
+from protocols.sections import Section
+
+Targets = NDArray[Any]
+"""What is read of the labels: a matrix with a row for each record."""
+
+ENOUGH_TO_JUDGE = 10  # rows or events, before anything is said of them
+
+
+class OutcomeKind(ABC):
+    """The half of an outcome that hospitals run. A `Task` holds it, and adds what analysts infer.
+
+    A model gives `logits`, and later `scores`, each (rows, heads). A `baseline` is the released
+    mean of `counts` over the hospitals' rows, (heads, cells). Hospitals run `read`, `counts`,
+    `banded_counts` and `residuals` on private records, so there each row's result must depend on
+    that row alone, down to its last bit, and no value may raise an error.
+    """
+
+    name: ClassVar[str]
+    """What a stored `Outcome` calls it, as its `task`."""
+    Options: ClassVar[type[Section]]
+    """All the options that it takes. Each is a key under `[data]`, a keyword and a flag."""
+    switch: ClassVar[str]
+    """The option that asks for this kind of outcome."""
+    has_classes: ClassVar[bool] = False
+    """Whether a record has classes, which the ensemble needs."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "OutcomeKind":
+        """Return the object for a stored outcome. A family of kinds chooses its member here."""
+        return cls(outcome)
+
+    # The options
+
+    @classmethod
+    @abstractmethod
+    def declare(cls, label: str, options: Any) -> Outcome:
+        """Return the outcome that its `Options` describe, with every public number that it needs."""
+
+    @classmethod
+    def problems(cls, options: Any) -> list[str]:
+        """Return what is wrong with its `Options` taken together."""
+        return []
+
+    @classmethod
+    def columns(cls, options: Any) -> dict[str, str]:
+        """Return the columns beside the label that hold the outcome, by the option that names each."""
+        return {}
+
+    # The columns
+
+    @abstractmethod
+    def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
+        """Return which rows have a label, and every row's targets. An unreadable label is none."""
+
+    def faults(self, records: Records, label: str) -> list[str]:
+        """Return the labels that contradict the study, and that `read` therefore takes for none.
+
+        One patient can cause one, so a hospital must not refuse a study for it.
+        """
+        return []
+
+    def doubts(self, records: Records, label: str) -> list[str]:
+        """Return what else looks wrong in the labels. Like `faults`, it stays at the hospital."""
+        return []
+
+    @abstractmethod
+    def events(self, targets: Targets) -> Bools:
+        """Return (rows, heads): a yes-or-no view of the targets, for finding columns that leak."""
+
+    def summary(self, targets: Targets) -> str:
+        """Return what a hospital's own labels are like, for its approval screen."""
+        rates = self.events(targets).sum(axis=0) / max(len(targets), 1)
+        named = (
+            f"{rate:.1%} {head!r}" for head, rate in zip(self.outcome.heads, rates, strict=True)
+        )
+        return f"Event rate: {', '.join(named)}."
+
+    # The counts
+
+    @property
+    @abstractmethod
+    def cells(self) -> int:
+        """How many counts a row gives for each head."""
+
+    @abstractmethod
+    def counts(self, targets: Targets) -> Floats:
+        """Return (rows, heads, cells): what each row adds to a table, which is 1 for each head."""
+
+    def banded_counts(self, targets: Targets, scores: Floats, baseline: Floats) -> Floats:
+        """Return what each row adds to a table by band of the student's `scores`."""
+        return self.counts(targets)
+
+    def flat_baseline(self) -> Floats:
+        """Return the baseline of a study that knows nothing of the outcome's frequency."""
+        return np.full((len(self.outcome.heads), self.cells), 1 / self.cells)
+
+    # The loss
+
+    def first_logits(self, baseline: Floats) -> Floats:
+        """Return each head's logit for a student that knows only the baseline."""
+        return np.zeros(len(self.outcome.heads))
+
+    @abstractmethod
+    def residuals(self, logits: Floats, targets: Targets, baseline: Floats) -> Floats:
+        """Return (rows, heads): the derivative of each row's log likelihood by its logits."""
+
+    @abstractmethod
+    def curvature(self, logits: Floats, baseline: Floats) -> Floats:
+        """Return (rows, heads): the expected second derivative of the loss."""
+
+    @abstractmethod
+    def sample(self, logits: Floats, baseline: Floats, generator: np.random.Generator) -> Targets:
+        """Return targets drawn as the model expects them."""
