@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
 from protocols.arrays import Floats, Ints
 from protocols.batches import batches
@@ -13,14 +13,17 @@ from protocols.errors import InputError
 from protocols.frozen import Frozen
 from protocols.limits import MIN_TO_COMPARE
 from protocols.records.cells import sentinels
-from protocols.records.events.settings import EventSettings
-from protocols.records.hourly import Hourly, slot
+from protocols.records.events.settings import LONGEST_LOOKBACK, LONGEST_WINDOW, EventSettings
+from protocols.records.hourly import LARGEST_VALUE, Hourly, slot
 from protocols.records.read.headers import is_key
 
 STATISTICS = ("mean", "last", "min", "max", "count")
 SENTINELS = (-1.0, -9.0, -99.0, -999.0, -9999.0, 999.0, 9999.0, 99999.0)
 RAREST_SHARE = 0.01
 TAIL = 0.001
+#: No standardised value is larger, whatever a study states. One that is drafted from a pool stays
+#: within it unaided: a share TAIL of the values lies at each limit, so sqrt(1 / TAIL) bounds it.
+LARGEST_SCORE = 32.0
 RECORDS_AT_ONCE = 4_096
 MAX_DENSE_BYTES = 1 << 30
 
@@ -98,8 +101,8 @@ class Variable(Frozen):
 class EventEncoding(Frozen):
     """Turns hourly means into summary columns, or into the sequences that GRU-D and CNNs read."""
 
-    window: PositiveInt
-    lookback: NonNegativeInt
+    window: int = Field(ge=1, le=LONGEST_WINDOW)
+    lookback: int = Field(ge=0, le=LONGEST_LOOKBACK)
     variables: tuple[Variable, ...]
 
     @classmethod
@@ -147,9 +150,13 @@ class EventEncoding(Frozen):
         return dense
 
     def channels(self, hourly: Hourly, static: Floats) -> Floats:
+        """Return the sequences of these records. No value is larger than `LARGEST_SCORE`."""
         hourly, width = self._cleaned(hourly), len(self.variables)
         window, variable = self.window, hourly.variable
-        scaled = (hourly.means - self._each("centre")[variable]) / self._each("spread")[variable]
+        centre, spread = self._each("centre")[variable], self._each("spread")[variable]
+        with np.errstate(all="ignore"):
+            scaled = np.nan_to_num((hourly.means - centre) / spread)
+        scaled = scaled.clip(-LARGEST_SCORE, LARGEST_SCORE)
         hour = hourly.hour + slot(-self.lookback)
         # Entries run in time order, so the latest measurement is the one with the highest number.
         latest = np.zeros((window, len(hourly), width), np.int32)
@@ -195,7 +202,8 @@ class EventEncoding(Frozen):
         return [], doubts
 
     def _each(self, field: str) -> Floats:
-        return np.array([getattr(each, field) for each in self.variables], np.float32)
+        values = np.array([getattr(each, field) for each in self.variables], float)
+        return values.clip(-LARGEST_VALUE, LARGEST_VALUE).astype(np.float32)
 
     def _cleaned(self, hourly: Hourly) -> Hourly:
         hourly = hourly.named([each.name for each in self.variables])
@@ -205,7 +213,9 @@ class EventEncoding(Frozen):
             for gap in each.gaps:
                 means[(means == gap) & (variable == number)] = np.nan
         means = means.clip(self._each("low")[variable], self._each("high")[variable])
-        return replace(hourly, means=means).where(~np.isnan(means))
+        # The events were gathered under the study's settings, whose window may be another.
+        inside = hourly.hour + slot(-self.lookback) < self.window
+        return replace(hourly, means=means).where(inside & ~np.isnan(means))
 
     def _statistics(self, hourly: Hourly) -> Floats:
         table = np.full((len(hourly), len(self.variables), len(STATISTICS)), np.nan, np.float32)

@@ -11,6 +11,7 @@ from protocols.records.read.times import Clock, in_hours
 from protocols.sections import ColumnName, Flag, Globs, Several, Text
 
 ENTRY_TIME = "entry_time"  # the start of a record that was made from events
+LONGEST_WINDOW, LONGEST_LOOKBACK = 2_000, 10**6  # hours
 Span = BeforeValidator(in_hours)
 
 
@@ -67,11 +68,13 @@ class EventSettings(EventSpelling):
     """The column that joins events to records. By default, the patient column."""
     start: ColumnName = None
     """The records' column of admission times, from which timestamps count."""
-    window: Annotated[int, Flag("HOURS")] = Field(default=24, ge=1, le=2_000)
+    window: Annotated[int, Flag("HOURS")] = Field(default=24, ge=1, le=LONGEST_WINDOW)
     """How many hours of events a model reads."""
     opens: Annotated[float, Flag("HOUR")] = 0.0
     """The hour of the stay at which the window opens. It may be negative."""
-    lookback: Annotated[int, Span, Flag("HOURS", as_text=True)] = Field(default=24, ge=0, le=10**6)
+    lookback: Annotated[int, Span, Flag("HOURS", as_text=True)] = Field(
+        default=24, ge=0, le=LONGEST_LOOKBACK
+    )
     """Events this long before the window count too: hours, or a span such as '2 years'."""
     variables: Globs = ()
     """Names or globs of the variables to learn from. By default, all."""

@@ -23,6 +23,7 @@ PAPER_SIDE = 256  # Suriyakumar, Papernot, Goldenberg and Ghassemi 2021, appendi
 MAX_FEATURES = 800
 SMALLEST_FOR_PRETRAINED = 96
 POOL_SAMPLE = 64
+LARGEST_WHITE = 1e30  # Within this factor of 1, dividing by white is finite in float32.
 THUMBNAIL_SIDE, MIN_TO_JUDGE = 4, 8
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -120,7 +121,8 @@ class ImageEncoding(Frozen):
 
     def white_of(self, pixels: Pixels) -> float:
         usual = {"uint8": 255, "bool": 1}.get(pixels.dtype.name)
-        return usual or self.white or {"u": 65_535, "i": 255}.get(pixels.dtype.kind, 1)
+        white = usual or self.white or {"u": 65_535, "i": 255}.get(pixels.dtype.kind, 1)
+        return min(max(white, 1 / LARGEST_WHITE), LARGEST_WHITE)
 
     def _resized(self, plane: Pixels) -> Pixels:
         size = self.width, self.height

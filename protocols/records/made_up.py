@@ -1,0 +1,45 @@
+"""Records that are made up from a public encoding alone, on which a hospital rehearses its work."""
+
+import numpy as np
+import pandas as pd
+
+from protocols.records.encode.study import Encoding
+from protocols.records.encode.table import Category, Number
+from protocols.records.records import Records
+
+#: Records share this many images, so that any number of them fit in memory.
+DISTINCT_IMAGES = 64
+#: The most events that all the records have together.
+MAX_EVENTS = 1 << 24
+
+
+def made_up_records(encoding: Encoding, rows: int, generator: np.random.Generator) -> Records:
+    """Return `rows` records with the encoding's columns, and its events or images if it has any."""
+    columns = {each.name: _cells(each, rows, generator) for each in encoding.static.columns}
+    table, source = pd.DataFrame(columns, index=range(rows)), "The made-up records"
+    if events := encoding.events:
+        from protocols.records.hourly import Hourly, packed, slot
+
+        sizes = rows, len(events.variables), int(slot(events.window) - slot(-events.lookback))
+        count = min(MAX_EVENTS, rows * len(events.variables) * events.window)
+        record, variable, hour = (generator.integers(max(size, 1), size=count) for size in sizes)
+        names, values = [each.name for each in events.variables], generator.random(count, "f4")
+        return Records(
+            table, source, Hourly.of(rows, names, packed(record, variable, hour), values)
+        )
+    if images := encoding.images:
+        from protocols.records.images.pictures import Pictures
+
+        shape = DISTINCT_IMAGES, images.height, images.width, images.colours
+        stack = generator.integers(256, size=shape, dtype=np.uint8)
+        # Each store remembers its own features, so every record's are computed anew.
+        stores = [Pictures.of(stack) for _ in range(1 + rows // DISTINCT_IMAGES)]
+        return Records(table, source, pictures=Pictures.joined(stores)[np.arange(rows)])
+    return Records(table, source)
+
+
+def _cells(column: Number | Category, rows: int, generator: np.random.Generator) -> np.ndarray:
+    if isinstance(column, Category):
+        return generator.choice(np.array(column.categories, object), rows)
+    places = generator.uniform(0, len(column.knots) - 1, rows)
+    return np.asarray(np.interp(places, np.arange(len(column.knots)), column.knots))
