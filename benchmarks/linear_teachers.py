@@ -7,6 +7,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.timing import chosen_device, describe, least_seconds
 from learners.linear.fixed_point import snap_features
+from learners.links import Binary
 from learners.teachers.linear import LinearTeachers
 
 TEACHERS, ROWS, QUERIES = 1_000, 14_000, 1_000
@@ -29,9 +30,9 @@ def compare(size: int, device) -> dict[str, float]:
             curvature,
             queries,
             usual_rows=ROWS // TEACHERS,
-            multi_label=False,
+            link=Binary(2),
         )
-        return sum((each[..., 1] > each[..., 0]).sum(0) for each in polls).cpu().numpy()
+        return sum((each[..., 1] > each[..., 0]).sum(0) for _, each in polls)
 
     def loop() -> np.ndarray:
         shards = np.split(np.argsort(teacher), np.bincount(teacher).cumsum()[:-1])

@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
+from learners.links import Binary, Link, Sigmoids, Softmax
 from learners.specs import ModelSpec, model_spec
 from learners.specs import Weights as Weights
 from protocols.errors import raise_problems
@@ -36,6 +37,13 @@ class Architecture(Frozen):
     @property
     def spec(self) -> ModelSpec:
         return model_spec(self.name)
+
+    @property
+    def link(self) -> Link:
+        """How the outputs combine. Ask it, and never test `multi_label`, which is only stored."""
+        if self.multi_label:
+            return Sigmoids(self.outputs)
+        return Binary(2) if self.outputs == 2 else Softmax(self.outputs)
 
     @property
     def features(self) -> int:

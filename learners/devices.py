@@ -10,20 +10,21 @@ from numpy.typing import NDArray
 
 from protocols.errors import InputError
 
+CPU = torch.device("cpu")
 HAS_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
 def choose_device(name: str = "auto") -> torch.device:
     """`auto` is a CUDA GPU if there is one, and else the CPU."""
     if name == "cpu":
-        return torch.device("cpu")
+        return CPU
     if torch.cuda.is_available():
         return torch.device("cuda")
     if name == "cuda":
         raise InputError(
             "--device cuda was asked for, but torch finds no CUDA GPU. Use cpu or auto."
         )
-    return torch.device("cpu")
+    return CPU
 
 
 def upload(values: NDArray[Any], device: torch.device, dtype: type = np.float32) -> torch.Tensor:

@@ -15,11 +15,11 @@ import numpy as np
 from learners.architecture import Architecture, Weights
 from learners.examples import Examples
 from learners.plugins import plugin_factory
+from learners.specs import FITTED as FITTED
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
 
 MIN_PROBABILITY = 1e-6
-FITTED = "skops"
 TRAINING_SET = {"inputs", "shares", "row_weights", "seed"}
 MADE_UP_ROWS = 60  # for each class
 
@@ -37,15 +37,14 @@ def training_set(examples: Examples, targets: Floats, rows: Ints, seed: int) -> 
 @dataclass(frozen=True)
 class Estimator:
     architecture: Architecture
-    unfitted: Any
+    trained_weights = 0
 
     def logits(self, weights: Weights, inputs: Floats) -> Floats:
         """Predict, after fitting if need be. Each finding has a classifier of its own."""
         models = self._loaded(weights[FITTED]) if FITTED in weights else self._fitted(weights)
         flat, kind = inputs.reshape(len(inputs), -1), self.architecture
-        if not kind.multi_label:
-            return _log_risks(models[0], flat, kind.outputs)
-        return np.hstack([np.diff(_log_risks(model, flat, 2)) for model in models])
+        classes = kind.link.questions(np.zeros((0, kind.outputs)))[0].shape[1]
+        return kind.link.joined([_log_risks(model, flat, classes) for model in models])
 
     def stored(self, weights: Weights) -> Weights:
         """Return the fitted model in place of its training rows, if it loads and predicts the same."""
@@ -81,16 +80,15 @@ class Estimator:
     def _fitted(self, weights: Weights) -> list[Any]:
         if not set(weights) >= TRAINING_SET:
             raise InputError(f"These weights are not those of {self.architecture.name!r}.")
-        if not self.architecture.multi_label:
-            return [self._fit(weights, weights["shares"])]
-        return [self._fit(weights, np.c_[1 - each, each]) for each in weights["shares"].T]
+        questions = self.architecture.link.questions(weights["shares"])
+        return [self._fit(weights, targets) for targets in questions]
 
     def _fit(self, weights: Weights, targets: Floats) -> Any:
         """Return the fitted classifier, or the class itself if there is only one."""
         from sklearn.base import clone
         from sklearn.utils.validation import has_fit_parameter
 
-        model = clone(self.unfitted)
+        model = clone(plugin_factory(self.architecture.name)(self.architecture))
         seeds = [name for name in model.get_params() if name.endswith("random_state")]
         model.set_params(**dict.fromkeys(seeds, int(weights["seed"][0])))
         mass = targets * weights["row_weights"][:, None]
@@ -108,14 +106,12 @@ class Estimator:
 
 def holds_rows(architecture: Architecture, weights: Weights) -> bool:
     """Whether these are an estimator's training rows, to which it is fitted when it predicts."""
-    return not architecture.spec.built_in and set(weights) == TRAINING_SET
+    return architecture.spec.holds_rows(weights)
 
 
 def stored_weights(architecture: Architecture, weights: Weights) -> Weights:
     """Return a model's weights as a saved student holds them."""
-    if not holds_rows(architecture, weights):
-        return weights
-    return Estimator(architecture, plugin_factory(architecture.name)(architecture)).stored(weights)
+    return architecture.spec.stored(architecture, weights)
 
 
 def _log_risks(model: Any, inputs: Floats, classes: int) -> Floats:

@@ -52,18 +52,7 @@ class Examples:
     def target_matrix(self, architecture: Architecture) -> Floats:
         """The targets as a (rows, outputs) matrix of probabilities. Class indices become one-hot."""
         check_inputs(architecture, self.inputs)
-        targets, outputs = np.asarray(self.targets), architecture.outputs
-        if targets.ndim == 1 and not architecture.multi_label:
-            if not np.isin(targets, np.arange(outputs)).all():
-                raise InputError(f"Class indices must be whole numbers from 0 to {outputs - 1}.")
-            return np.asarray(targets[:, None] == np.arange(outputs), np.float32)
-        if targets.shape[1:] != (outputs,):
-            raise InputError(f"Targets need {outputs} columns, but have shape {targets.shape}.")
-        if not ((targets >= 0) & (targets <= 1)).all():
-            raise InputError("Targets must lie between 0 and 1. Clip noisy ones first.")
-        if not architecture.multi_label and not np.allclose(targets.sum(1), 1, atol=1e-3):
-            raise InputError("Each row's class probabilities must add up to 1.")
-        return targets.astype(np.float32)
+        return architecture.link.target_matrix(np.asarray(self.targets))
 
     def shards(self, teachers: int) -> list[Ints]:
         """The row indices of each of `teachers` teachers. No patient may be in two shards."""

@@ -13,6 +13,7 @@ from learners.linear.expansion import Expansion
 from learners.linear.fixed_point import snapped_weights
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Rows
+from protocols.errors import InputError
 from protocols.study.request import nested, section
 from protocols.threads import threaded_map
 
@@ -39,6 +40,18 @@ class Model:
         rows = np.pad(rows, ((architecture.outputs - len(rows), 0), (0, 0))).astype(np.float32)
         weights = {"output.weight": rows[:, 1:], "output.bias": rows[:, 0]}
         return cls(architecture, weights | (expansion.arrays() if expansion else {}))
+
+    def check(self) -> None:
+        """Raise unless another party's weights are finite and fit the model, but for any `base`."""
+        kind, arrays = self.architecture, self.weights.values()
+        if not (arrays and all(a.dtype.kind in "fiub" and np.isfinite(a).all() for a in arrays)):
+            raise InputError(f"The weights of this {kind.name} model are not finite numbers.")
+        if self.is_linear:
+            single = all(each.dtype == np.float32 for each in arrays)
+            if not (single and self.expansion.fits(kind.features)):
+                raise InputError(f"The splines and pairs of this {kind.name} model do not fit it.")
+            kind = kind.model_copy(update={"input_shape": (kind.features + self.expansion.size,)})
+        kind.spec.check(kind, self.weights)
 
     @property
     def is_linear(self) -> bool:
@@ -80,7 +93,7 @@ class Model:
     def scores_of(self, inputs: Inputs, device: str = "auto") -> Floats:
         """Return (records, heads): each head's score before calibration, such as its log odds."""
         logits = self.combined(lambda part: part.logits(inputs(part.architecture.name), device))
-        return head_scores(logits, multi_label=self.architecture.multi_label)
+        return self.architecture.link.head_scores(logits)
 
     def combined(self, logits_of: Callable[["Model"], Floats]) -> Floats:
         """Return the whole model's logits, given a way to get those of each part alone."""

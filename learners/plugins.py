@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 from typing import Any
 
 from learners.architecture import Architecture
-from learners.specs import BUILT_IN_MODELS
+from learners.specs import LINEAR, model_spec
 from protocols.errors import InputError
 
 ENTRY_POINT_GROUP = "fedpate.models"
@@ -25,7 +26,7 @@ def register_model(name: str, factory: Factory) -> None:
         >>> from sklearn.tree import DecisionTreeClassifier
         >>> register_model("tree", lambda architecture: DecisionTreeClassifier(max_depth=3))
     """
-    if name in BUILT_IN_MODELS:
+    if model_spec(name).built_in:
         raise InputError(f"{name!r} is a built-in model. Register yours under another name.")
     if not callable(factory) or hasattr(type(factory), "state_dict"):
         raise InputError(f"Register a function that builds {name!r}, not the model itself.")
@@ -35,7 +36,8 @@ def register_model(name: str, factory: Factory) -> None:
 def model_names() -> list[str]:
     """Every model that this installation can train."""
     plugins = {*_registered, *entry_points(group=ENTRY_POINT_GROUP).names}
-    return [*BUILT_IN_MODELS, *sorted(plugins.difference(BUILT_IN_MODELS))]
+    built_in = [LINEAR, *resolve_name("learners.networks.specs:NETWORKS")]
+    return [*built_in, *sorted(plugins.difference(built_in))]
 
 
 def plugin_factory(name: str) -> Factory:

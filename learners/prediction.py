@@ -14,6 +14,7 @@ from learners.estimators import Estimator
 from learners.examples import check_inputs
 from learners.networks.lookup import build
 from learners.networks.network import Network
+from learners.networks.places import turns as turns
 from protocols.arrays import Floats, Ints, Rows
 
 
@@ -60,11 +61,6 @@ def separate_logits(
     for rows in turn.groupby(turn).indices.values():
         score(np.asarray(rows))
     return logits
-
-
-def turns(groups: Ints) -> Ints:
-    """Return how many earlier entries are in each one's group."""
-    return pd.Series(groups).groupby(groups).cumcount().to_numpy()
 
 
 def stack_logits(network: Network, stack: Tensor, inputs: Rows) -> Floats:

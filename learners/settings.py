@@ -6,7 +6,6 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from learners.architecture import Architecture
-from learners.specs import StackedSpec
 from protocols.errors import InputError
 from protocols.frozen import Frozen
 from protocols.privacy.accounting import dp_sgd_for_budget, gaussian_budget
@@ -82,7 +81,7 @@ def teacher_training(architecture: Architecture, *, rows: int, head_start: bool)
     Unlike Adam's, those steps shrink with the gradient, so a shard that says little moves little.
     """
     training = plain_training(architecture, rows=rows)
-    network = isinstance(architecture.spec, StackedSpec) and not architecture.spec.linear
+    network = architecture.spec.stacked and not architecture.spec.linear
     if not (head_start and network and rows <= SMALL_TEACHER):
         return training
     optimizer = OptimizerSettings(

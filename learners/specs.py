@@ -1,10 +1,12 @@
-"""Each model's specification: what it reads, its defaults, and how it is built and stored.
+"""A model's specification: what it reads, its defaults, and how it is built, checked and stored.
 
-Nothing here imports torch. Code that needs it is named by an import path, and loaded on use.
+The linear model's is here, and the others are in `networks/specs.py`. Code that only some studies
+need, and all that needs torch, is named by an import path and loaded on use.
 """
 
 import math
 from abc import ABC, abstractmethod
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 Weights = dict[str, Floats]
 Shapes = dict[str, tuple[int, ...]]
+
+FITTED = "skops"  # the array that holds a saved student's fitted estimator
 
 
 class PlainDefaults(NamedTuple):
@@ -46,13 +50,14 @@ class PrivateDefaults(NamedTuple):
     min_batch: int = 0
 
 
-class ModelSpec:
+class ModelSpec(ABC):
     """All that the rest of fedpate knows about a kind of model. These defaults suit any module.
 
     Attributes:
         flat: It reads one vector a record, with events summarised and images turned into features.
             Otherwise it reads the hourly sequence or the pixels, where the study has them.
         linear: It is one linear layer, so it predicts without torch and has closed-form teachers.
+        stacked: Its layers are fedpate's own, so it needs no trial and can start from any logits.
         built_in: fedpate supplies it, so it is known never to mix the rows of a batch.
         builder: The import path of a callable (architecture, device, seed, start) that builds it.
         width: The default size of a hidden layer.
@@ -69,6 +74,7 @@ class ModelSpec:
     builder: str
     flat = False
     linear = False
+    stacked = False
     built_in = True
     width = 32
     pretrained = False
@@ -89,26 +95,37 @@ class ModelSpec:
     def private_defaults(self, architecture: "Architecture") -> PrivateDefaults:
         return PrivateDefaults()
 
-    def _series_problems(self, architecture: "Architecture") -> list[str]:
-        if len(architecture.input_shape) == 2:
-            return []
-        return [f"{self.name} reads time series. Give events, or choose logistic or mlp."]
+    @abstractmethod
+    def trained_weights(self, architecture: "Architecture") -> int:
+        """Return how many weights gradients move. An estimator has none."""
 
-    def _image_problems(self, architecture: "Architecture", side: int) -> list[str]:
-        if len(architecture.input_shape) != 3:
-            return [f"{self.name} reads images. Give images, or choose logistic or mlp."]
-        if min(architecture.input_shape[1:]) < side:
-            return [f"{self.name} needs images of at least {side}×{side}. Resize them."]
-        return []
+    @abstractmethod
+    def check(self, architecture: "Architecture", weights: Weights) -> None:
+        """Raise unless another party's `weights` fit the architecture, and are safe to compute with."""
+
+    def constant_weights(
+        self, architecture: "Architecture", logits: Floats | float = 0, seed: int = 0
+    ) -> Weights | None:
+        """Return first weights that give `logits` for every record, or None unless it is `stacked`."""
+        return None
+
+    def holds_rows(self, weights: Weights) -> bool:
+        """Return whether these are an estimator's training rows, to which it is fitted to predict."""
+        return False
+
+    def stored(self, architecture: "Architecture", weights: Weights) -> Weights:
+        """Return the weights as a saved student holds them."""
+        return weights
 
 
-class StackedSpec(ModelSpec, ABC):
+class StackedSpec(ModelSpec):
     """A body and then a linear layer named `output`, of which many copies train as one stack.
 
     It is stored as the arrays that `shapes` names. `body` is the import path of its forward pass.
     """
 
     builder = "learners.networks.built_in:BuiltIn"
+    stacked = True
     body: str
 
     @abstractmethod
@@ -117,7 +134,9 @@ class StackedSpec(ModelSpec, ABC):
 
     def shapes(self, architecture: "Architecture") -> Shapes:
         features = architecture.features if self.linear else architecture.width
-        return self.body_shapes(architecture) | _layers(output=(features, architecture.outputs))
+        return self.body_shapes(architecture) | layer_shapes(
+            output=(features, architecture.outputs)
+        )
 
     def initial_weights(self, architecture: "Architecture", seed: int) -> Weights:
         """Uniform within 1/√inputs, as in torch. Biases, and a linear model, start at zero."""
@@ -130,8 +149,23 @@ class StackedSpec(ModelSpec, ABC):
             weights[name] = generator.uniform(low, bound, shape).astype(np.float32)
         return weights
 
+    def constant_weights(
+        self, architecture: "Architecture", logits: Floats | float = 0, seed: int = 0
+    ) -> Weights:
+        weights = self.initial_weights(architecture, seed)
+        weights["output.weight"][:], weights["output.bias"][:] = 0, logits
+        return weights
 
-class _FlatSpec(StackedSpec):
+    def trained_weights(self, architecture: "Architecture") -> int:
+        return sum(map(math.prod, self.shapes(architecture).values()))
+
+    def check(self, architecture: "Architecture", weights: Weights) -> None:
+        check_weights(weights, self.shapes(architecture), self.name)
+
+
+class FlatSpec(StackedSpec):
+    """A model that reads one vector a record."""
+
     flat = True
     physical_batch = 2048
     private_learning_rate: float
@@ -146,7 +180,7 @@ class _FlatSpec(StackedSpec):
         )
 
 
-class Logistic(_FlatSpec):
+class Logistic(FlatSpec):
     name = "logistic"
     body = "learners.networks.built_in:identity"
     linear = True
@@ -163,129 +197,6 @@ class Logistic(_FlatSpec):
         return PlainDefaults(epochs=30, learning_rate=rate, weight_decay=10 / (rows + 100))
 
 
-class Mlp(_FlatSpec):
-    name = "mlp"
-    body = "learners.networks.built_in:mlp"
-    width = 64
-    private_learning_rate = 6e-3
-    max_teachers = 1_000
-    rank_rounds = 2
-
-    def body_shapes(self, architecture: "Architecture") -> Shapes:
-        return _layers(hidden=(architecture.features, architecture.width))
-
-
-class GruD(StackedSpec):
-    name = "grud"
-    body = "learners.networks.grud:grud"
-    width = 67
-    physical_batch = 160
-
-    def input_problems(self, architecture: "Architecture") -> list[str]:
-        channels = architecture.input_shape[-1]
-        if (problems := self._series_problems(architecture)) or (
-            0 < 3 * architecture.variables <= channels
-        ):
-            return problems
-        return [f"grud needs `variables`, at most a third of its {channels} channels."]
-
-    def body_shapes(self, architecture: "Architecture") -> Shapes:
-        variables, width = architecture.variables, architecture.width
-        return {
-            "input_decay.weight": (variables,),
-            "input_decay.bias": (variables,),
-            **_layers(
-                state_decay=(variables, width),
-                inputs=(architecture.input_shape[1] - variables, 3 * width),
-            ),
-            "gates.weight": (2 * width, width),
-            "candidate.weight": (width, width),
-        }
-
-    def private_defaults(self, architecture: "Architecture") -> PrivateDefaults:
-        return PrivateDefaults(clip=5.0)
-
-
-class Cnn1d(StackedSpec):
-    name = "cnn1d"
-    body = "learners.networks.built_in:cnn1d"
-    physical_batch = 320
-
-    def input_problems(self, architecture: "Architecture") -> list[str]:
-        return self._series_problems(architecture)
-
-    def body_shapes(self, architecture: "Architecture") -> Shapes:
-        shapes, width = Shapes(), architecture.width
-        inputs = {"first": architecture.input_shape[1], "second": width, "third": width}
-        for name, channels in inputs.items():
-            shapes |= {f"{name}.weight": (channels, 3, width), f"{name}.bias": (width,)}
-        return shapes
-
-    def private_defaults(self, architecture: "Architecture") -> PrivateDefaults:
-        return PrivateDefaults(clip=5.0)
-
-
-class Cnn(StackedSpec):
-    name = "cnn"
-    body = "learners.networks.built_in:cnn"
-    physical_batch = 320
-
-    def input_problems(self, architecture: "Architecture") -> list[str]:
-        return self._image_problems(architecture, side=16)
-
-    def body_shapes(self, architecture: "Architecture") -> Shapes:
-        colours, *sides = architecture.input_shape
-        cells = math.prod((side // 2 - 6) // 2 for side in sides)
-        return _layers(
-            first=(64 * colours, 16), second=(16 * 16, 32), hidden=(32 * cells, architecture.width)
-        )
-
-    def plain_defaults(self, architecture: "Architecture", rows: int) -> PlainDefaults:
-        return PlainDefaults(epochs=10, learning_rate=2e-3, weight_decay=1e-4)
-
-    def private_defaults(self, architecture: "Architecture") -> PrivateDefaults:
-        return PrivateDefaults(epochs=25, steps=900)
-
-
-class DenseNet(ModelSpec):
-    """Pretrained, and stored as its torch state."""
-
-    name = "densenet121"
-    builder = "learners.networks.densenet:build"
-    pretrained = True
-    augments = True
-    batch_size = 16
-    physical_batch = 16
-    preset_optimizer = ("adam", 1e-4)
-
-    def input_problems(self, architecture: "Architecture") -> list[str]:
-        if (problems := self._image_problems(architecture, side=32)) or (
-            architecture.input_shape[0] in (1, 3)
-        ):
-            return problems
-        return ["densenet121 reads grey or RGB images. Convert them to either."]
-
-    def plain_defaults(self, architecture: "Architecture", rows: int) -> PlainDefaults:
-        return PlainDefaults(epochs=5, learning_rate=1e-4, weight_decay=0.0, min_steps=30)
-
-    def private_defaults(self, architecture: "Architecture") -> PrivateDefaults:
-        # Noising and moving 7 million weights costs as much as several patients' gradients.
-        return PrivateDefaults(epochs=5, learning_rate=1e-4, min_batch=16)
-
-
-class Plugin(ModelSpec):
-    """A user's torch module, stored as its state, or estimator, stored by skops."""
-
-    builder = "learners.networks.lookup:build_plugin"
-    built_in = False
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-
-BUILT_IN_MODELS: dict[str, ModelSpec] = {
-    spec.name: spec for spec in (Logistic(), Mlp(), GruD(), Cnn1d(), Cnn(), DenseNet())
-}
 LINEAR = Logistic.name
 
 
@@ -296,7 +207,10 @@ def model_spec(name: str) -> ModelSpec:
         >>> model_spec("mlp").flat, model_spec("mlp").linear, model_spec("tree").built_in
         (True, False, False)
     """
-    return BUILT_IN_MODELS.get(name) or Plugin(name)
+    if name == LINEAR:
+        return Logistic()
+    spec: ModelSpec = resolve_name("learners.networks.specs:network_spec")(name)
+    return spec
 
 
 def check_weights(weights: Weights, shapes: Shapes, model: str) -> None:
@@ -311,7 +225,7 @@ def check_weights(weights: Weights, shapes: Shapes, model: str) -> None:
     )
 
 
-def _layers(**sizes: tuple[int, int]) -> Shapes:
+def layer_shapes(**sizes: tuple[int, int]) -> Shapes:
     """The weight and bias of linear layers, each given as (inputs, outputs)."""
     shapes: Shapes = {}
     for name, (inputs, outputs) in sizes.items():

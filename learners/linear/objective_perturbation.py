@@ -49,7 +49,7 @@ def objective_perturbation(
 ) -> ObjectivePerturbation:
     """Defaults for standardised features."""
     size, patients = architecture.features + 1, max(patients, 1)
-    noise = math.sqrt(size) * _fits(architecture) / epsilon
+    noise = math.sqrt(size) * architecture.link.heads / epsilon
     return ObjectivePerturbation(
         epsilon=epsilon,
         patients=patients,
@@ -72,7 +72,7 @@ def train_perturbed(
         raise InputError("Objective perturbation needs one row a patient. Keep one, or use DP-SGD.")
     if examples.row_weights is not None:
         raise InputError("Objective perturbation takes no row weights.")
-    fits, entropy = _fits(architecture), entropy or Entropy.from_system()
+    fits, entropy = architecture.link.heads, entropy or Entropy.from_system()
     targets = examples.target_matrix(architecture)[:, -fits:]
     rows = examples.inputs[np.arange(len(targets))].reshape(len(targets), architecture.features)
     rows = np.column_stack([rows, np.ones(len(rows))])
@@ -84,11 +84,6 @@ def train_perturbed(
         noise = objective_noise(epsilon, rows.shape[1], entropy.stream("objective", fit))
         weights[fit - fits] = _minimiser(rows, targets[:, fit], ridge, noise) / training.row_norm
     return {"output.weight": weights[:, :-1].copy(), "output.bias": weights[:, -1].copy()}
-
-
-def _fits(architecture: Architecture) -> int:
-    binary = architecture.outputs == 2 and not architecture.multi_label
-    return 1 if binary else architecture.outputs
 
 
 def _minimiser(rows: Floats, targets: Floats, ridge: float, noise: Floats) -> Floats:

@@ -3,14 +3,17 @@
 from pkgutil import resolve_name
 
 import torch
+from safetensors.torch import load
 from torch import nn
 
 from learners.architecture import Architecture, Weights
 from learners.estimators import Estimator
+from learners.images.backbones import DenseNetBody
 from learners.networks.modules import Wrapped, seeded
 from learners.networks.network import Network
 from learners.plugins import plugin_factory
 from protocols.errors import InputError
+from protocols.records.images.backbones import PRETRAINED
 
 
 def build(
@@ -23,6 +26,17 @@ def build(
     return model
 
 
+def build_densenet(
+    architecture: Architecture, device: torch.device, seed: int, start: Weights | None
+) -> Wrapped:
+    """The whole network, to be fine-tuned from `start` or else from the ImageNet weights."""
+    source = PRETRAINED[architecture.name]
+    with seeded(seed, device):
+        head = nn.Linear(source.width, architecture.outputs)
+        body = DenseNetBody(load(source.read()) if start is None else None)
+    return Wrapped(architecture, nn.Sequential(body, head), device, start)
+
+
 def build_plugin(
     architecture: Architecture, device: torch.device, seed: int, start: Weights | None
 ) -> Network | Estimator:
@@ -31,7 +45,7 @@ def build_plugin(
     if isinstance(model, nn.Module):
         return Wrapped(architecture, model, device, start)
     if hasattr(model, "fit") and hasattr(model, "get_params"):
-        return Estimator(architecture, model)
+        return Estimator(architecture)
     raise InputError(
         f"The factory of {architecture.name!r} returned a {type(model).__name__}. "
         "It must return a torch module or a scikit-learn classifier."

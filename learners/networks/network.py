@@ -40,9 +40,10 @@ class Network(ABC):
     def __init__(
         self, architecture: Architecture, shapes: dict[str, tuple[int, ...]], device: torch.device
     ) -> None:
-        self.architecture = architecture
+        self.architecture, self.link = architecture, architecture.link
         self.shapes = shapes
         self.sizes = [math.prod(shape) for shape in shapes.values()]
+        self.trained_weights = sum(self.sizes)
         self.device = device
 
     @abstractmethod
@@ -87,6 +88,5 @@ class Network(ABC):
         """The gradient of the weighted cross-entropy with respect to the logits."""
         if batch.offsets is not None:
             logits = logits + batch.offsets
-        # Softmax is slow along a short last axis.
-        risks = logits.sigmoid() if self.architecture.multi_label else logits.mT.softmax(1).mT
-        return risks.sub_(batch.targets).mul_(batch.weights.unsqueeze(-1))
+        errors = self.link.loss_gradient(logits, batch.targets)
+        return errors.mul_(batch.weights.unsqueeze(-1))

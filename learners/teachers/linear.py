@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from learners.links import Link
+from learners.teachers.polling import Poll
 from protocols.arrays import Bools, Floats, Ints
 from protocols.batches import batches
 
@@ -40,9 +42,9 @@ class LinearTeachers:
         queries: Floats,
         *,
         usual_rows: int,
-        multi_label: bool,
-    ) -> Iterator[Tensor]:
-        """(teachers, queries, outputs), in chunks, from each teacher that has rows and a solution.
+        link: Link,
+    ) -> Iterator[Poll]:
+        """Yield, in chunks, the logits of each teacher that has rows and a solution.
 
         A teacher minimises its own log loss plus half its squared distance from the student, in
         the coordinates that `curvature` gives. `student` has a row for each output. `usual_rows`
@@ -55,13 +57,14 @@ class LinearTeachers:
         if len(student) > truth.shape[1]:
             truth = torch.cat([1 - truth, truth], 1)
         most = max(1, 16 * self._room // (len(queries) * len(student)))
-        for rows, present in self._stacks(usual_rows, most):
+        for teachers, rows, present in self._stacks(usual_rows, most):
             own = _with_intercept(self._features[rows]) * present
-            change, solved = _fit(transformed(own), own @ start, truth[rows], multi_label)
+            change, solved = _fit(transformed(own), own @ start, truth[rows], link)
             moves = (change.mT.flatten(0, 1) @ asked.T).view(len(rows), len(student), -1)
             logits = moves.add_(asked_start.T).mT
             solved &= present.any(1)[:, 0] & moves.flatten(1).sum(1).isfinite()
-            yield logits if solved.all() else logits[solved]
+            found, votes = logits.cpu().numpy(), solved.cpu().numpy()
+            yield Poll(teachers[votes], found if votes.all() else found[votes])
 
     def _multiplier(self, curvature: Floats) -> Callable[[Tensor], Tensor]:
         """Return the product with `curvature`, for rows that start with the intercept's column.
@@ -74,8 +77,8 @@ class LinearTeachers:
         scales = functional.pad(factor.diagonal()[1:], (1, 0))
         return lambda rows: (rows * scales).addcmul_(rows[..., :1], factor[0])
 
-    def _stacks(self, usual_rows: int, most: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Shards as a (teachers, length) stack of rows, and which of those are not padding.
+    def _stacks(self, usual_rows: int, most: int) -> Iterator[tuple[Ints, Tensor, Tensor]]:
+        """Yield teachers, their shards as a (teachers, length) stack, and which rows are not padding.
 
         A stack's shape and a teacher's place in it affect rounding, so both are public. A shard
         that is too long for its place leaves it empty, and is a stack of its own.
@@ -90,7 +93,8 @@ class LinearTeachers:
             present = np.arange(own_length) < own_sizes[:, None]
             if present.any():
                 rows = self._by_teacher[(firsts[teachers, None] + np.arange(own_length)) * present]
-                yield torch.as_tensor(rows, device=self._device), self._upload(present[..., None])
+                index = torch.as_tensor(rows, device=self._device)
+                yield teachers, index, self._upload(present[..., None])
 
     def _upload(self, values: Floats | Bools) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self._device)
@@ -100,12 +104,12 @@ def _with_intercept(features: Tensor) -> Tensor:
     return functional.pad(features, (1, 0), value=1.0)
 
 
-def _fit(rows: Tensor, offsets: Tensor, truth: Tensor, multi_label: bool) -> tuple[Tensor, Tensor]:
+def _fit(rows: Tensor, offsets: Tensor, truth: Tensor, link: Link) -> tuple[Tensor, Tensor]:
     """A fixed number of steps on a fixed bound of each teacher's Hessian (Böhning 1992).
 
     Padding rows are zero, so they add nothing. A singular matrix marks only its own teacher.
     """
-    bound, dual = (0.25 if multi_label else 0.5), rows.shape[1] < rows.shape[2]
+    bound, dual = link.curvature_bound, rows.shape[1] < rows.shape[2]
     gram = (rows @ rows.mT if dual else rows.mT @ rows).double()
     identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
     inverse, failed = torch.linalg.inv_ex(bound * gram + identity)
@@ -113,7 +117,6 @@ def _fit(rows: Tensor, offsets: Tensor, truth: Tensor, multi_label: bool) -> tup
     smoother = (gram @ inverse).float() if dual else None
     moves = pull = torch.zeros_like(offsets)
     for _ in range(FITTING_STEPS):
-        risks = (offsets + moves).sigmoid() if multi_label else (offsets + moves).softmax(2)
-        pull = truth - risks + bound * moves
+        pull = bound * moves - link.loss_gradient(offsets + moves, truth)
         moves = rows @ (solver @ pull) if smoother is None else smoother @ pull
     return solver @ pull, failed == 0

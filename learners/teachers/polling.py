@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +12,12 @@ from learners.architecture import Architecture, Weights
 from learners.engine.loader import Loader
 from learners.engine.plain import train_stack
 from learners.estimators import Estimator, training_set
-from learners.examples import Examples, Progress, check_inputs, no_progress
+from learners.examples import Examples, check_inputs, no_progress
 from learners.networks.lookup import build
 from learners.networks.network import Network
 from learners.prediction import stack_logits
 from learners.settings import PlainTraining
-from protocols.arrays import Bools, Floats, Ints, Rows
+from protocols.arrays import Floats, Ints, Rows
 
 # About how many numbers a chunk's weights and batches hold. On a CPU they should stay in its cache.
 CPU_CHUNK_VALUES = 2**19
@@ -25,13 +25,11 @@ GPU_CHUNK_VALUES = 2**26
 MAX_LOGITS = 2**25
 
 
-@dataclass(frozen=True)
-class Poll:
-    """Some teachers' (teachers, queries, outputs) logits. Those of an abstainer are all zero."""
+class Poll(NamedTuple):
+    """The numbers of some teachers that vote, and their (teachers, queries, outputs) logits."""
 
-    teachers: range
+    teachers: Ints
     logits: Floats
-    abstains: Bools
 
 
 def poll_teachers(
@@ -44,7 +42,6 @@ def poll_teachers(
     device: torch.device,
     start: Weights | None = None,
     chunk: int | None = None,
-    progress: Progress = no_progress,
 ) -> Iterator[Poll]:
     """Train each teacher on its shard, from `start` if given, and yield its logits for `queries`.
 
@@ -75,10 +72,8 @@ def poll_teachers(
         if not empty[first:last].all():
             with guard():
                 logits = answer(first, shards[first:last])
-        abstains = empty[first:last] | ~np.isfinite(logits).all((1, 2))
-        logits[abstains] = 0
-        progress(last, teachers)
-        yield Poll(range(first, last), logits, abstains)
+        votes = ~empty[first:last] & np.isfinite(logits).all((1, 2))
+        yield Poll(first + np.flatnonzero(votes), logits[votes])
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 
 from learners.linear.expansion import LARGEST_SCORE, PAIR_SCALE
 from learners.linear.fixed_point import FEATURE_STEPS, LARGEST, snapped_weights
+from learners.links import MIN_REST, Link, Softmax
 from learners.model import Model
 from protocols.arrays import Bools, Floats
 from protocols.records import cells
@@ -142,7 +143,7 @@ def computation(student: Student) -> Computation:
         return network_logits(part, hours, features(encoding.static))
 
     logits = model.combined(lambda part: np.array(logits_of(part), object))
-    scores: Any = _head_scores(list(logits), multi_label=model.architecture.multi_label)
+    scores: Any = _head_scores(logits, model.architecture.link)
     outputs: Any = student.task.outputs(scores, student.description.calibration)
     return Computation(inputs, {name: lifted(each) for name, each in outputs.items()})
 
@@ -252,13 +253,11 @@ def _spline(feature: Expr, knots: Floats, heights: Floats) -> list[Expr]:
     ]
 
 
-def _head_scores(logits: list[Expr], *, multi_label: bool) -> list[Expr]:
-    """As `head_scores`."""
-    if multi_label or len(logits) == 1:
-        return logits
-    if len(logits) == 2:
-        return [logits[1] - logits[0]]
+def _head_scores(logits: Any, link: Link) -> list[Expr]:
+    """As `Link.head_scores`. Only a softmax over several heads needs more than their logits."""
+    if not (isinstance(link, Softmax) and link.heads > 1):
+        return list(link.head_logits(logits))
     top = reduce(maximum, logits)
     powers = [exp(each - top) for each in logits]
-    rests = [maximum(dot(powers, others), 1e-15) for others in 1 - np.eye(len(logits))]
+    rests = [maximum(dot(powers, others), MIN_REST) for others in 1 - np.eye(len(logits))]
     return [own - top - node("log", rest) for own, rest in zip(logits, rests, strict=True)]

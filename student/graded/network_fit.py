@@ -13,7 +13,7 @@ from torch import Tensor
 
 from learners.architecture import Architecture, Weights
 from learners.devices import choose_device, upload
-from learners.model import Inputs, Model, head_logits, output_errors
+from learners.model import Inputs, Model
 from learners.networks.clipping import Activations
 from learners.networks.lookup import build
 from learners.networks.modules import seeded
@@ -81,7 +81,7 @@ class NetworkFit:
         device: str,
     ) -> None:
         self._task, self._architecture, self._base = task, architecture, base
-        self._pool, self._baseline, self._heads = pool, baseline, len(baseline)
+        self._pool, self._baseline = pool, baseline
         start = None
         if architecture.spec.flat:
             self._features = pool(LINEAR)[self._pool_rows(0)]
@@ -167,12 +167,12 @@ class NetworkFit:
         rows, generator = self._pool_rows(len(self._judged)), np.random.default_rng(0)
         inputs = upload(self._pool(self._architecture.name)[rows], network.device)[None]
         outputs, backward = network.differentiated(inputs)
-        linear = head_logits(self._base.logits(self._pool(LINEAR)[rows]), self._heads)
-        correction = np.nan_to_num(head_logits(outputs[0].cpu().numpy(), self._heads))
+        linear = network.link.head_logits(self._base.logits(self._pool(LINEAR)[rows]))
+        correction = np.nan_to_num(network.link.head_logits(outputs[0].cpu().numpy()))
         logits = linear + correction
         curvature = task.curvature(logits, baseline) + TINY
         errors = np.sqrt(curvature) * generator.choice([-1, 1], curvature.shape)
-        parts = backward(upload(output_errors(errors, outputs.shape[2]), network.device)[None])
+        parts = backward(upload(network.link.output_errors(errors), network.device)[None])
         luck = [
             task.residuals(logits, task.sample(logits, baseline, generator), baseline)
             for _ in range(SIMULATED_LABELS)

@@ -25,7 +25,7 @@ def first_weights(architecture: Architecture, base: Model, pool: Floats) -> Weig
     hidden *= _scales(_importance(base, pool[:PERMUTED_ROWS]), EVEN_START)
     hidden /= (pool @ hidden.T).std(axis=0).clip(0.1)[:, None]
     output = generator.choice([-1, 1], (architecture.outputs, width)) / math.sqrt(8 * width)
-    if architecture.outputs == 2 and not architecture.multi_label:  # Only their difference counts.
+    if architecture.link.heads < architecture.outputs:  # Only two classes' difference counts.
         output[0] = -output[1]
     weights = {
         "hidden.weight": hidden,

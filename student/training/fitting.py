@@ -1,16 +1,10 @@
 """Fitting any model to soft labels on pool records. It costs no privacy."""
 
-import numpy as np
-import torch
-
 from learners.architecture import Architecture, Weights
 from learners.devices import choose_device
-from learners.estimators import Estimator
 from learners.examples import Augment, Examples, Progress, no_progress
 from learners.model import Model
-from learners.networks.lookup import build
 from learners.settings import plain_training
-from learners.specs import StackedSpec
 from learners.training import train
 from protocols.arrays import Floats, Rows
 
@@ -37,14 +31,11 @@ def fit_model(
 
 def prior_model(architecture: Architecture, logits: Floats, body: Weights) -> Model:
     """A built-in model that gives these logits for every record, with `body` below its output."""
-    spec = architecture.spec
-    assert isinstance(spec, StackedSpec)
-    weights = spec.initial_weights(architecture, 0)
-    last = {"output.weight": 0 * weights["output.weight"], "output.bias": logits.astype(np.float32)}
-    return Model(architecture, weights | body | last)
+    weights = architecture.spec.constant_weights(architecture, logits)
+    assert weights
+    below = {name: each for name, each in body.items() if not name.startswith("output.")}
+    return Model(architecture, weights | below)
 
 
 def is_estimator(architecture: Architecture) -> bool:
-    if architecture.spec.built_in:
-        return False
-    return isinstance(build(architecture, torch.device("cpu")), Estimator)
+    return not (architecture.spec.built_in or architecture.spec.trained_weights(architecture))

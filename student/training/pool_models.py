@@ -8,7 +8,6 @@ from scipy import special
 from learners.architecture import Architecture
 from learners.encoder import Encoder
 from learners.model import Inputs, Model
-from learners.specs import StackedSpec
 from protocols.arrays import Floats, Ints
 from protocols.batches import Subset
 from student.training.fitting import fit_model, prior_model
@@ -34,7 +33,7 @@ class PoolModels:
         """A model that gives the base rates. A network's hidden layers have been taught to find
         the pool's principal components. DenseNet and plug-ins bring their own first weights."""
         name, spec = architecture.name, architecture.spec
-        if isinstance(spec, StackedSpec) and name not in self._starts:
+        if spec.stacked and name not in self._starts:
             body = {}
             if not spec.linear:
                 leading = slice(-PRETRAINED_AXES, None)
@@ -49,7 +48,7 @@ class PoolModels:
         """A model that gives about these logits on the pool."""
         if architecture.spec.linear:
             return Model.linear(architecture, self.ridge.fit(logits, 1e-3))
-        targets = special.expit(logits) if architecture.multi_label else special.softmax(logits, 1)
+        targets = architecture.link.probabilities(logits)
         start = self.head_start(architecture)
         return self.train(architecture, targets, weights=weights, start=start)
 

@@ -42,7 +42,7 @@ def votes(step: Votes, request: Request, context: Context) -> Work:
         checked_model(asked.start, model, most_added=0)
 
     def work() -> Result:
-        polls = teachers.polls(asked)
+        polls = (poll.logits for poll in teachers.polls(asked))
         if (prior := asked.prior) is not None:
             polls = (logits - prior for logits in polls)
         with np.errstate(all="ignore"):

@@ -10,12 +10,12 @@ from learners.architecture import Architecture
 from learners.devices import choose_device
 from learners.encoder import Encoder
 from learners.examples import Examples
-from learners.model import Model, class_probabilities
+from learners.model import Model
 from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PrivateTraining, teacher_training
-from learners.specs import LINEAR, StackedSpec
+from learners.specs import LINEAR
 from learners.teachers.linear import LinearTeachers
-from learners.teachers.polling import poll_teachers
+from learners.teachers.polling import Poll, poll_teachers
 from learners.training import train_private_teachers
 from protocols.arrays import Floats
 from protocols.batches import Subset
@@ -49,10 +49,9 @@ class Teachers:
             optimizer=optimizer,
             physical_batch=self.architecture.physical_batch,
         )
-        spec, start = self.architecture.spec, None
-        if self.base and isinstance(spec, StackedSpec):  # A correction starts at nothing.
-            start = spec.initial_weights(self.architecture, optimizer.seed)
-            start["output.weight"] *= 0
+        start = None
+        if self.base:  # A correction starts at nothing.
+            start = self.architecture.spec.constant_weights(self.architecture, seed=optimizer.seed)
         teachers = train_private_teachers(
             self.architecture,
             self._examples(),
@@ -65,15 +64,15 @@ class Teachers:
         arrays = [nested(str(at), weights) for at, weights in enumerate(teachers)]
         return save({k: np.array(v, order="C") for each in arrays for k, v in each.items()})
 
-    def polls(self, asked: VotesRequest) -> Iterator[Floats]:
-        """Yield (teachers, queries, outputs) logits, from the teachers that do not abstain."""
+    def polls(self, asked: VotesRequest) -> Iterator[Poll]:
+        """Yield the logits of the teachers that do not abstain."""
         if self.context.trained is not None:
             return self._private_polls(self.context.trained, asked.queries)
         if self.architecture.spec.linear and asked.curvature is not None:
             return self._linear_polls(asked, asked.curvature)
         return self._plain_polls(asked)
 
-    def _linear_polls(self, asked: VotesRequest, curvature: Floats) -> Iterator[Floats]:
+    def _linear_polls(self, asked: VotesRequest, curvature: Floats) -> Iterator[Poll]:
         model, cohort, rows = self.architecture, self.context.cohort, self.context.cohort.taught()
         start = Model(model, asked.start).rows if asked.start else None
         teachers = LinearTeachers(
@@ -84,17 +83,16 @@ class Teachers:
             device=choose_device(self.context.device),
         )
         repeats = 1 + ((self.context.study.data.most_rows or 1) - 1) / 8  # most have far fewer
-        for logits in teachers.logits(
+        return teachers.logits(
             np.zeros((model.outputs, len(curvature))) if start is None else start,
             curvature,
             asked.queries,
             usual_rows=round(repeats * self._patients_each),
-            multi_label=model.multi_label,
-        ):
-            yield logits.cpu().numpy()
+            link=model.link,
+        )
 
-    def _plain_polls(self, asked: VotesRequest) -> Iterator[Floats]:
-        for poll in poll_teachers(
+    def _plain_polls(self, asked: VotesRequest) -> Iterator[Poll]:
+        return poll_teachers(
             self.architecture,
             self._examples(),
             teacher_training(
@@ -104,14 +102,14 @@ class Teachers:
             teachers=self._count,
             device=choose_device(self.context.device),
             start=asked.start or None,
-        ):
-            yield poll.logits[~poll.abstains]
+        )
 
-    def _private_polls(self, trained: bytes, queries: Floats) -> Iterator[Floats]:
+    def _private_polls(self, trained: bytes, queries: Floats) -> Iterator[Poll]:
         arrays, device = load(trained), choose_device(self.context.device)
         for at in range(self._count):
             weights = section(arrays, str(at))
-            yield predict_logits(self.architecture, weights, queries, device=device)[None]
+            logits = predict_logits(self.architecture, weights, queries, device=device)
+            yield Poll(np.array([at]), logits[None])
 
     def _examples(self) -> Examples:
         cohort, model = self.context.cohort, self.architecture
@@ -120,10 +118,8 @@ class Teachers:
             offsets = self.base.logits(Subset(cohort.inputs(LINEAR, self.encoder), rows))
         return Examples(
             inputs=Subset.of(cohort.inputs(model.name, self.encoder), rows),
-            targets=class_probabilities(
-                cohort.truth[rows].astype(np.float32), multi_label=model.multi_label
-            ),
-            patient=cohort.patient[rows],
+            targets=model.link.class_probabilities(cohort.truth[rows].astype(np.float32)),
+            patient=cohort.teacher(2**62)[rows],
             teacher=cohort.teacher(self._count)[rows],
             augment=self.encoder.augmentation(model.name),
             offsets=offsets,

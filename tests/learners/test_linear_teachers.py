@@ -1,6 +1,7 @@
 import numpy as np
 import torch
 
+from learners.links import Softmax
 from learners.teachers.linear import LinearTeachers
 
 
@@ -18,12 +19,9 @@ def test_a_diagonal_prior_gives_the_teachers_of_any_other_root_of_it():
     root[0, 1:] = rng.standard_normal(4)
     turned = root @ np.linalg.qr(rng.standard_normal((5, 5))).Q
     quick, general = (
-        torch.cat(
-            list(
-                teachers.logits(np.zeros((3, 5)), each, features, usual_rows=10, multi_label=False)
-            )
-        )
+        next(teachers.logits(np.zeros((3, 5)), each, features, usual_rows=10, link=Softmax(3)))
         for each in (root, turned)
     )
-    assert general.std() > 0.1
-    torch.testing.assert_close(quick, general, atol=1e-3, rtol=1e-3)
+    assert quick.teachers.tolist() == general.teachers.tolist() == [0, 1, 2]
+    assert general.logits.std() > 0.1
+    np.testing.assert_allclose(quick.logits, general.logits, atol=1e-3, rtol=1e-3)

@@ -4,8 +4,8 @@ import sys
 import pytest
 import torch
 
-from learners import specs
 from learners.architecture import Architecture
+from learners.networks import specs
 from learners.training import check_model
 
 
@@ -32,7 +32,7 @@ def test_a_new_model_needs_only_a_spec(monkeypatch, private):
     class Narrow(specs.Mlp):
         name, width = "narrow", 3
 
-    monkeypatch.setitem(specs.BUILT_IN_MODELS, "narrow", Narrow())
+    monkeypatch.setitem(specs.NETWORKS, "narrow", Narrow())
     model = Architecture(name="narrow", input_shape=(5,), outputs=2)
     check_model(model, private=private, device=torch.device("cpu"))
     assert model.spec.shapes(model)["output.weight"] == (2, 3)

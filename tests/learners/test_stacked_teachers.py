@@ -18,11 +18,13 @@ TEACHER = np.repeat(np.arange(5), [7, 5, 0, 15, 6])
 
 
 def poll(model, examples, queries, training=TRAINING, **options):
-    polls = list(
-        poll_teachers(model, examples, training, queries, teachers=5, device=CPU, **options)
-    )
-    assert [teacher for each in polls for teacher in each.teachers] == list(range(5))
-    return np.concatenate([p.logits for p in polls]), np.concatenate([p.abstains for p in polls])
+    logits, abstains = np.zeros((5, len(queries), model.outputs), np.float32), np.ones(5, bool)
+    for each in poll_teachers(
+        model, examples, training, queries, teachers=5, device=CPU, **options
+    ):
+        assert abstains[each.teachers].all(), "each teacher answers once"
+        logits[each.teachers], abstains[each.teachers] = each.logits, False
+    return logits, abstains
 
 
 def kept(examples, rows):
@@ -55,7 +57,6 @@ def test_a_failed_or_empty_teacher_abstains_alone(task, name):
     after, abstains = poll(model, examples, queries)
     assert np.flatnonzero(abstained).tolist() == [2]
     assert np.flatnonzero(abstains).tolist() == [0, 2]
-    assert not after[abstains].any()
     np.testing.assert_array_equal(before[1:], after[1:])
 
 

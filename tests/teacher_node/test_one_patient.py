@@ -8,6 +8,7 @@ import torch
 from learners import plugins
 from learners.architecture import Architecture
 from learners.linear.fixed_point import snap_features
+from learners.links import Softmax
 from learners.networks.lookup import build
 from learners.prediction import separate_logits
 from learners.teachers.linear import LinearTeachers
@@ -262,8 +263,8 @@ def test_removing_a_patient_leaves_every_other_fitted_teachers_last_bits_alone()
 
     def each_teachers_logits(rows):
         stack = LinearTeachers(features[rows], truth[rows], teacher[rows], teachers=60, device=CPU)
-        polls = stack.logits(*arrays, usual_rows=11, multi_label=False)
-        return {logits.numpy().tobytes() for poll in polls for logits in poll}
+        polls = stack.logits(*arrays, usual_rows=11, link=Softmax(5))
+        return {logits.tobytes() for poll in polls for logits in poll.logits}
 
     everyone = each_teachers_logits(np.arange(700))
     assert len(everyone) == 60

@@ -1,0 +1,79 @@
+"""Batches of public shape, in which each patient's own key gives their place.
+
+Rounding depends on a batch's shape and on a row's place in it, and a network can magnify it without
+limit. Here both follow from public facts and the patient's own data. So a patient's results have
+the same bits whoever else is there. Imports no torch.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from protocols.arrays import Ints
+
+MAX_ROWS_EACH = 16
+
+
+class Places:
+    """Deals patients' rows into batches of `width` rows.
+
+    A patient takes as many slots as they have rows, rounded up to a power of two, and shares batches
+    with those who take as many. Patients with the same place wait for a later batch. So adding a
+    patient adds at most one batch, and it is no larger than the others.
+
+    Args:
+        patient: Each row's patient.
+        keys: A keyed hash of each row's patient.
+        width: It must be public. If it is less than a patient's slots, they have a batch alone.
+
+    Example:
+        >>> places = Places(np.array([7, 8, 9, 9]), keys=np.array([1, 5, 0, 0]), width=4)
+        >>> [batch.tolist() for batch in places.batches()]
+        [[[-1], [0], [-1], [-1]], [[-1], [1], [-1], [-1]], [[2, 3], [-1, -1]]]
+    """
+
+    def __init__(self, patient: Ints, keys: Ints, width: int) -> None:
+        self._rows, self._width = np.argsort(patient, kind="stable"), width
+        _, starts, counts = np.unique(patient[self._rows], return_index=True, return_counts=True)
+        slots = 2 ** np.ceil(np.log2(counts.clip(max=MAX_ROWS_EACH))).astype(int)
+        place = keys[self._rows[starts]] % (width // slots).clip(1)
+        order = np.lexsort((place, slots))
+        self._patients = np.stack([slots, place.astype(int), starts, counts])[:, order]
+        self._slot_counts = np.unique(slots).tolist()
+
+    def __len__(self) -> int:
+        """Return how many patients there are."""
+        return self._patients.shape[1]
+
+    def batches(
+        self, chosen: Ints | None = None, generator: np.random.Generator | None = None
+    ) -> Iterator[Ints]:
+        """Yield (places, slots) indices of rows, with −1 for padding.
+
+        Args:
+            chosen: The patients to deal, as rising numbers below `len(self)`. By default, all.
+            generator: Draws the rows of a patient who has over `MAX_ROWS_EACH`. Without it, they
+                give their first.
+        """
+        patients = self._patients if chosen is None else self._patients[:, chosen]
+        ends = np.searchsorted(patients[0], self._slot_counts, side="right")
+        for slots, group in zip(self._slot_counts, np.split(patients, ends, 1), strict=False):
+            _, place, starts, counts = group
+            if not len(place):
+                continue
+            visits = np.tile(np.arange(slots), (len(place), 1))
+            real = visits < counts[:, None]
+            if generator is not None:
+                for crowded in np.flatnonzero(counts > slots):
+                    visits[crowded] = generator.choice(counts[crowded], slots, replace=False)
+            turn = np.arange(len(place)) - np.searchsorted(place, place)
+            table = np.full((turn.max() + 1, max(1, self._width // slots), slots), -1)
+            table[turn, place] = np.where(real, self._rows[starts[:, None] + visits * real], -1)
+            yield from table
+
+
+def turns(groups: Ints) -> Ints:
+    """Return how many earlier entries are in each one's group."""
+    order, found = np.argsort(groups, kind="stable"), np.empty(len(groups), int)
+    found[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return found
