@@ -65,7 +65,9 @@ def learn_vectors(pool: Images, *, seed: int, device: str) -> Weights:
     return filters | {"mean": mean.numpy(), "axes": axes}
 
 
-def vectors(images: Images, learnt: Weights, *, device: str, progress: Progress) -> Floats:
+def vectors(
+    images: Images, learnt: Weights, *, device: str, progress: Progress = no_progress
+) -> Floats:
     """Return (images, features). Each row has a mean square of 1, and depends on its image alone."""
     encoding, where = images.encoding, choose_device(device)
     if encoding.backbone == "pool":
