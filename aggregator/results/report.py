@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from aggregator.methods import method_for
 from aggregator.results import figures, manuscript
+from aggregator.results.charts import number_text
+from aggregator.results.page import Rows, render
 from aggregator.results.privacy_record import PrivacyRecord, rounded_up
 from protocols.records.encode.table import Number
 from protocols.study.study import Study
@@ -28,8 +30,6 @@ MAX_EFFECTS = 60
 ROUND_THRESHOLDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)
 VALIDATED = "From noisy counts over patients whom no teacher saw. The intervals include the noise."
 TESTED = "Scored without noise, so these figures are not private."
-
-Rows = list[dict[str, str]]
 
 
 class Head(NamedTuple):
@@ -52,7 +52,9 @@ class Scored(NamedTuple):
     def drawn(self) -> list[tuple[str, Quality]]:
         """The qualities that get figures, each with the end of its figures' names."""
         own = [each for each in self.qualities if each.curve and not each.group][:MAX_HEADS]
-        return [(self.key + f"-{at}" * (len(own) > 1), each) for at, each in enumerate(own, 1)]
+        if len(own) == 1:
+            return [(self.key, own[0])]
+        return [(f"{self.key}-{at}", each) for at, each in enumerate(own, 1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +98,7 @@ class Report:
         for ending, quality in (pair for section in self._scored for pair in section.drawn):
             drawn[f"calibration-{ending}"] = figures.calibration_plot(quality)
             if risks := quality.risks:
-                curve = figures.decision_curve(quality.head, risks, self.study.method.thresholds)
+                curve = figures.decision_curve(risks, self.study.method.thresholds)
                 drawn[f"decision-curve-{ending}"] = curve
         if judged := next((each for each in self.by_hospital if each.judged), None):
             alike = [each for each in self.by_hospital if each.head == judged.head]
@@ -114,21 +116,16 @@ class Report:
         return drawn
 
     def html(self) -> str:
-        environment = Environment(
-            loader=PackageLoader("aggregator.results", "."),
-            autoescape=True,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            optimized=False,
-        )
-        environment.filters |= {"up": rounded_up, "thousands": "{:,}".format}
         study, hospitals = self.study, quality_table(self.by_hospital)
         scored = [
             (each, quality_table(each.qualities), [self._head(*pair) for pair in each.drawn])
             for each in self._scored
         ]
-        return environment.get_template("report.html").render(
+        return render(
+            Path(__file__).with_suffix(".html"),
+            title=f"A private model of {study.label}",
+            figures=self.figures,
+            epsilon=rounded_up(self.privacy.epsilon),
             run=self,
             study=study,
             task=self.student.task,
@@ -173,7 +170,7 @@ class Report:
         numbers = [each.name for each in self.study.encoding.columns if isinstance(each, Number)]
         for end in ("from", "to"):
             values = pd.to_numeric(drawn[end].where(drawn["column"].isin(numbers)), errors="coerce")
-            drawn[end] = drawn[end].where(values.isna(), values.map(figures.number_text))
+            drawn[end] = drawn[end].where(values.isna(), values.map(number_text))
         return drawn
 
     @property
@@ -187,7 +184,7 @@ class Report:
         return [
             {
                 "Release": _sentence(what or noise),
-                "Noise scale": noise.removeprefix("noise scale ") * bool(what),
+                "Noise scale": noise.removeprefix("noise scale ") if what else "",
                 "Times": str(times),
             }
             for what, noise, times in parts
@@ -233,7 +230,7 @@ def cohort_rows(cohort: pd.DataFrame) -> Rows:
         elif statistic in ("patients", "rows"):
             shown = [f"{each:,.0f}" for each in numbers]
         else:
-            shown = [figures.number_text(each) for each in numbers]
+            shown = [number_text(each) for each in numbers]
         rows.append(
             {
                 "Column": "" if column == last or pd.isna(column) else str(column),
