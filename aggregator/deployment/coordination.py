@@ -69,7 +69,7 @@ class Coordination:
         roster, certificate = self._roster(without), self.state.certificate(study, certificate)
         with health_endpoint(health_port) as set_connected:
             logbook = Logbook(set_connected, quorum=study.quorum)
-            with self._resumed(logbook) as (journal, pool):
+            with self.resumed(logbook) as (journal, pool):
                 if journal.has("dismissed"):
                     return self._from_journal(journal, pool, logbook)
                 folder = self.state.of(study.id)
@@ -109,7 +109,7 @@ class Coordination:
         """The student from the finished rounds, if there is one, and how to go on."""
         study, absent = self.study, self.state.of(self.study.id) / ABSENT
         gone = json.loads(absent.read_text()) if absent.exists() else []
-        with self._resumed(observer) as (journal, pool):
+        with self.resumed(observer) as (journal, pool):
             done = [step for at, step in enumerate(study.plan) if journal.has(f"sum {at}")]
             rounds = sum(step.is_round for step in done)
             if len(done) == len(study.plan):
@@ -166,7 +166,7 @@ class Coordination:
         )
 
     @contextmanager
-    def _resumed(self, observer: Observer) -> Iterator[tuple[Journal, Records | None]]:
+    def resumed(self, observer: Observer) -> Iterator[tuple[Journal, Records | None]]:
         """The journal and the pool, which must be the one that the study began with."""
         study, journal_file = self.study, self.state.journal(self.study.id)
         busy = "`fedpate aggregate` is already running this study. Stop it first."

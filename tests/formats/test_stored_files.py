@@ -1,7 +1,8 @@
-"""What release 0.1 stored keeps opening. Never write folder 1 again: add a migration instead.
+"""What each release stored keeps opening. Never write these folders again: add a migration instead.
 
-Commit 913709a wrote everything in it, from made-up patients. Only absolute paths were then made
-relative, and the made-up hospital's keys moved into one file.
+Release 0.1 (commit 913709a) wrote everything in folder 1, and release 0.2 (commit 4886644) folder 2,
+from made-up patients. Only absolute paths were then made relative, the made-up hospitals' keys moved
+into one file, and the coordinator's TLS files left out.
 """
 
 import hashlib
@@ -9,17 +10,23 @@ import json
 import shutil
 import sqlite3
 import tomllib
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from pydantic import create_model
+from sklearn.metrics import roc_auc_score
 from sklearn.tree import DecisionTreeClassifier
 
 import fedpate
+from aggregator.app import aggregate
+from aggregator.deployment.coordination import Coordination
+from aggregator.deployment.state import State
 from protocols import formats
 from protocols.disk.private_files import write_private
+from protocols.observer import Observer
+from protocols.privacy.noise import Entropy
 from protocols.study import study_file
 from protocols.study.cards import card_fingerprint, read_card, spoken
 from protocols.study.fingerprint import fingerprint
@@ -27,58 +34,97 @@ from protocols.study.request import RefusedError
 from protocols.study.settings import Privacy
 from protocols.study.study import Study
 from protocols.study.study_file import read_settings, read_study, read_summary, study_text
+from protocols.transport.local_grid import LocalGrid
+from teacher_node.app import client_app
 from teacher_node.kernel.ledger import Ledger
-from tests.cohorts import simulation
+from teacher_node.site.approved import find_approved
+from teacher_node.site.folder import Site
+from teacher_node.site.serving import responder_for
+from tests.cohorts import patients, simulation
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-STORED = Path(__file__).parent / "1"
-FINGERPRINTS = json.loads((STORED / "studies/fingerprints.json").read_text())
-LEDGER = json.loads((STORED / "deployed/ledger.json").read_text())
+FORMATS = {version: Path(__file__).parent / str(version) for version in (1, 2)}
 TABLE, IMAGES = {"records": "table.csv"}, {"records": "images.npz"}
 SERIES = {"records": "stays.csv", "events": "events.csv"}
-INPUTS = {
-    **dict.fromkeys(["classes", "synthetic", "dp-sgd", "scikit-learn"], TABLE),
-    **dict.fromkeys(["series", "grud", "cnn1d"], SERIES),
-    **dict.fromkeys(["images", "cnn"], IMAGES),
-}
+INPUTS = dict.fromkeys(["series", "grud", "cnn1d"], SERIES) | {"images": IMAGES, "cnn": IMAGES}
+KINDS = [
+    (version, name)
+    for version, folder in FORMATS.items()
+    for name in json.loads((folder / "studies/fingerprints.json").read_text())
+]
+every_format = pytest.mark.parametrize("version", FORMATS)
 
 
 @pytest.fixture
-def stored(tmp_path):
-    return shutil.copytree(STORED, tmp_path / "stored")
+def version():
+    """The format under test, where the test does not name its own."""
+    return 1
 
 
 @pytest.fixture
-def hospital(cli, stored, monkeypatch):
-    """The command line at a hospital with one finished study, and one that is only approved."""
+def stored(version, tmp_path):
+    return shutil.copytree(FORMATS[version], tmp_path / "stored")
+
+
+@pytest.fixture
+def hospital(cli, version, stored, monkeypatch):
+    """The command line at a hospital with one finished study, and `study.toml` only approved.
+
+    In format 2 it has also answered half of `begun.toml`, one release more than hospital `other`.
+    """
     monkeypatch.chdir(stored / "deployed")
     for name, key in json.loads(Path("made-up-keys.json").read_text()).items():
-        write_private(Path("site") / name, bytes.fromhex(key))
+        write_private(Path("site" if version == 1 else "", name), bytes.fromhex(key))
     return cli
 
 
 def assert_same_predictions(found, path):
-    expected = pd.read_csv(path, dtype={"prediction": "str"})
+    expected = pd.read_csv(path, dtype=found.dtypes.to_dict())
     pd.testing.assert_frame_equal(found, expected, atol=1e-5, rtol=0, check_dtype=False)
 
 
+def assert_holds(found, stated):
+    """Whatever was `stated` is still there. A later release may have added fields."""
+    if isinstance(stated, dict):
+        for name, value in stated.items():
+            assert_holds(found[name], value)
+    elif isinstance(stated, list):
+        for each, value in zip(found, stated, strict=True):
+            assert_holds(each, value)
+    else:
+        assert found == (pytest.approx(stated) if isinstance(stated, float) else stated)
+
+
 @pytest.mark.parametrize("model", ["logistic", "mlp"])
-def test_a_table_student_gives_the_risks_that_it_gave(model):
-    risks = fedpate.load_student(STORED / model).predict_proba(STORED / "records.csv")[:, 1]
-    assert risks == pytest.approx(pd.read_csv(STORED / "records.csv")[model], abs=1e-5)
+def test_a_table_student_gives_the_risks_that_it_gave(stored, model):
+    risks = fedpate.load_student(stored / model).predict_proba(stored / "records.csv")[:, 1]
+    assert risks == pytest.approx(pd.read_csv(stored / "records.csv")[model], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", INPUTS)
-def test_a_student_of_any_kind_predicts_what_it_did_and_saves_in_todays_format(name, tmp_path):
+@pytest.mark.parametrize(("version", "name"), KINDS)
+def test_a_student_of_any_kind_predicts_what_it_did_and_saves_in_todays_format(
+    stored, name, tmp_path
+):
     fedpate.register_model("tree", lambda _: DecisionTreeClassifier(max_depth=3))
-    fedpate.load_student(STORED / "students" / name).save(tmp_path / "again")
+    fedpate.load_student(stored / "students" / name).save(tmp_path / "again")
     assert json.loads((tmp_path / "again/student.json").read_text())["format"] == formats.FORMAT
-    for folder in (STORED / "students" / name, tmp_path / "again"):
+    files = {role: stored / "inputs" / file for role, file in INPUTS.get(name, TABLE).items()}
+    for folder in (stored / "students" / name, tmp_path / "again"):
         student = fedpate.load_student(folder)
-        records = student.read(**{k: STORED / "inputs" / v for k, v in INPUTS[name].items()})
-        assert_same_predictions(student.predictions(records), STORED / f"students/{name}.csv")
+        found = student.predictions(student.read(**files))
+        assert_same_predictions(found, stored / f"students/{name}.csv")
 
 
+@pytest.mark.parametrize(("version", "name"), [kind for kind in KINDS if kind[0] == 2])
+def test_nothing_that_a_student_or_its_study_states_is_dropped(stored, name, tmp_path):
+    fedpate.register_model("tree", lambda _: DecisionTreeClassifier(max_depth=3))
+    folder, path = stored / "students" / name, stored / f"studies/{name}.toml"
+    fedpate.load_student(folder).save(again := tmp_path / "again")
+    assert_holds(*(json.loads((each / "student.json").read_text()) for each in (again, folder)))
+    assert tomllib.loads(study_text(read_study(path))) == tomllib.loads(path.read_text("utf-8"))
+
+
+@every_format
 def test_a_run_predicts_and_is_refitted(cli, stored):
     first = fedpate.load_student(stored / "run")
     assert_same_predictions(first.predictions(stored / "inputs/table.csv"), stored / "run.csv")
@@ -87,33 +133,35 @@ def test_a_run_predicts_and_is_refitted(cli, stored):
     assert second.predictions(pool).p_1.corr(first.predictions(pool).p_1) > 0.9
 
 
-def test_a_privacy_record_still_says_what_it_said():
-    text = (STORED / "run/privacy.json").read_text("utf-8")
+@every_format
+def test_a_privacy_record_still_says_what_it_said(stored):
+    text = (stored / "run/privacy.json").read_text("utf-8")
     record = fedpate.PrivacyRecord.model_validate_json(text).model_dump(mode="json")
     said = {name: value for name, value in json.loads(text).items() if name != "format"}
-    assert {name: record[name] for name in said} == said
+    assert_holds(record, said)
 
 
-def test_a_run_is_rerun_with_todays_default():
-    rerun = fedpate.simulate(study=STORED / "run/study.toml")
+def test_a_run_is_rerun_with_todays_default(stored):
+    rerun = fedpate.simulate(study=stored / "run/study.toml")
     options = {"label": "died", "patient": "patient", "site": "hospital", "epsilon": 8, "seed": 0}
     new = fedpate.simulate(
-        STORED / "inputs/labelled.csv", pool=STORED / "inputs/pool.csv", **options
+        stored / "inputs/labelled.csv", pool=stored / "inputs/pool.csv", **options
     )
     assert (rerun.study.method, rerun.study.plan) == (new.study.method, new.study.plan)
     assert rerun.labels.equals(new.labels)
 
 
 @pytest.mark.parametrize("name", ["classes", "dp-sgd", "scikit-learn"])
-def test_a_method_that_still_exists_keeps_its_settings(name):
-    path = STORED / f"studies/{name}.toml"
+def test_a_method_that_still_exists_keeps_its_settings(stored, name):
+    path = stored / f"studies/{name}.toml"
     stated, method = tomllib.loads(path.read_text("utf-8"))["method"], read_settings(path).method
     assert method.model_dump(mode="json", include=set(stated)) == stated
 
 
-@pytest.mark.parametrize("name", FINGERPRINTS)
-def test_a_study_of_any_kind_keeps_its_fingerprint(name):
-    assert read_summary(STORED / f"studies/{name}.toml").fingerprint.hex() == FINGERPRINTS[name]
+@pytest.mark.parametrize(("version", "name"), KINDS)
+def test_a_study_of_any_kind_keeps_its_fingerprint(stored, name):
+    approved = json.loads((stored / "studies/fingerprints.json").read_text())[name]
+    assert read_summary(stored / f"studies/{name}.toml").fingerprint.hex() == approved
 
 
 def test_a_ledger_still_holds_its_study_and_its_spent_releases(stored):
@@ -128,16 +176,62 @@ def test_a_ledger_still_holds_its_study_and_its_spent_releases(stored):
             ledger.begin(study.id, study.fingerprint, 1, b"another request")
 
 
-def test_a_hospital_reads_its_ledger_and_a_study_that_it_cannot_run(hospital):
-    ledger = json.loads(hospital("site", "ledger", "--json")[1])
-    for found, expected in zip(ledger["studies"], LEDGER["studies"], strict=True):
-        assert {name: found[name] for name in expected} == expected
+@every_format
+def test_a_hospitals_ledger_shows_what_it_showed(hospital, version):
+    shown = json.loads(Path("ledger.json").read_text())
+    if version == 1:  # It added every study's ε, where the filter now gives a better bound.
+        shown = {"studies": shown["studies"]}
+    assert_holds(json.loads(hospital("site", "ledger", "--json")[1]), shown)
+
+
+def finished(name):
+    """Run an approved study to its end, from wherever it had got to, and hand out the results."""
+    path, observer = Path(name), Observer()
+    study = read_study(path.absolute())
+    with ExitStack() as stack:
+        apps = {}
+        for site in map(Site, [Path("site"), Path("other")]):
+            ledger = stack.enter_context(site.ledger())
+            responder = responder_for(site, find_approved(site, ledger, name), ledger, "cpu")
+            apps[site.config.name] = client_app(responder.answer)
+        coordination = Coordination(study=study, path=path, state=State.beside(path))
+        journal, pool = stack.enter_context(coordination.resumed(observer))
+        grid = LocalGrid(apps)
+        return aggregate(study, pool, grid, journal=journal, observer=observer, simulated=False)
+
+
+@pytest.mark.parametrize(("version", "name"), [(2, "study.toml"), (2, "begun.toml")])
+def test_a_study_that_hospitals_approved_runs_to_its_end_at_no_further_cost(
+    hospital, name, monkeypatch
+):
+    monkeypatch.setattr(Entropy, "from_system", lambda: Entropy(bytes(32)))
+    before, run = json.loads(Path("ledger.json").read_text()), finished(name)
+    assert [each.lost for each in run.privacy.participation] == [False] * len(run.study.plan)
+    assert run.privacy.epsilon <= run.study.privacy.epsilon
+    unseen = patients(2000, seed=50)
+    assert roc_auc_score(unseen.died, run.student.predict_proba(unseen)[:, 1]) > 0.65
+    run.save(Path("run"))
+    assert hospital("site", "receive", name, "run")[0] == 0
+    after = json.loads(hospital("site", "ledger", "--json")[1])
+    assert after["most_spent"] == pytest.approx(before["most_spent"])
+    for was, now in zip(before["studies"], after["studies"], strict=True):
+        assert now["releases"][: len(was["releases"])] == was["releases"]
+
+
+@pytest.mark.parametrize("version", [2])
+def test_a_hospital_scores_the_student_that_it_kept(hospital):
+    status, out, _ = hospital("site", "score", "finished.toml", "--json")
+    assert status == 0
+    assert json.loads(out)[0]["rows"] > 0
+
+
+def test_a_hospital_reads_a_study_that_it_cannot_run(hospital):
     status, out, _ = hospital("study", "check", "study.toml")
     card = card_fingerprint(read_card(Path("site/card.toml")))
     assert status == 0
     assert card in Path("site/card.toml").read_text()
     for text in (
-        LEDGER["studies"][1]["id"],
+        read_summary(Path("study.toml")).id,
         card,
         spoken(read_summary(Path("study.toml")).fingerprint),
     ):
