@@ -22,10 +22,12 @@ RAREST = 0.001
 CLEAR = 2.5  # deviations of the noise
 
 
-def cohort_request(study: Study, pool: Pool, step: CohortCounts, scores: Floats) -> CohortRequest:
+def cohort_request(
+    study: Study, pool: Pool, step: CohortCounts, scores: Floats, pool_rows: Ints
+) -> CohortRequest:
     """Ask for every column, or else for the groups, the usual ones and the student's strongest.
 
-    `scores` are the student's, on the pool's `inputs`.
+    `scores` are the student's, on those rows of the pool.
     """
     encoding = pool.encoder.encoding
     names = [column.name for column in encoding.columns]
@@ -33,7 +35,8 @@ def cohort_request(study: Study, pool: Pool, step: CohortCounts, scores: Floats)
     if len(names) > step.columns:
         rows = np.arange(0, len(scores), math.ceil(len(scores) / MAX_ROWS))
         features, scores = (
-            each - each.mean(axis=0) for each in (pool.inputs(LINEAR)[rows], scores[rows])
+            each - each.mean(axis=0)
+            for each in (pool.inputs(LINEAR)[pool_rows[rows]], scores[rows])
         )
         norms = np.outer(np.linalg.norm(features, axis=0), np.linalg.norm(scores, axis=0))
         correlations = np.abs(features.T @ scores) / (norms + 1e-6)
@@ -68,10 +71,8 @@ class CohortShares:
     deviation: float
 
     @classmethod
-    def read(cls, total: NoisyTotal, pool: Pool) -> Self:
-        step = total.step
-        assert isinstance(step, CohortCounts)
-        encoding = pool.encoder.encoding
+    def read(cls, total: NoisyTotal[CohortCounts], pool: Pool) -> Self:
+        step, encoding = total.step, pool.encoder.encoding
         asked = CohortRequest.read(total.request, step, encoding)
         possible = np.ones(step.shape)
         described = zip(possible, asked.columns, asked.cuts, total.values[:, -1], strict=True)

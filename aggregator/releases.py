@@ -12,6 +12,7 @@ from protocols.errors import InputError
 from protocols.limits import MAX_MESSAGE_BYTES, check_limit
 from protocols.privacy.secure_sum import GarbledSumError, tally
 from protocols.study.request import Content, Request
+from protocols.study.steps import Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 
@@ -25,7 +26,7 @@ class Hospitals(Protocol):
 
 
 class Releases(Protocol):
-    def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal | None:
+    def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal[Step] | None:
         """Return the release at `place` in the plan, or None if it was lost.
 
         `ask` makes the request's content. It is not called if the request was made before.
@@ -40,7 +41,7 @@ class SecureSums:
     journal: Journal
     exchange: Hospitals | None
 
-    def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal | None:
+    def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal[Step] | None:
         study, step = self.study, self.study.plan[place]
         if not (self.exchange or self.journal.has(f"sum {place}")):
             return None

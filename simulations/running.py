@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from aggregator.learning import UNCHECKED
+from aggregator.learning import UnprovenWarning
 from aggregator.results.run import Run
 from protocols.observer import Observer
 from protocols.records.read.headers import matching
@@ -36,7 +36,7 @@ def _tested(run: Run, simulation: Simulation, observer: Observer) -> Run:
     if no_better_than_chance(run.student, quality):
         observer.notice(f"The test records {NOT_SHOWN}")
     elif any(each.judged for each in quality):
-        others = [text for text in observer.notices if not text.endswith(UNCHECKED)]
+        others = [text for text in observer.notices if not isinstance(text, UnprovenWarning)]
         if others != observer.notices:
             observer.notices[:] = others
             observer.notice(

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
 
-from aggregator.budget import Facts, Shared, closing_steps, noised, opening_steps
-from aggregator.methods.method import Method, Start, Trainer
+from aggregator.budget import Facts, Shared
+from aggregator.learning import Learning
+from aggregator.methods.stage import Released, Stage
 from learners.settings import private_training
 from learners.specs import StackedSpec
 from protocols.errors import InputError, raise_problems
 from protocols.limits import MAX_MESSAGE_BYTES
-from protocols.privacy.releases import DpSgd
+from protocols.study.formatting import counted
 from protocols.study.methods.ensemble import Training, Votes
 from protocols.study.settings import MethodSettings
-from protocols.study.steps import Step
+from protocols.study.steps import Step, of_kind
 from protocols.study.study import Study
 
 MAX_QUERY_BYTES = 1 << 27
@@ -24,48 +24,15 @@ DP_SGD_VOTE_WEIGHT = 8
 DP_SGD_VOTE_SCALE = 2.0
 
 
-class Ensemble(Method):
-    """Teachers of any model, plain or DP-SGD, each learn a shard and vote on real pool records."""
+class Ensemble(Stage):
+    """Teachers of any model, plain or DP-SGD, each learn a shard and vote on real pool records.
 
-    votes: ClassVar[tuple[str, ...]] = ("class", "rank")
-    steps: ClassVar[tuple[type[Step], ...]] = (Training, Votes)
+    If an earlier stage has taught a linear student, each learns only a correction to it.
+    """
 
-    def suits(self, settings: MethodSettings) -> bool:
-        return True
+    teaches = True
 
-    def resolve(self, facts: Facts) -> MethodSettings:
-        method, outcome = facts.settings.method, facts.task.outcome
-        raise_problems(_problems(facts))
-        votes = method.votes
-        if votes == "auto":
-            ranked = outcome.multi_label or len(outcome.classes) <= MAX_RANKED_CLASSES
-            hard = method.recipe or method.mechanism not in ("laplace", "skellam")
-            votes = "rank" if ranked and not hard else "class"
-        each, rounds, queries = _sizes(facts, votes)
-        if warm_rounds := _warm_rounds(facts, votes):  # Then every round has the same teachers.
-            rounds, queries = 1, queries * (1 if method.rounds else rounds)
-        queries = min(queries, MAX_QUERY_BYTES // (4 * facts.teacher.features), facts.pool_rows)
-        if (method.queries_per_round or 0) > facts.pool_rows:
-            raise InputError(
-                f"A round cannot have more queries than the pool's {facts.pool_rows:,} records."
-            )
-        if (method.queries_per_round or 0) > (
-            most := MAX_STATED_BYTES // (4 * facts.teacher.features)
-        ):
-            raise InputError(
-                f"A request holds at most {most:,} of these queries. Use more --rounds."
-            )
-        return method.model_copy(
-            update={
-                "votes": votes,
-                "patients_per_teacher": method.patients_per_teacher or each,
-                "rounds": method.rounds or rounds,
-                "warm_rounds": warm_rounds,
-                "queries_per_round": method.queries_per_round or max(1, queries),
-            }
-        )
-
-    def own_steps(self, facts: Facts) -> Shared:
+    def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
         method, outcome = facts.settings.method, facts.task.outcome
         assert method.rounds and method.queries_per_round
         by_head = method.votes == "rank" or outcome.multi_label
@@ -76,54 +43,100 @@ class Ensemble(Method):
             answers=2 if by_head else len(outcome.classes),
             noise="skellam" if method.mechanism == "skellam" else "discrete_laplace",
         )
-        first = self.first_steps(facts)
-        left = 1 - sum(share for _, share in first)
-        return first + [(votes, left / method.rounds)] * method.rounds
+        return [(votes, 1 / method.rounds)] * method.rounds
 
-    def first_steps(self, facts: Facts) -> Shared:
-        """Return the steps before its teachers are trained, with their shares of the budget."""
-        return []
+    def run(self, learning: Learning, released: Released) -> None:
+        from aggregator.methods.ensemble_rounds import poll_ensemble  # which imports torch
 
-    def plan(self, facts: Facts) -> list[Step]:
-        method = facts.settings.method
-        if method.teachers == "plain":
-            return noised(self.own_steps(facts), facts) if method.recipe else super().plan(facts)
-        opening, closing = (
-            [
-                step.at_noise(1 / facts.mu, share, pure=False)
-                for step, share in part
-                if not method.recipe
-            ]
-            for part in (opening_steps(facts) + self.first_steps(facts), closing_steps(facts))
-        )
-        light = {"weight": DP_SGD_VOTE_WEIGHT, "scale": DP_SGD_VOTE_SCALE}
-        rounds = [
-            step.model_copy(update=light)
-            for step, _ in self.own_steps(facts)
-            if isinstance(step, Votes)
-        ]
-        return [*opening, Training(training=_training(facts, opening + closing)), *rounds, *closing]
-
-    def trainer(self, start: Start) -> Trainer:
-        from aggregator.methods.ensemble_trainer import EnsembleTrainer  # which imports torch
-
-        return EnsembleTrainer(start)
+        poll_ensemble(learning, released)
 
     def warnings(self, facts: Facts, plan: Sequence[Step]) -> list[str]:
         method, teachers = facts.settings.method, len(facts.sizes)
-        scale = next(step.scale for step in plan if isinstance(step, Votes))
-        drowned = bool(method.recipe) and method.teachers == "plain" and scale > teachers / 4
+        scale = next(iter(of_kind(plan, Votes).values())).scale
+        if not (method.recipe and method.teachers == "plain" and scale > teachers / 4):
+            return []
         return [
             f"The votes of {teachers} teachers will drown in noise of scale {scale:.3g}. Leave out "
             "--recipe to train many teachers a hospital."
-        ] * drowned
+        ]
+
+    def sentence(self, study: Study) -> str:
+        method, rounds = study.method, counted(len(study.steps(Votes)), "round")
+        teachers = (
+            f"{counted(study.teachers, 'teacher')} ({method.teacher_model}, {method.teachers})"
+        )
+        learnt = "a correction to that model" if method.warm_rounds else "the outcome"
+        return (
+            f"At the hospitals, {teachers} each learnt {learnt} from their own {study.unit}s. They "
+            f"cast {method.votes} votes on unlabeled records in {rounds}, and the published model "
+            "was fitted to the noisy result."
+        )
 
     def explanation(self, study: Study) -> str:
-        ranks = (
-            "Each says whether the teachers put a query's risk higher or lower than a reference. "
-            "It is not an outcome. "
+        if study.method.warm_rounds:
+            return (
+                f"The teachers had a warm start: {study.method.warm_rounds} rounds of graded votes "
+                "made a linear student, and each teacher then learnt a correction to it. A rank label "
+                "says whether their corrections are higher or lower than a reference."
+            )
+        if study.method.votes == "rank":
+            return (
+                "Each says whether the teachers put a query's risk higher or lower than a reference. "
+                "It is not an outcome. The teachers had no warm start."
+            )
+        return "The teachers had no warm start."
+
+
+def with_defaults(facts: Facts) -> MethodSettings:
+    """Return the settings of an ensemble with its sizes filled in, or refuse what cannot work."""
+    method, outcome = facts.settings.method, facts.task.outcome
+    raise_problems(_problems(facts))
+    votes = method.votes
+    if votes == "auto":
+        ranked = outcome.multi_label or len(outcome.classes) <= MAX_RANKED_CLASSES
+        hard = method.recipe or method.mechanism not in ("laplace", "skellam")
+        votes = "rank" if ranked and not hard else "class"
+    each, rounds, queries = _sizes(facts, votes)
+    if warm_rounds := _warm_rounds(facts, votes):  # Then every round has the same teachers.
+        rounds, queries = 1, queries * (1 if method.rounds else rounds)
+    queries = min(queries, MAX_QUERY_BYTES // (4 * facts.teacher.features), facts.pool_rows)
+    if (method.queries_per_round or 0) > facts.pool_rows:
+        raise InputError(
+            f"A round cannot have more queries than the pool's {facts.pool_rows:,} records."
         )
-        return ranks * (study.method.votes == "rank") + "The teachers had no warm start."
+    if (method.queries_per_round or 0) > (most := MAX_STATED_BYTES // (4 * facts.teacher.features)):
+        raise InputError(f"A request holds at most {most:,} of these queries. Use more --rounds.")
+    return method.model_copy(
+        update={
+            "votes": votes,
+            "patients_per_teacher": method.patients_per_teacher or each,
+            "rounds": method.rounds or rounds,
+            "warm_rounds": warm_rounds,
+            "queries_per_round": method.queries_per_round or max(1, queries),
+        }
+    )
+
+
+def with_training(steps: Shared, facts: Facts) -> list[Step]:
+    """Return the steps with their noise, and with a DP-SGD training before the teachers' votes.
+
+    The training takes the budget that the other steps leave. The votes are post-processing of it,
+    so their noise is light.
+    """
+    light = {"weight": DP_SGD_VOTE_WEIGHT, "scale": DP_SGD_VOTE_SCALE}
+    plan = [
+        step.model_copy(update=light)
+        if step.polls_teachers
+        else step.at_noise(1 / facts.mu, share, pure=False)
+        for step, share in steps
+    ]
+    each = facts.settings.method.patients_per_teacher or round(sum(facts.sizes) / len(facts.sizes))
+    others = tuple(step.release for step in plan if not step.polls_teachers)
+    training = private_training(
+        facts.teacher, patients=each, epsilon=facts.epsilon, delta=facts.delta, beside=others
+    )
+    first = next(at for at, step in enumerate(plan) if step.polls_teachers)
+    return [*plan[:first], Training(training=training.release), *plan[first:]]
 
 
 def _warm_rounds(facts: Facts, votes: str) -> int:
@@ -142,7 +155,7 @@ def _warm_rounds(facts: Facts, votes: str) -> int:
         )
     if method.warm_rounds is not None:
         return method.warm_rounds
-    return WARM_ROUNDS * possible
+    return WARM_ROUNDS if possible else 0
 
 
 def _sizes(facts: Facts, votes: str) -> tuple[int | None, int, int]:
@@ -163,15 +176,6 @@ def _sizes(facts: Facts, votes: str) -> tuple[int | None, int, int]:
         max(100, (facts.mu * reach) ** 2 / 2) if facts.delta else max(10, facts.epsilon * reach / 2)
     )
     return each, rounds, int(min(queries, 6_000 if spec.flat else 600)) // (method.rounds or rounds)
-
-
-def _training(facts: Facts, others: Sequence[Step]) -> DpSgd:
-    """Return the teachers' training, with the least noise that the `others` leave room for."""
-    each = facts.settings.method.patients_per_teacher or round(sum(facts.sizes) / len(facts.sizes))
-    releases = tuple(step.release for step in others)
-    return private_training(
-        facts.teacher, patients=each, epsilon=facts.epsilon, delta=facts.delta, beside=releases
-    ).release
 
 
 def _problems(facts: Facts) -> list[str]:

@@ -1,26 +1,31 @@
-"""Graded votes, the default method: its defaults and its plan."""
+"""The stage of graded votes, which teaches a linear student: its defaults and its plan."""
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from dataclasses import dataclass
+from functools import partial
 
 from aggregator.budget import Facts, Shared
-from aggregator.methods.graded_trainer import GradedTrainer, most_coordinates
-from aggregator.methods.image_trainer import IMAGE_ROUNDS, ImageTrainer, descends, too_few_images
-from aggregator.methods.method import Method, Start, Trainer
-from learners.specs import model_spec
-from protocols.errors import raise_problems
+from aggregator.learning import Learning
+from aggregator.methods import graded_rounds
+from aggregator.methods.graded_rounds import most_coordinates
+from aggregator.methods.stage import Released, Stage
 from protocols.privacy.copies import combined_variance
 from protocols.privacy.noise import honest_hospitals
+from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Number
+from protocols.records.outcome import Outcome
+from protocols.study.formatting import counted
 from protocols.study.methods.graded import GradedVotes, Histograms, Means
 from protocols.study.settings import MethodSettings
-from protocols.study.steps import ClippedStep, Step
+from protocols.study.steps import ClippedStep, Step, of_kind
 from protocols.study.study import Study
 from student.forecast import Forecast
 from student.graded.survey import COARSE_BINS, FINE_BINS
 
 ROUNDS, PURE_ROUNDS, PURE_QUERIES = 10, 4, 24
+IMAGE_ROUNDS = 16
+LEAST_IMAGES = 200  # for one head, at a signal-to-noise ratio μ of 1
 PLAIN_ROUNDS = 0.3  # the share of the rounds before splines and pairs are added
 MEANS_SHARE = 0.025
 SURVEY_SHARES, OPEN_SURVEY_SHARES = (0.006, 0.006), (0.025, 0.025)
@@ -33,83 +38,69 @@ SAMPLED_ROUNDS, SAMPLE_GROWTH = 7, 3.0
 LEAST_SAMPLED, PATIENTS_FOR_A_WEIGHT, NOISE_MARGIN = 40_000, 100, 3
 
 
-class GradedVoting(Method):
+@dataclass(frozen=True)
+class Graded(Stage):
     """Each patient is a teacher, and votes their clipped gradient along directions from the pool."""
 
-    votes = ("graded",)
-    steps: ClassVar[tuple[type[Step], ...]] = (Histograms, Means, GradedVotes)
+    rounds: int
+    queries: int | None = None
+    teaches = True
 
-    def suits(self, settings: MethodSettings) -> bool:
-        return not _problems(settings) and settings.mechanism in ("laplace", "skellam")
-
-    def resolve(self, facts: Facts) -> MethodSettings:
-        method = facts.settings.method
-        raise_problems(_problems(method))
-        size = min(facts.teacher.features, most_coordinates(facts.heads)) + 1 + _added(facts)
-        rounds = ROUNDS if facts.patients * size**2 < LARGE_WORK else LARGE_ROUNDS
-        if _least_sample(facts, SAMPLED_ROUNDS) < 1:
-            rounds = SAMPLED_ROUNDS
-        if descends(facts.encoding, facts.task.outcome):
-            size, rounds = facts.teacher.features + 1, IMAGE_ROUNDS
-        return method.model_copy(
-            update={
-                "votes": "graded",
-                "patients_per_teacher": 1,
-                "rounds": method.rounds or (rounds if facts.delta else PURE_ROUNDS),
-                "queries_per_round": min(
-                    size, method.queries_per_round or (size if facts.delta else PURE_QUERIES)
-                ),
-            }
-        )
-
-    def own_steps(self, facts: Facts) -> Shared:
-        method, features = facts.settings.method, facts.teacher.features
-        assert method.rounds and method.queries_per_round
-        before = [] if method.queries == "synthetic" else _repairs(facts)
-        each = (1 - sum(share for _, share in before)) / method.rounds
-        least = _least_sample(facts, method.rounds)
+    def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
+        before = [] if facts.settings.method.queries == "synthetic" else _repairs(facts)
+        each = (1 - sum(share for _, share in before)) / self.rounds
+        least, most_queries = _least_sample(facts, self.rounds), self.queries or _size(facts)
         steps = [(step.model_copy(update={"sample": least}), share) for step, share in before]
-        for done in range(method.rounds):
-            added = _added(facts) if done >= max(1, round(PLAIN_ROUNDS * method.rounds)) else 0
-            size = features + 1 + added
-            queries = min(size, method.queries_per_round)
+        for done in range(self.rounds):
+            added = _added(facts) if done >= max(1, round(PLAIN_ROUNDS * self.rounds)) else 0
+            size = facts.features + 1 + added
+            queries = min(size, most_queries)
             large = facts.patients * size**2 > MAX_DENSE_WORK
-            diagonal = queries == size and (large or descends(facts.encoding, facts.task.outcome))
+            diagonal = queries == size and (large or _descends(facts.encoding, facts.task.outcome))
             step = GradedVotes(
                 heads=facts.heads,
                 queries=queries,
                 added=added,
                 diagonal=diagonal,
-                sample=max(least, round(SAMPLE_GROWTH ** (done + 1 - method.rounds), 3)),
+                sample=max(least, round(SAMPLE_GROWTH ** (done + 1 - self.rounds), 3)),
             )
             steps.append((step, each))
         noised = [(step.model_copy(update={"noise": facts.noise}), share) for step, share in steps]
         # Where noise hardly matters, it is not worth drawing and masking copies.
         return [(step if least < 1 else facts.copied(step), share) for step, share in noised]
 
-    def plan(self, facts: Facts) -> list[Step]:
-        steps = super().plan(facts)
-        if (least := min(step.share_asked for step in steps)) < 1:  # The last is the calibration.
-            steps[-1] = steps[-1].model_copy(update={"sample": round(SAMPLE_GROWTH * least, 3)})
-        return steps
-
-    def trainer(self, start: Start) -> Trainer:
-        return (ImageTrainer if ImageTrainer.suits(start.study) else GradedTrainer)(start)
+    def run(self, learning: Learning, released: Released) -> None:
+        study, fit = learning.study, graded_rounds.fit_by_filter
+        diagonal = all(step.diagonal for step in study.steps(GradedVotes).values())
+        if diagonal and _descends(study.encoding, study.outcome):
+            fit = graded_rounds.fit_by_descent
+        taught = fit(learning, released, graded_rounds.repair_pool(learning, released))
+        if learning.rounds:
+            learning.taught = taught
+            learning.queries = partial(graded_rounds.query_table, learning, taught.model)
 
     def warnings(self, facts: Facts, plan: Sequence[Step]) -> list[str]:
-        if not facts.task.has_classes:
+        if facts.settings.method.warm_rounds or not facts.task.has_classes:
             return []
         if facts.encoding.images:
-            return too_few_images(facts)
+            return _too_few_images(facts)
         return list(filter(None, [forecast(facts, plan).warning()]))
+
+    def sentence(self, study: Study) -> str:
+        return (
+            f"In {counted(self.rounds, 'round')} of graded votes, each {study.unit}'s gradient of "
+            "the loss was projected on a set of queries and clipped to a fixed norm, and a linear "
+            "model was fitted to the noisy sums."
+        )
 
     def explanation(self, study: Study) -> str:
         text = (
-            "Each says whether the teachers, one for each patient, would move the student up or "
-            "down along a query, and its margin says how far. It is not an outcome."
+            "A graded label says whether the teachers, one for each patient, would move the student "
+            "up or down along a query, and its margin says how far. It is not an outcome."
         )
-        step, hospitals = study.rounds[-1], len(study.hospitals)
-        if isinstance(step, GradedVotes) and step.noise == "discrete_laplace" and study.delta:
+        *_, step = study.steps(GradedVotes).values()
+        if step.noise == "discrete_laplace" and study.delta:
+            hospitals = len(study.hospitals)
             variance = combined_variance(step.release, hospitals, study.honest_hospitals)
             ratio = variance * step.copies / (step.scale**2 * hospitals / study.honest_hospitals)
             text += (
@@ -120,11 +111,33 @@ class GradedVoting(Method):
         return text
 
 
+def with_defaults(facts: Facts) -> MethodSettings:
+    """Return the settings of a study of graded votes, with its rounds and queries filled in."""
+    method, size = facts.settings.method, _size(facts)
+    if not facts.delta:
+        rounds = PURE_ROUNDS
+    elif _descends(facts.encoding, facts.task.outcome):
+        rounds = IMAGE_ROUNDS
+    elif _least_sample(facts, SAMPLED_ROUNDS) < 1:
+        rounds = SAMPLED_ROUNDS
+    else:
+        rounds = ROUNDS if facts.patients * size**2 < LARGE_WORK else LARGE_ROUNDS
+    queries = method.queries_per_round or (size if facts.delta else PURE_QUERIES)
+    return method.model_copy(
+        update={
+            "votes": "graded",
+            "patients_per_teacher": 1,
+            "rounds": method.rounds or rounds,
+            "queries_per_round": min(size, queries),
+        }
+    )
+
+
 def forecast(facts: Facts, plan: Sequence[Step], **assumed: float) -> Forecast:
     """Return the forecast for a plan of graded votes, from the noise in its rounds."""
     hospitals = len(facts.sizes)
     shares = honest_hospitals(hospitals, facts.settings.privacy.colluding_sites)
-    rounds = [step for step in plan if isinstance(step, GradedVotes)]
+    rounds = of_kind(plan, GradedVotes).values()
     return Forecast(
         patients=facts.patients,
         columns=len(facts.encoding.columns),
@@ -136,20 +149,33 @@ def forecast(facts: Facts, plan: Sequence[Step], **assumed: float) -> Forecast:
     )
 
 
-def _problems(method: MethodSettings) -> list[str]:
-    needs = {
-        "plain logistic teachers": method.teachers == "plain"
-        and model_spec(method.teacher_model).linear,
-        "one patient a teacher": method.patients_per_teacher in (None, 1),
-        "no --recipe": not method.recipe,
-        "a mechanism other than confident": method.mechanism != "confident",
-    }
-    return [f"Graded votes need {what}." for what, met in needs.items() if not met]
+def _descends(encoding: Encoding, outcome: Outcome) -> bool:
+    """Return whether these are images of several classes."""
+    return bool(encoding.images) and len(outcome.heads) > 1 and not outcome.separate_outputs
+
+
+def _too_few_images(facts: Facts) -> list[str]:
+    """Return a warning if the noise will drown even classes that are easy to tell apart."""
+    needed = float(f"{LEAST_IMAGES * math.sqrt(facts.heads) / facts.mu:.2g}")
+    if facts.patients >= needed:
+        return []
+    return [
+        f"The data is too small for this budget. At ε = {facts.epsilon:g}, even images that are easy "
+        f"to tell apart need about {needed:,.0f} patients, and there are about {facts.patients:,}. "
+        "Do not use the student before scoring it on labelled records."
+    ]
+
+
+def _size(facts: Facts) -> int:
+    """Return how many weights are fitted for each head, and so the most queries that are of use."""
+    if _descends(facts.encoding, facts.task.outcome):
+        return facts.features + 1
+    return min(facts.features, most_coordinates(facts.heads)) + 1 + _added(facts)
 
 
 def _added(facts: Facts) -> int:
     """Return how many splines' and pairs' features the budget and the patients can support."""
-    features = facts.teacher.features
+    features = facts.features
     if facts.encoding.images:
         return 0
     if facts.settings.method.queries == "synthetic" or not (facts.delta and facts.encoding.columns):
@@ -172,7 +198,7 @@ def _least_sample(facts: Facts, rounds: int) -> float:
     """
     if facts.encoding.images or not facts.delta or rounds < SAMPLED_ROUNDS:
         return 1
-    weights = facts.heads * (facts.teacher.features + 1 + _added(facts))
+    weights = facts.heads * (facts.features + 1 + _added(facts))
     needed = weights * max(PATIENTS_FOR_A_WEIGHT, NOISE_MARGIN * rounds / facts.mu**2)
     share = max(needed, LEAST_SAMPLED) / facts.patients
     return math.ceil(1000 * share) / 1000 if share < 0.99 / SAMPLE_GROWTH else 1
@@ -180,7 +206,7 @@ def _least_sample(facts: Facts, rounds: int) -> float:
 
 def _repairs(facts: Facts) -> list[tuple[ClippedStep, float]]:
     """Return the steps that show where the pool is unlike the hospitals' records."""
-    means = (Means(features=facts.teacher.features), MEANS_SHARE)
+    means = (Means(features=facts.features), MEANS_SHARE)
     numbers = [column for column in facts.encoding.columns if isinstance(column, Number)]
     unknown = sum(column.open and column.bend for column in numbers)
     if not numbers or not (facts.delta or unknown):

@@ -1,137 +1,97 @@
-"""The `Method` interface: how a study teaches its student."""
+"""From settings to a method: its defaults, its list of stages, and their plan."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
-
-import numpy as np
-import pandas as pd
-
-from aggregator.budget import Facts, Shared, closing_steps, noised, opening_steps
-from aggregator.pool import Pool
-from learners.model import Model
-from protocols.arrays import Floats
-from protocols.errors import InputError
+from aggregator.budget import Facts, Shared, noised
+from aggregator.methods import ensemble, graded, networks
+from aggregator.methods.counting import Calibrating, CohortTable, Prevalence, Validation
+from aggregator.methods.stage import Stage
+from aggregator.methods.students import Distillation
+from aggregator.methods.synthetic import SyntheticPool
+from learners.specs import LINEAR, model_spec
+from protocols.errors import InputError, raise_problems
 from protocols.study.settings import MethodSettings
 from protocols.study.steps import Step
 from protocols.study.study import Study
-from protocols.study.totals import NoisyTotal, Payload
 
-METHODS: list["Method"] = []
+VOTES = ("graded", "class", "rank")
 
 
-@dataclass(frozen=True)
-class Start:
-    """What a trainer begins from.
+def stages_of(method: MethodSettings) -> list[Stage]:
+    """Return the stages of resolved settings, in order. Those without a step in a plan do nothing."""
+    teaching: list[Stage] = []
+    if method.votes == "graded":
+        assert method.rounds
+        teaching.append(graded.Graded(method.rounds, method.queries_per_round))
+        if not model_spec(method.teacher_model).linear:
+            teaching.append(networks.NetworkCorrection())
+    else:
+        if method.warm_rounds:
+            teaching.append(graded.Graded(method.warm_rounds))
+        teaching.append(ensemble.Ensemble())
+    closing = [Distillation(), CohortTable(), Calibrating(), Validation()]
+    return [SyntheticPool(), Prevalence(), *teaching, *closing]
 
-    Attributes:
-        baseline: (heads, cells), the released mean of the task's counts, if the plan has them.
-        rows: About how many rows the teachers have, with each patient's weight bounded.
+
+def with_defaults(facts: Facts) -> MethodSettings:
+    """Return the method's settings with every default filled in, or refuse what cannot work.
+
+    A study of graded votes has any network that they teach as its `teacher_model`.
     """
+    method = facts.settings.method
+    if method.votes not in ("auto", *VOTES):
+        raise InputError(
+            f"--votes must be auto or one of {', '.join(VOTES)}, not {method.votes!r}."
+        )
+    if not _casts_graded_votes(facts):
+        return ensemble.with_defaults(facts)
+    raise_problems(_graded_problems(facts))
+    student = method.student_model or LINEAR
+    teacher = student if networks.voted_weights(facts, student) else method.teacher_model
+    return graded.with_defaults(facts).model_copy(update={"teacher_model": teacher})
 
-    study: Study
-    pool: Pool
-    generator: np.random.Generator
-    baseline: Floats | None
-    rows: float
 
+def plan_of(facts: Facts) -> list[Step]:
+    """Return every step of resolved settings, with its noise.
 
-class Trainer(ABC):
-    """One student in the making. Any step may be lost, and then `update` is not called for it.
-
-    `update` must rely only on what it is given, so that a journal of releases can be replayed.
+    Held-out patients are in no other release, so their steps have a budget of their own.
     """
-
-    fits_the_loss = False
-    """Whether the student's scores are about right before they are calibrated."""
-
-    @abstractmethod
-    def request(self, step: Step, place: int) -> Payload:
-        """Return what to send for one of the method's steps, which is at `place` in the plan."""
-
-    @abstractmethod
-    def update(self, total: NoisyTotal) -> None:
-        """Learn from a step's release."""
-
-    @abstractmethod
-    def student(self) -> Model:
-        """Return the model so far. If it is not of the student's kind, the student learns from it."""
-
-    @abstractmethod
-    def labels(self, total: NoisyTotal) -> pd.DataFrame:
-        """Return a round's rows of labels.csv, from `question` on, indexed by query from 0."""
-
-    def queries(self, rounds: Sequence[NoisyTotal]) -> pd.DataFrame | None:
-        """Return the queries of those rows, unless they are pool records."""
-        return None
-
-    def typical_scores(self) -> Floats | None:
-        """Return `student`'s scores on records like the hospitals', if the pool's will not do."""
-        return None
-
-    def degrees_of_freedom(self) -> Floats | float:
-        """Return each head's effective number of fitted weights, by which counts flatter it."""
-        return 0.0
-
-    def learnt_something(self) -> bool | None:
-        """Return whether the votes show that the features matter at all, if they can tell."""
-        return None
-
-    def warnings(self) -> list[str]:
-        """Return what the releases show to have gone wrong."""
-        return []
+    planned: list[tuple[Step, float, bool]] = []
+    for stage in stages_of(facts.settings.method):
+        own = stage.steps(facts, [step for step, _, _ in planned])
+        planned += [(step, share, stage.teaches) for step, share in own]
+    left = 1 - sum(share for step, share, teaches in planned if not (teaches or step.held_out))
+    scale = left / sum(share for _, share, teaches in planned if teaches)
+    taught: Shared = []
+    held_out: Shared = []
+    for step, share, teaches in planned:
+        (held_out if step.held_out else taught).append((step, share * scale if teaches else share))
+    add_noise = ensemble.with_training if facts.settings.method.teachers == "dp-sgd" else noised
+    return [*add_noise(taught, facts), *noised(held_out, facts)]
 
 
-class Method(ABC):
-    """A subclass that lists the `votes` that it handles can be chosen with `--votes`."""
-
-    votes: ClassVar[tuple[str, ...]]
-    steps: ClassVar[tuple[type[Step], ...]]
-    """The kinds of step that its trainer asks for and learns from."""
-
-    def __init_subclass__(cls) -> None:
-        if "votes" in vars(cls):
-            METHODS.append(cls())
-
-    def suits(self, settings: MethodSettings) -> bool:
-        """Return whether it is what `--votes auto` should mean. Later methods are asked first."""
-        return False
-
-    def handles(self, settings: MethodSettings) -> bool:
-        """Return whether the settings ask for it, by name or by `auto`."""
-        return settings.votes in self.votes or (settings.votes == "auto" and self.suits(settings))
-
-    @abstractmethod
-    def resolve(self, facts: Facts) -> MethodSettings:
-        """Return the method's settings with its defaults filled in, or refuse what cannot work."""
-
-    @abstractmethod
-    def own_steps(self, facts: Facts) -> Shared:
-        """Return its steps for resolved settings, with shares that add up to 1."""
-
-    @abstractmethod
-    def trainer(self, start: Start) -> Trainer: ...
-
-    def plan(self, facts: Facts) -> list[Step]:
-        """Return every step that reads the teachers' patients, with its noise."""
-        opening, closing = opening_steps(facts), closing_steps(facts)
-        left = 1 - sum(share for _, share in opening + closing)
-        own = [(step, left * share) for step, share in self.own_steps(facts)]
-        return noised(opening + own + closing, facts)
-
-    def warnings(self, facts: Facts, plan: Sequence[Step]) -> list[str]:
-        """Return reasons to expect a poor student, before anything is spent."""
-        return []
-
-    def explanation(self, study: Study) -> str:
-        """Return what the released labels mean, for the report."""
-        return ""
+def methods_text(study: Study) -> str:
+    """Return what each stage did, in order, for the methods paragraph."""
+    return " ".join(filter(None, (stage.sentence(study) for stage in stages_of(study.method))))
 
 
-def method_for(settings: MethodSettings) -> Method:
-    for method in reversed(METHODS):
-        if method.handles(settings):
-            return method
-    known = ", ".join(dict.fromkeys(name for method in METHODS for name in method.votes))
-    raise InputError(f"--votes must be auto or one of {known}, not {settings.votes!r}.")
+def labels_text(study: Study) -> str:
+    """Return what the released labels mean."""
+    return " ".join(filter(None, (stage.explanation(study) for stage in stages_of(study.method))))
+
+
+def _casts_graded_votes(facts: Facts) -> bool:
+    method = facts.settings.method
+    if method.warm_rounds or method.votes != "auto":
+        return method.votes == "graded" and not method.warm_rounds
+    return method.mechanism in ("laplace", "skellam") and not _graded_problems(facts)
+
+
+def _graded_problems(facts: Facts) -> list[str]:
+    method = facts.settings.method
+    needs = {
+        "plain teachers": method.teachers == "plain",
+        "one patient a teacher": method.patients_per_teacher in (None, 1),
+        "no --recipe": not method.recipe,
+        "a mechanism other than confident": method.mechanism != "confident",
+    }
+    found = [f"Graded votes need {what}." for what, met in needs.items() if not met]
+    return found or networks.teacher_problems(facts)

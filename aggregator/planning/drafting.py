@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from aggregator.budget import Facts, patient_weight, validation_steps
-from aggregator.methods import method_for
+from aggregator.budget import Facts, patient_weight
+from aggregator.methods.method import plan_of, stages_of, with_defaults
 from aggregator.planning.features import study_encoding
 from aggregator.pool import pool_patients
 from learners.encoder import Encoder
@@ -75,8 +75,9 @@ def draft_study(
     }
     study = validated(Study, dict(facts.settings) | derived)
     Encoder(encoding).architecture(study.student_model, outcome)
-    for warning in method_for(study.method).warnings(facts, plan):
-        observer.notice(warning)
+    for stage in stages_of(study.method):
+        for warning in stage.warnings(facts, plan):
+            observer.notice(warning)
     return study
 
 
@@ -93,9 +94,7 @@ def make_plan(facts: Facts) -> tuple[Facts, Plan]:
     student = settings.method.student_model or settings.method.teacher_model
     if not facts.delta and (settings.method.teachers == "dp-sgd" or facts.noise == "skellam"):
         raise InputError("δ = 0 needs plain teachers and Laplace noise.")
-    resolved = (
-        method_for(settings.method).resolve(facts).model_copy(update={"student_model": student})
-    )
+    resolved = with_defaults(facts).model_copy(update={"student_model": student})
     if not (facts.task.has_classes or student in (LINEAR, resolved.teacher_model)):
         raise InputError(
             "This outcome needs the linear student, or a network that learns from graded votes. "
@@ -105,7 +104,7 @@ def make_plan(facts: Facts) -> tuple[Facts, Plan]:
         most_rows=settings.data.most_rows or patient_weight(facts)
     )
     facts = replace(facts, settings=settings)
-    return facts, (*method_for(resolved).plan(facts), *validation_steps(facts))
+    return facts, tuple(plan_of(facts))
 
 
 def _group(name: str, data: Data, pool: Records | None) -> Category:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from aggregator.methods import method_for
+from aggregator.methods.method import labels_text
 from aggregator.results import figures, manuscript
 from aggregator.results.charts import number_text
 from aggregator.results.page import Rows, render
@@ -138,7 +138,7 @@ class Report:
             roster=self._roster,
             attended=self._attended,
             labels=self.labels["label"].value_counts().items(),
-            explanation=method_for(study.method).explanation(study),
+            explanation=labels_text(study),
             checklist=manuscript.checklist(self),
         )
 

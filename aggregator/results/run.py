@@ -95,13 +95,13 @@ class Run:
 def student_of(learning: Learning, guarantee: str = "") -> Student:
     """Return the student that the releases so far make."""
     study, model, encoder = learning.study, learning.model, learning.pool.encoder
-    calibration, validation = learning.calibration, learning.validation()
+    calibration, validation = learning.calibration, learning.validation
     provenance = Provenance(
         study=study.id,
         hospitals=len(study.hospitals),
         patients=study.patients,
         guarantee=guarantee,
-        notes=learning.warnings(),
+        notes=learning.warnings,
         quality=validation,
         quality_source=VALIDATED if validation else "",
     )
@@ -122,7 +122,7 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
     study, pool, model = learning.study, learning.pool, learning.model
     student, labelled = student_of(learning, privacy.guarantee), None
     provenance = student.description.provenance
-    for warning in provenance.notes:
+    for warning in learning.warnings:
         observer.notice(warning)
     if pool.records:
         scores = model.scores_of(pool.real_inputs, study.running.device)
@@ -139,12 +139,12 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
         privacy=privacy,
         labelled_pool=labelled,
         pool=pool.records,
-        queries=learning.trainer.queries(learning.rounds),
+        queries=learning.queries(),
         effects=effects,
         cohort=cohort_table(learning),
         strongest=tuple(strongest),
         validation=provenance.quality,
-        by_hospital=tuple(learning.by_hospital()),
+        by_hospital=tuple(learning.by_hospital),
         notices=tuple(observer.notices),
     )
 
@@ -152,8 +152,8 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
 def _label_table(learning: Learning) -> pd.DataFrame:
     """Return one row for each answered query, with its round and its number in the study."""
     tables, asked = [], 0
-    for number, total in enumerate(learning.rounds, 1):
-        table = learning.trainer.labels(total)
+    for number, (total, labels) in enumerate(zip(learning.rounds, learning.labels, strict=True), 1):
+        table = labels.copy()
         table.insert(0, "query", asked + table.index)
         table.insert(0, "round", number)
         tables.append(table)

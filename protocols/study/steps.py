@@ -6,7 +6,7 @@ A step derives its `release` from the fields that shape its reply, so the two ca
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, PositiveInt
@@ -111,6 +111,14 @@ class Step(Frozen):
     def estimate(self, total: Ints, hospitals: int, shares: int) -> tuple[Floats, float]:
         """Return the sum over `hospitals` in `shape`, and the variance of each entry's noise."""
         raise NotImplementedError
+
+
+AnyStep = TypeVar("AnyStep", bound=Step, covariant=True)
+
+
+def of_kind(plan: Sequence[Step], kind: type[AnyStep]) -> dict[int, AnyStep]:
+    """Return a plan's steps of one kind, by their places."""
+    return {place: step for place, step in enumerate(plan) if isinstance(step, kind)}
 
 
 class ClippedStep(Step):

@@ -20,7 +20,7 @@ from protocols.records.settings import Reading
 from protocols.study.fingerprint import fingerprint
 from protocols.study.plan import Plan
 from protocols.study.settings import Settings
-from protocols.study.steps import Counts, Step
+from protocols.study.steps import AnyStep, Counts, Step, of_kind
 
 
 class Hospital(Frozen):
@@ -122,6 +122,11 @@ class Study(Settings):
         """Return the roster without the hospitals at these places."""
         return [each for at, each in enumerate(self.hospitals) if at not in absent]
 
+    def steps(self, kind: type[AnyStep], what: str | None = None) -> dict[int, AnyStep]:
+        """Return the plan's steps of one kind by their places, or only those that release `what`."""
+        steps = of_kind(self.plan, kind).items()
+        return {place: step for place, step in steps if what in (None, step.release.what)}
+
     @property
     def rounds(self) -> list[Step]:
         return [step for step in self.plan if step.is_round]
@@ -129,7 +134,7 @@ class Study(Settings):
     @property
     def groups(self) -> list[Category]:
         """The groupings that private validation counts by."""
-        return [step.group for step in self.plan if isinstance(step, Counts) and step.group]
+        return [step.group for step in self.steps(Counts).values() if step.group]
 
     @property
     def teachers(self) -> int:

@@ -1,10 +1,11 @@
 """What the aggregator sends for a step, and what it gets back."""
 
 from dataclasses import dataclass, field
+from typing import Generic
 
 from protocols.arrays import Bools, Floats, Ints
 from protocols.study.request import Content, Request
-from protocols.study.steps import Step
+from protocols.study.steps import AnyStep
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Payload:
 
 
 @dataclass(frozen=True)
-class NoisyTotal:
+class NoisyTotal(Generic[AnyStep]):
     """A release, as the aggregator reads it.
 
     Attributes:
@@ -29,7 +30,7 @@ class NoisyTotal:
         answered: Set if only labels were released: which queries got one. `values` marks them.
     """
 
-    step: Step
+    step: AnyStep
     request: Request
     values: Floats
     variance: float

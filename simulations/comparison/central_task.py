@@ -5,13 +5,11 @@ calibrating. The trusted party buys both with the same counts as fedpate, and tr
 """
 
 from dataclasses import replace
-from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aggregator.learning import Learning
 from learners.devices import choose_device
 from learners.engine.loader import Loader, upload
 from learners.engine.private import train_private_stack
@@ -23,9 +21,9 @@ from learners.settings import PrivateTraining, private_training
 from protocols.arrays import Floats
 from protocols.errors import InputError
 from protocols.privacy import accounting
-from protocols.study.steps import Counts
+from protocols.privacy.releases import Release
 from protocols.study.study import Study
-from simulations.comparison.direct import DirectSums
+from simulations.comparison.direct import calibrated_centrally
 from simulations.comparison.trial import Trial
 from student.calibration import Calibration
 from student.tasks import task_of
@@ -33,48 +31,16 @@ from student.tasks import task_of
 
 def central_model(trial: Trial, study: Study) -> tuple[Model, Calibration, float]:
     """Return a model that is trained within `study`'s budget, its calibration, and their ε."""
-    counts = {
-        place: step.release
-        for place, step in enumerate(study.plan)
-        if isinstance(step, Counts) and not step.held_out
-    }
-    target, delta = study.privacy.epsilon, study.delta
-    training = private_training(
-        trial.architecture,
-        patients=study.patients,
-        epsilon=target,
-        delta=delta,
-        beside=tuple(counts.values()),
-    )
-    learning = _CentralLearning(trial, study, training)
-    sums = DirectSums(trial, study, trusted=True)
-    for place in counts:
-        if total := sums.obtain(place, partial(learning.request, place)):
-            learning.update(total)
-    spent = accounting.epsilon([*counts.values(), training.release], delta)
-    return learning.model, learning.calibration, spent
+    target, delta, spent = study.privacy.epsilon, study.delta, []
 
+    def train(baseline: Floats, counts: tuple[Release, ...]) -> Model:
+        training = private_training(
+            trial.architecture, patients=study.patients, epsilon=target, delta=delta, beside=counts
+        )
+        spent.append(accounting.epsilon([*counts, training.release], delta))
+        return _trained(trial, training, baseline)
 
-class _CentralLearning(Learning):
-    """It handles the counts as in any study, but DP-SGD trains its model in place of a method."""
-
-    def __init__(self, trial: Trial, study: Study, training: PrivateTraining) -> None:
-        super().__init__(study, trial.pool(study))
-        self._trial, self._training = trial, training
-
-    @cached_property
-    def model(self) -> Model:
-        assert self._baseline is not None
-        return _trained(self._trial, self._training, self._baseline)
-
-    @cached_property
-    def calibration(self) -> Calibration:
-        tables = [self._tables(total)[0] for total in self._counts]
-        return self.task.calibrate(self._matched_scores, tables, fitted=True)
-
-    @cached_property
-    def _scores(self) -> Floats:
-        return self.model.scores_of(self.pool.inputs, self.study.running.device)
+    return *calibrated_centrally(trial, study, train), spent[0]
 
 
 def _trained(trial: Trial, training: PrivateTraining, baseline: Floats) -> Model:

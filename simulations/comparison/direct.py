@@ -13,9 +13,14 @@ from itertools import groupby
 import numpy as np
 from safetensors.numpy import load, save
 
+from aggregator.learning import Learning, Taught
+from aggregator.methods.counting import Calibrating, Prevalence
+from aggregator.methods.stage import Released, Stage
 from aggregator.results.run import student_of
 from aggregator.rounds import run_rounds
-from protocols.arrays import Ints
+from learners.model import Model
+from protocols.arrays import Floats, Ints
+from protocols.privacy.releases import Release
 from protocols.study.cohort_counts import CohortCounts
 from protocols.study.methods.ensemble import Training
 from protocols.study.methods.graded import GradedVotes, Histograms, Means
@@ -25,6 +30,7 @@ from protocols.study.study import Hospital, Study
 from protocols.study.totals import NoisyTotal, Payload
 from simulations.comparison.cohorts import Cohorts
 from simulations.comparison.trial import Trial
+from student.calibration import Calibration
 from student.student import Student
 from teacher_node.kernel import responder  # noqa: F401  (it registers how hospitals work out each step)
 from teacher_node.work import Context, prepare
@@ -39,6 +45,27 @@ def direct_student(trial: Trial, study: Study) -> Student:
     return student_of(run_rounds(study, trial.pool(study), DirectSums(trial, study)))
 
 
+def calibrated_centrally(
+    trial: Trial, study: Study, train: Callable[[Floats, tuple[Release, ...]], Model]
+) -> tuple[Model, Calibration]:
+    """Return a trusted party's model, calibrated on the same counts as the study's student.
+
+    `train` is given the released baseline, and the releases that it must leave budget for.
+    """
+    counts = tuple(step.release for step in study.steps(Counts).values() if not step.held_out)
+
+    class CentralTraining(Stage):
+        def run(self, learning: Learning, released: Released) -> None:
+            assert learning.baseline is not None
+            taught = Taught.scored_on(learning.pool, train(learning.baseline, counts))
+            learning.taught = replace(taught, fitted=True)
+
+    stages = Prevalence(), CentralTraining(), Calibrating()
+    sums = DirectSums(trial, study, trusted=True)
+    learning = run_rounds(study, trial.pool(study), sums, stages=stages)
+    return learning.model, learning.calibration
+
+
 class DirectSums:
     """The releases that a student learns from. With `trusted`, one party adds just the full noise."""
 
@@ -48,7 +75,7 @@ class DirectSums:
         self.trained: dict[str, bytes] = {}
         self._hospitals = 1 if trusted else len(study.hospitals)
 
-    def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal | None:
+    def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal[Step] | None:
         step, hospitals = self._study.plan[place], self._hospitals
         if step.held_out or isinstance(step, CohortCounts):
             return None

@@ -15,8 +15,8 @@ from protocols.observer import Observer
 from protocols.privacy import accounting
 from protocols.privacy.noise import Entropy
 from protocols.privacy.trusted_noise import NoisyArgmax
-from protocols.study.methods.ensemble import Votes
 from protocols.study.request import Request
+from protocols.study.steps import Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 from simulations.federation import contexts
@@ -30,7 +30,7 @@ from teacher_node.work import prepare
 def run_trusted(simulation: Simulation, observer: Observer) -> Run:
     """Run the study. With class votes the whole budget buys labels, so there is no calibration."""
     study = simulation.study
-    labelling = all(isinstance(step, Votes) for step in study.rounds)
+    labelling = study.method.votes != "graded"
     releases = (TrustedLabels if labelling else TrustedSums)(simulation, observer)
     learning = run_rounds(releases.study, Pool.open(study, simulation.data.pool), releases)
     return assemble(learning, releases.record(), observer)
@@ -43,7 +43,7 @@ class TrustedSums:
         self.study, self._observer = simulation.study, observer
         self._entropy, self._hospitals = simulation.entropy.child("trusted"), contexts(simulation)
 
-    def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal:
+    def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal[Step]:
         step, payload = self.study.plan[place], ask()
         request = Request(self.study.fingerprint, place, payload.content)
         progress, exact = self._observer.progress(step_name(self.study, place)), 0
@@ -56,7 +56,9 @@ class TrustedSums:
         trusted = {"trusted_aggregator": True, "colluding_sites": 0}
         return privacy_record(self.study, simulated=True).model_copy(update=trusted).with_caveats()
 
-    def _released(self, place: int, request: Request, payload: Payload, exact: Ints) -> NoisyTotal:
+    def _released(
+        self, place: int, request: Request, payload: Payload, exact: Ints
+    ) -> NoisyTotal[Step]:
         step = self.study.plan[place]
         noisy = step.noised(exact, 1, self._entropy.stream("release", place))
         return NoisyTotal(
@@ -88,7 +90,9 @@ class TrustedLabels(TrustedSums):
         votes, labels = np.concatenate(self._votes), np.concatenate(self._labels)
         return _record(self.study, self._release, votes, labels, self._entropy)
 
-    def _released(self, place: int, request: Request, payload: Payload, exact: Ints) -> NoisyTotal:
+    def _released(
+        self, place: int, request: Request, payload: Payload, exact: Ints
+    ) -> NoisyTotal[Step]:
         votes = exact[:, 0]
         votes[:, 0] += self.study.teachers - votes.sum(axis=1)  # No teacher abstains.
         one_round = self._release.model_copy(update={"queries": len(votes)})

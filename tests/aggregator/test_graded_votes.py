@@ -102,7 +102,7 @@ def test_a_large_study_asks_about_one_feature_at_a_time(monkeypatch):
 
 
 def test_a_wide_table_is_fitted_on_principal_axes(monkeypatch):
-    for module in ("graded", "graded_trainer"):
+    for module in ("graded", "graded_rounds"):
         monkeypatch.setattr(f"aggregator.methods.{module}.most_coordinates", lambda heads: 10)
     done = run(PRIVATE, POOL, patient="patient")
     assert done.study.rounds[0].queries == 11

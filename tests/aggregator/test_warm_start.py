@@ -1,11 +1,12 @@
 """The ensemble's teachers may start from a student that graded rounds made."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from aggregator.methods.method import Start
-from aggregator.methods.warm_start_trainer import WarmTrainer
+from aggregator.methods.ensemble_fits import CorrectionFit, QueryPool
 from aggregator.pool import Pool
 from learners.model import Model
 from protocols.errors import InputError
@@ -44,13 +45,13 @@ def test_the_student_takes_what_its_teachers_agree_on(shared, own, kept):
     rng, features = np.random.default_rng(0), pool.inputs("logistic")
     linear = pool.encoder.architecture("logistic", study.outcome)
     base = Model.linear(linear, np.zeros((1, 1 + linear.features)))
-    trainer = WarmTrainer(Start(study, pool, rng, np.array([[0.8, 0.2]]), 900), base)
+    fit = CorrectionFit(QueryPool(SimpleNamespace(study=study, pool=pool, generator=rng)), base)
     step = study.rounds[-1].model_copy(update={"queries": 3000})
-    asked = trainer.request(step, 0)
+    rows, asked = fit.request(step)
     moves = own * rng.standard_normal((study.teachers, linear.features)) / 3
     moves[:, 0] += shared
-    higher = (moves @ features[asked.pool_rows].T > asked.content["reference"][:, 0]).sum(axis=0)
+    higher = (moves @ features[rows].T > asked.reference[:, 0]).sum(axis=0)
     counts = np.stack([study.teachers - higher, higher], axis=1)[:, None].astype(float)
-    trainer.update(NoisyTotal(step, Request(b"", 0, asked.content), counts, 0, asked.pool_rows))
-    found = trainer.student().scores(features)[:, 0]
+    fit.learn(NoisyTotal(step, Request(b"", 0, asked.content()), counts, 0, rows))
+    found = fit.student().scores(features)[:, 0]
     assert np.std(found - kept * features[:, 0]) < 0.04

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load
 
-from aggregator.learning import Learning
 from learners.model import Model
 from protocols.observer import Observer
 from protocols.study import steps
 from protocols.study.methods import ensemble
-from protocols.study.request import section
+from protocols.study.request import Request, section
+from protocols.study.totals import Payload
 from simulations.comparison.direct import DirectSums, direct_student
 from simulations.comparison.trial import Trial
 from simulations.federation import federate
-from tests.cohorts import patients, simulation
+from tests.cohorts import honest_requests, patients, simulation
 
 
 @pytest.mark.parametrize(
@@ -38,11 +38,15 @@ def test_without_noise_the_student_is_the_federations(monkeypatch, options, erro
     np.testing.assert_allclose(*risks, rtol=0, atol=error)
 
 
+def first_payload(prepared):
+    return Payload(Request.from_bytes(honest_requests(prepared)[0]).content)
+
+
 @pytest.mark.parametrize(("trusted", "whole_noises"), [(False, 3 / 2), (True, 1)])
 def test_a_sum_carries_every_hospitals_share_of_the_noise(monkeypatch, trusted, whole_noises):
     """Any two of the three hospitals' shares make up the noise that is accounted."""
-    trial = Trial.of(simulation(recipe="textbook", rounds=1, queries_per_round=400))
-    (step,), payload = trial.study.plan, Learning(trial.study, trial.pool(trial.study)).request(0)
+    trial = Trial.of(prepared := simulation(recipe="textbook", rounds=1, queries_per_round=400))
+    (step,), payload = trial.study.plan, first_payload(prepared)
     monkeypatch.setattr(DirectSums, "_exact", lambda *_: np.zeros(step.shape, np.int64))
     totals = [
         DirectSums(own, own.study, trusted=trusted).obtain(0, lambda: payload)
@@ -59,9 +63,10 @@ def test_a_sum_carries_every_hospitals_share_of_the_noise(monkeypatch, trusted, 
 def test_dp_sgd_teachers_that_train_as_one_stack_each_learn_their_own_hospital():
     tables = {name: patients(900, seed=at, first_id=1000 * at) for at, name in enumerate("ABC")}
     tables["B"]["died"] = 1 - tables["B"].died
-    trial = Trial.of(simulation(tables, teachers="dp-sgd", recipe="textbook", rounds=1, epsilon=3))
-    sums, study = DirectSums(trial, trial.study), trial.study
-    sums.obtain(0, lambda: Learning(study, trial.pool(study)).request(0))
+    prepared = simulation(tables, teachers="dp-sgd", recipe="textbook", rounds=1, epsilon=3)
+    trial = Trial.of(prepared)
+    sums = DirectSums(trial, trial.study)
+    sums.obtain(0, lambda: first_payload(prepared))
     for name, flipped in zip("ABC", (False, True, False), strict=True):
         teacher = Model(trial.architecture, section(load(sums.trained[name]), "0"))
         scores = teacher.scores_of(trial.train.inputs)[:, 0]

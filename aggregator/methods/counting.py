@@ -1,0 +1,232 @@
+"""The stages that count patients: the prevalence, the cohort table, calibration and validation."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from aggregator.budget import Facts, Shared
+from aggregator.describing import CohortShares, cohort_request
+from aggregator.learning import Learning, UnprovenWarning
+from aggregator.methods.stage import Released, Stage
+from protocols.arrays import Floats
+from protocols.errors import InputError
+from protocols.records.encode.table import Category
+from protocols.study.cohort_counts import MAX_DESCRIBED, CohortCounts
+from protocols.study.steps import Counts, CountsRequest, Step
+from protocols.study.study import Study
+from protocols.study.totals import NoisyTotal, Payload
+from student.counts import CountTable, equal_edges, matched_to_bands
+from student.quality.quality import Quality, group_names
+
+PREVALENCE_SHARES = (0.01, 0.1)
+CELL_SIGNAL = 10
+COHORT_SHARE = 0.01
+CALIBRATION_SHARES = (0.01, 0.07)
+CALIBRATION_BANDS = (3, 7)
+CALIBRATION_NOISE = 0.002  # the error in risk that is worth no more budget
+CALIBRATION_SAMPLE = 3.0  # times the smallest sample, in a study that samples
+BY_HOSPITAL_SHARE = 0.6  # of the held-out patients' budget
+CLEAR_TREND = 2.0  # standard errors
+
+
+class Prevalence(Stage):
+    """Overall counts of the outcome give the baseline, and how many rows there are."""
+
+    def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
+        if facts.settings.method.recipe:
+            return []
+        # A histogram or a life table spreads the patients thin, so a small study gives it more.
+        needed = CELL_SIGNAL**2 * (facts.task.cells - 2) / (facts.patients * facts.mu) ** 2
+        return [(_counts(facts, what="prevalence"), float(np.clip(needed, *PREVALENCE_SHARES)))]
+
+    def run(self, learning: Learning, released: Released) -> None:
+        task = learning.task
+        for total in _released(learning, released, "prevalence"):
+            (table,) = _tables(total)
+            # The count is believed as far as it stands clear of its noise.
+            counted = task.rows(table.counts.sum(axis=1)) / total.coverage
+            noise = np.sqrt(2 * task.rows(table.variance)) / total.coverage
+            learning.rows = max(counted, min(learning.rows, counted + 2 * noise), noise, 1)
+            learning.baseline = task.baseline(table)
+            learning.count_tables.append(_scaled_up(table, total))
+        if learning.baseline is None and learning.study.steps(Counts, "prevalence"):
+            learning.baseline = task.flat_baseline()  # The release was lost.
+
+
+class CohortTable(Stage):
+    """Counts of patients by the values of some columns give Table 1."""
+
+    def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
+        columns = min(len(facts.encoding.columns), MAX_DESCRIBED)
+        # With a δ of 0, a small share would buy no usable table.
+        if facts.settings.method.recipe or not (facts.delta and columns):
+            return []
+        return [(facts.copied(CohortCounts(columns=columns)), COHORT_SHARE)]
+
+    def run(self, learning: Learning, released: Released) -> None:
+        study, pool = learning.study, learning.pool
+
+        def request(step: CohortCounts, place: int) -> Payload:
+            student = learning.student
+            asked = cohort_request(study, pool, step, student.scores, student.pool_rows)
+            return Payload(asked.content())
+
+        for total in released(study.steps(CohortCounts), request):
+            learning.cohort_shares = CohortShares.read(total, pool)
+
+
+class Calibrating(Stage):
+    """Counts by band of the student's score calibrate it, and show whether it beats chance."""
+
+    def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
+        """It gets as much budget as holds its noise to `CALIBRATION_NOISE`."""
+        if facts.settings.method.recipe:
+            return []
+        signal = facts.patients * facts.mu / (facts.settings.data.most_rows or 1)
+        bands = int(np.clip(round(signal ** (1 / 3) / 3.3), *CALIBRATION_BANDS))
+        needed = 2 * bands * (1 + facts.heads / 10) / (CALIBRATION_NOISE * signal) ** 2
+        sample = min(1, round(CALIBRATION_SAMPLE * min(step.share_asked for step in earlier), 3))
+        step = _counts(facts, what="calibration", bands=bands, sample=sample)
+        return [(step, float(np.clip(needed, *CALIBRATION_SHARES)))]
+
+    def run(self, learning: Learning, released: Released) -> None:
+        task, student = learning.task, learning.student
+        scores, trend, banded = student.scores, None, None
+        for total in _released(learning, released, "calibration"):
+            (banded,) = _tables(total)
+            scores, trend = _matched(learning, banded), task.trend(banded)
+            learning.count_tables.append(_scaled_up(banded, total))
+        learning.count_tables = [
+            replace(table, freedom=student.degrees_of_freedom) for table in learning.count_tables
+        ]
+        learning.calibration = task.calibrate(scores, learning.count_tables, fitted=student.fitted)
+        learning.warnings += _chance_warnings(trend, student.shows_signal)
+        if banded is None and learning.study.steps(Counts, "calibration"):
+            learning.warnings.append(
+                "The study ended before calibration. The student's risks are right only on average: "
+                "recalibrate it with `fedpate evaluate --recalibrate`."
+            )
+
+    def sentence(self, study: Study) -> str:
+        if not study.steps(Counts, "calibration"):
+            return ""
+        return "The model was calibrated on noisy counts of the outcome."
+
+
+class Validation(Stage):
+    """Counts over the held-out patients score the student: overall, by group and by hospital."""
+
+    def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
+        method, groups = facts.settings.method, facts.groups
+        hospitals_add_noise = method.mechanism in ("laplace", "skellam")
+        if method.by_hospital and not (method.validation and hospitals_add_noise):
+            raise InputError(
+                "--by-hospital scores the student on each hospital's held-out patients. Hold some "
+                "out, as with --validation 0.2, and let the hospitals add the noise."
+            )
+        if not (patients := sum(facts.sizes) * method.validation):
+            return []
+
+        def table(what: str, share: float, parts: int, group: Category | None = None) -> Shared:
+            # Coarse bands understate the AUROC, and fine ones gather more noise.
+            signal = patients * facts.mu * math.sqrt(share) / (facts.settings.data.most_rows or 1)
+            signal /= parts * math.sqrt(facts.heads * facts.task.cells / 2)
+            bands = min(max(round(1.5 * signal ** (1 / 3)), 5), 100)
+            return [(_counts(facts, what=what, bands=bands, group=group), share)]
+
+        summed = 1 - BY_HOSPITAL_SHARE if method.by_hospital else 1
+        tables = table("validation", summed / 2 if groups else summed, 1)
+        for group in groups:
+            tables += table("validation", summed / 2 / len(groups), len(group.categories), group)
+        if method.by_hospital:
+            tables += table("validation by hospital", BY_HOSPITAL_SHARE, len(facts.sizes))
+        return tables
+
+    def run(self, learning: Learning, released: Released) -> None:
+        for total in _released(learning, released, "validation"):
+            names = group_names(total.step.group) if total.step.group else [""]
+            learning.validation += _qualities(learning, names, _tables(total))
+        for total in _released(learning, released, "validation by hospital"):
+            names = [each.name for each in learning.study.taking_part(total.request.absent)]
+            tables = [_tables(replace(total, values=own))[0] for own in total.values]
+            learning.by_hospital += _qualities(learning, names, tables)
+
+
+def _counts(facts: Facts, **fields: Any) -> Step:
+    norm = {} if facts.delta else {"norm": 1}
+    return facts.copied(Counts(heads=facts.heads, cells=facts.task.cells, **fields | norm))
+
+
+def _released(learning: Learning, released: Released, what: str) -> Iterator[NoisyTotal[Counts]]:
+    return released(
+        learning.study.steps(Counts, what),
+        lambda step, place: Payload(_request(learning, step).content()),
+    )
+
+
+def _request(learning: Learning, step: Counts) -> CountsRequest:
+    task, bound = learning.task, learning.study.data.most_rows or 1
+    baseline = learning.baseline if learning.count_tables else None  # but not a guess
+    weights, largest = task.count_weights(baseline, repeated=bound > 1)
+    weights = weights / (bound * np.linalg.norm((weights * largest).ravel(), step.norm))
+    if step.bands == 1:
+        return CountsRequest(weights, np.zeros((step.heads, 0)), {})
+    student = learning.student
+    if step.held_out or baseline is None:
+        edges = equal_edges(student.scores, step.bands)
+    else:
+        edges = task.calibration_edges(student.scores, step.bands, baseline)
+    known = task.flat_baseline() if baseline is None else baseline
+    return CountsRequest(weights, edges, student.model.weights, known)
+
+
+def _tables(total: NoisyTotal[Counts]) -> list[CountTable]:
+    """Return a table of counts for each group."""
+    asked = CountsRequest.read(total.request, total.step)
+    weights = asked.weights.astype(float)
+    counts = total.values.swapaxes(0, 1) / weights[:, None]
+    return [CountTable(own, total.variance / weights**2, asked.edges) for own in counts]
+
+
+def _scaled_up(table: CountTable, total: NoisyTotal[Counts]) -> CountTable:
+    """Return the table for all the study's patients, with the variance of any sampling."""
+    sampling = np.abs(table.counts).mean(axis=1) * (1 - total.step.share_asked)
+    variance = (table.variance + sampling) / total.coverage**2
+    return CountTable(table.counts / total.coverage, variance, table.edges)
+
+
+def _matched(learning: Learning, table: CountTable) -> Floats:
+    """Return the student's scores, spread as the counts by band show the hospitals' to be."""
+    rows, matched = learning.task.rows, []
+    heads = zip(learning.student.scores.T, table.edges, table.counts, table.variance, strict=True)
+    for scores, edges, counts, variance in heads:
+        sizes = np.array([rows(band[None]) for band in counts])
+        matched.append(matched_to_bands(scores, edges, sizes, math.sqrt(rows(variance[None]))))
+    return np.column_stack(matched)
+
+
+def _chance_warnings(trend: float | None, votes_show_signal: bool | None) -> list[str]:
+    """`trend` is by how many standard errors the outcome rises from band to band, if known."""
+    advice = "Do not use it before scoring it on labelled records."
+    shown = votes_show_signal
+    if shown is None:
+        shown = trend is None or trend >= CLEAR_TREND
+    if trend is not None and trend < -CLEAR_TREND:
+        found = "The hospitals' noisy counts show a student worse than chance."
+    elif not shown:
+        found = "The noisy releases do not show that the student is better than chance."
+    else:
+        return []
+    return [UnprovenWarning(f"{found} {advice}")]
+
+
+def _qualities(learning: Learning, groups: list[str], tables: list[CountTable]) -> list[Quality]:
+    scores, calibration = learning.student.scores, learning.calibration
+    return [
+        each.model_copy(update={"group": name})
+        for name, table in zip(groups, tables, strict=True)
+        for each in learning.task.validate(table, scores, calibration, learning.generator)
+    ]

@@ -1,0 +1,251 @@
+"""Graded votes at the aggregator: survey the columns, repair the pool, and fit round by round."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from aggregator.learning import Learning, Taught
+from aggregator.methods.stage import Released
+from aggregator.pool import Pool
+from learners.linear.fixed_point import snap_features
+from learners.model import Model, head_scores
+from learners.specs import LINEAR
+from protocols.arrays import Floats, Ints
+from protocols.records.encode.fitting import fit_levels
+from protocols.study.methods.graded import (
+    GradedRequest,
+    GradedVotes,
+    HistogramRequest,
+    Histograms,
+    Means,
+    Queries,
+)
+from protocols.study.request import Request
+from protocols.study.totals import NoisyTotal, Payload
+from protocols.threads import one_blas_thread
+from student.graded import survey
+from student.graded.descent import Descent
+from student.graded.fit import GradedFit
+from student.graded.repair import Design, Shift, means_queries
+
+MAX_POOL_ROWS = 6_000
+MAX_SURPRISE = 50.0
+MAX_REMAINING = 1.0
+MAX_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Repaired:
+    """Whole patients from the pool, and how the hospitals' patients differ from them.
+
+    Attributes:
+        rows: Their rows in the pool.
+        patients: The patient of each row, numbered from 0.
+        features: Their features, with each surveyed column made to look like the hospitals'.
+        surveyed: The places of those columns.
+    """
+
+    rows: Ints
+    patients: Ints
+    features: Floats
+    shift: Shift
+    surveyed: list[int]
+
+
+def most_coordinates(heads: int) -> int:
+    """Return how many features a student may have before it is fitted on principal axes."""
+    return min(800, round((1.3e9 / heads) ** (1 / 3)))
+
+
+def repair_pool(learning: Learning, released: Released) -> Repaired:
+    """Refit the columns whose range the pool lacks, and find the hospitals' means."""
+    pool, surveyed = learning.pool, _survey(learning, released)
+    rows = np.flatnonzero(pool.patients % math.ceil(len(pool.patients) / MAX_POOL_ROWS) == 0)
+    patients, features = pd.factorize(pool.patients[rows])[0], _features(pool, rows, surveyed)
+    shift = Shift.none(features.shape[1])
+    for total in released(
+        learning.study.steps(Means),
+        lambda step, place: Payload({"queries": means_queries(features).matrix}),
+    ):
+        size = total.step.features + 1
+        queries = Queries.read(total.request, size, size, diagonal=True)
+        shift = Shift.read(queries, total.values[0], total.variance, features, patients)
+    return Repaired(rows, patients, features, shift, sorted(surveyed))
+
+
+def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) -> Taught:
+    """Return the posterior mean of the student's weights, after every round."""
+    study, encoder, task = learning.study, learning.pool.encoder, learning.task
+    assert learning.baseline is not None
+    features = repaired.shift.applied(repaired.features, encoder.encoding)
+    # The prevalence counted no more than a bounded weight of each patient.
+    visits, bound = np.bincount(repaired.patients), study.data.most_rows or 1
+    with one_blas_thread():
+        fit = GradedFit(
+            task,
+            encoder.encoding,
+            Design.of(features, repaired.shift, most=most_coordinates(len(study.outcome.heads))),
+            pool=features,
+            shift=repaired.shift.mean,
+            patients=repaired.patients,
+            baseline=learning.baseline,
+            rows=learning.rows * visits.sum() / np.minimum(visits, bound).sum(),
+        )
+
+    def request(step: GradedVotes, place: int) -> GradedRequest:
+        variances = [
+            each.variance(len(study.hospitals), study.honest_hospitals)
+            for at, each in study.steps(GradedVotes).items()
+            if at >= place
+        ]
+        with one_blas_thread():
+            return fit.request(step, variances)
+
+    for asked, total in _rounds(learning, released, request):
+        with one_blas_thread():
+            fit.learn(asked, total.values, total.variance, total.coverage, total.step.sample)
+    learning.warnings += _fit_warnings(fit) + _survey_warnings(learning, repaired.surveyed)
+    return Taught(
+        Model.linear(
+            encoder.architecture(LINEAR, study.outcome), fit.weights, fit.design.expansion
+        ),
+        head_scores(fit.logits, multi_label=study.outcome.separate_outputs),
+        repaired.rows,
+        fitted=True,
+        degrees_of_freedom=np.array([head.freedom for head in fit.heads]),
+        shows_signal=any(head.shows_signal() for head in fit.heads),
+    )
+
+
+def fit_by_descent(learning: Learning, released: Released, repaired: Repaired) -> Taught:
+    """Return a student of several classes of images, which has too many weights for a filter.
+
+    Its scores do not count as fitted: clipped residuals and self-training both overstate the odds.
+    """
+    study = learning.study
+    assert learning.baseline is not None
+    descent = Descent(
+        repaired.features,
+        repaired.features.mean(axis=0) + repaired.shift.mean,
+        baseline=learning.baseline,
+        first_logits=learning.task.first_logits(learning.baseline),
+        rows=learning.rows,
+        rounds=len(study.steps(GradedVotes)),
+    )
+    for _, total in _rounds(learning, released, lambda step, place: descent.request()):
+        descent.learn(total.values, total.variance, total.coverage)
+    model = Model.linear(learning.pool.encoder.architecture(LINEAR, study.outcome), descent.weights)
+    return Taught(model, head_scores(descent.logits, multi_label=False), repaired.rows)
+
+
+def query_table(learning: Learning, student: Model) -> pd.DataFrame:
+    """Return a row for each query that has a label, with a column for each of the student's weights."""
+    names = learning.pool.encoder.encoding.names
+    unnamed = range(1, student.architecture.features - len(names) + 1)
+    names = [*names, *(f"image feature {at}" for at in unnamed)]
+    names = ["intercept", *names, *student.expansion.names(names)]
+    steps, asked = learning.study.steps(GradedVotes), []
+    for total in learning.rounds:
+        if step := steps.get(total.request.release):
+            queries = _asked(learning, total.request, step).queries.full
+            used = queries.T[queries.any(axis=0)]
+            asked.append(np.pad(used, ((0, 0), (0, len(names) - len(queries)))))
+    table = pd.DataFrame(np.concatenate(asked))
+    return (
+        table.set_axis(names, axis=1)
+        if len(set(names)) == len(names)
+        else table.rename(columns=str)
+    )
+
+
+def _survey(learning: Learning, released: Released) -> dict[int, survey.Distribution]:
+    """Return the hospitals' distribution of each column whose range the pool lacks, and refit those."""
+    encoding = learning.study.encoding
+    coarse: NoisyTotal[Histograms] | None = None
+
+    def read(total: NoisyTotal[Histograms]) -> tuple[HistogramRequest, Floats, float, float]:
+        asked = HistogramRequest.read(total.request, total.step, encoding)
+        return asked, total.values, math.sqrt(total.variance), learning.rows * total.coverage
+
+    def request(step: Histograms, place: int) -> Payload:
+        if not step.fine:
+            return Payload(survey.coarse_request(encoding, step).content())
+        asked = survey.fine_request(*read(coarse), step) if coarse else HistogramRequest.empty(step)
+        return Payload(asked.content())
+
+    found: dict[int, survey.Distribution] = {}
+    for total in released(learning.study.steps(Histograms), request):
+        if total.step.fine:
+            found = survey.distributions(*read(total))
+        else:
+            coarse = total
+    fitted = {at: knots for at, each in found.items() if (knots := fit_levels(each.quantiles))}
+    learning.pool.refit({str(at): np.stack(knots) for at, knots in fitted.items()})
+    return {at: found[at] for at in fitted}
+
+
+def _features(pool: Pool, rows: Ints, surveyed: dict[int, survey.Distribution]) -> Floats:
+    features, encoding = pool.inputs(LINEAR)[rows], pool.encoder.encoding
+    generator = np.random.default_rng(0)
+    for at, distribution in surveyed.items():
+        values = pd.Series(distribution.stand_ins(pool.values[rows, at], generator))
+        features[:, encoding.blocks[at]] = np.column_stack(encoding.columns[at].encode(values))
+    return snap_features(features)
+
+
+def _rounds(
+    learning: Learning, released: Released, request: Callable[[GradedVotes, int], GradedRequest]
+) -> Iterator[tuple[GradedRequest, NoisyTotal[GradedVotes]]]:
+    """Yield each round that is released, with what was asked, and record its labels."""
+    steps = learning.study.steps(GradedVotes)
+    for total in released(steps, lambda step, place: Payload(request(step, place).content())):
+        asked = _asked(learning, total.request, total.step)
+        margins = total.values.T[np.flatnonzero(asked.queries.full.any(axis=0))]
+        labels = {
+            "question": "graded",
+            "about": np.tile(learning.study.outcome.heads, len(margins)),
+            "pool_row": pd.array([None] * margins.size, "Int64"),
+            "label": np.where(margins.ravel() > 0, "higher", "lower"),
+            "margin": margins.ravel().round(3),
+        }
+        learning.add_round(total, pd.DataFrame(labels))
+        yield asked, total
+
+
+def _asked(learning: Learning, request: Request, step: GradedVotes) -> GradedRequest:
+    features = learning.pool.encoder.architecture(LINEAR, learning.study.outcome).features
+    return GradedRequest.read(request, step, features=features, cells=learning.task.cells)
+
+
+def _fit_warnings(fit: GradedFit) -> list[str]:
+    if any(_stayed_surprised(head.surprises) for head in fit.heads):
+        return [
+            "The last rounds' votes disagree with the earlier ones by far more than their noise. "
+            "A hospital's records may be misread, or the pool far from them. Do not use the "
+            "student before scoring it on labelled records."
+        ]
+    if np.median([head.remaining for head in fit.heads]) > MAX_REMAINING:
+        return ["The student was still moving at the last round. More --rounds may help."]
+    return []
+
+
+def _stayed_surprised(surprises: Sequence[float]) -> bool:
+    """The fit widens its forecasts after each surprise, so the last round alone can seem ordinary."""
+    later = surprises[len(surprises) // 2 :]
+    return bool(later) and max(later[-1], statistics.median_low(later)) > MAX_SURPRISE
+
+
+def _survey_warnings(learning: Learning, surveyed: list[int]) -> list[str]:
+    if not surveyed:
+        return []
+    names = [repr(learning.study.encoding.columns[at].name) for at in surveyed[:MAX_NAMED]]
+    if len(surveyed) > MAX_NAMED:
+        names.append("and more")
+    return [
+        f"The hospitals hold values that the pool lacks in {', '.join(names)}. Their ranges were "
+        "learnt from noisy histograms. If they are measurements, check that the units are the same."
+    ]

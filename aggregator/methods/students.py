@@ -1,0 +1,34 @@
+"""The stage that makes the student of the kind that was asked for."""
+
+from dataclasses import replace
+
+from scipy import special
+
+from aggregator.learning import Learning, Taught
+from aggregator.methods.stage import Released, Stage
+from learners.model import class_probabilities
+
+
+class Distillation(Stage):
+    """If the votes taught a model of another kind, the student learns from it on the pool."""
+
+    def run(self, learning: Learning, released: Released) -> None:
+        study, pool, taught = learning.study, learning.pool, learning.student
+        if taught.model.architecture.name == (name := study.student_model):
+            return
+        from student.training.fitting import fit_model  # which imports torch
+
+        risks = special.expit(taught.model.scores_of(pool.inputs))
+        model = fit_model(
+            pool.encoder.architecture(name, study.outcome),
+            pool.inputs(name),
+            class_probabilities(risks, multi_label=study.outcome.multi_label),
+            device=study.running.device,
+            seed=int(learning.generator.integers(2**31)),
+            augment=pool.encoder.augmentation(name),
+        )
+        learning.taught = replace(
+            Taught.scored_on(pool, model),
+            degrees_of_freedom=taught.degrees_of_freedom,
+            shows_signal=taught.shows_signal,
+        )
