@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from protocols.errors import InputError as InputError
     from simulations.trusted.account import account_votes as account_votes
     from student.student import Student as Student
+    from student.tasks import register_outcome as register_outcome
 
 check_packages()
 
@@ -47,6 +48,7 @@ _HOMES = {
     "onnx_inputs": "fedpate.api",
     "recalibrate": "fedpate.api",
     "register_model": "learners.plugins",
+    "register_outcome": "student.tasks",
     "simulate": "fedpate.api",
 }
 

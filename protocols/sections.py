@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict
+from pydantic.fields import FieldInfo
 
 from protocols.frozen import Frozen
 
@@ -41,3 +42,16 @@ class Section(Frozen):
     """
 
     model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+def style_of(field: FieldInfo) -> Flag:
+    return next((each for each in field.metadata if isinstance(each, Flag)), Flag())
+
+
+def flag_of(name: str, field: FieldInfo) -> str:
+    """Return a setting as it is spelt on the command line."""
+    return f"--{style_of(field).name or name}".replace("_", "-")
+
+
+def names_a_column(field: FieldInfo) -> bool:
+    return style_of(field).metavar == "COL" and field.annotation == str | None

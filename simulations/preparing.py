@@ -13,6 +13,7 @@ from aggregator.planning.features import feature_columns
 from aggregator.results.privacy_record import rounded_up
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
+from protocols.outcomes.classes import stray_classes
 from protocols.privacy.noise import Entropy
 from protocols.privacy.secure_sum import public_key
 from protocols.records import cells
@@ -21,7 +22,6 @@ from protocols.records.encode.study import Encoding
 from protocols.records.events.encoding import STATISTICS
 from protocols.records.images.pictures import FINDINGS_MARK, LABELS, NUMBER
 from protocols.records.loading import Events
-from protocols.records.outcome import stray_classes
 from protocols.records.read.headers import matching
 from protocols.records.records import Records, Source
 from protocols.study import plan
@@ -29,7 +29,6 @@ from protocols.study.settings import Settings
 from protocols.study.study import Hospital, Study, declared_size
 from simulations.splitting import Assignment, Given, Split, assign, load_simulation
 from student.tasks import task_of
-from student.tasks.task import label_is_a_number
 from teacher_node.data_checks import (
     check_models,
     check_records,
@@ -70,7 +69,7 @@ def prepare(
         )
     if all(each.has(NUMBER) and each.has(LABELS) for each in tables.values()):
         settings = settings.with_options(label=settings.data.label or LABELS)
-    if not label_is_a_number(settings):
+    if settings.data.takes_classes:
         settings = _with_classes(settings, tables, observer)
     settings = settings.model_copy(update={"files": settings.files.with_paths(Path.resolve)})
     _check_names(tables, pool_records, settings, observer)

@@ -12,7 +12,7 @@ class CountTable:
     """One group's noisy counts, in rows.
 
     Attributes:
-        counts: (heads, bands, cells), sums of the task's `counts`.
+        counts: (heads, bands, cells), sums of the outcome's `counts`.
         variance: (heads, cells), of the noise on each count.
         edges: (heads, bands − 1), the scores between the bands.
         freedom: Each head's effective number of weights that were fitted to these very rows.
@@ -22,6 +22,11 @@ class CountTable:
     variance: Floats
     edges: Floats
     freedom: Floats | float = 0.0
+
+
+def rows_in(counts: Floats) -> float:
+    """Return how many rows lie behind (heads, cells) sums of an outcome's `counts`."""
+    return float(counts.sum(axis=1).mean())
 
 
 def equal_edges(scores: Floats, bands: int, weights: Floats | None = None) -> Floats:

@@ -8,12 +8,13 @@ import pandas as pd
 from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
 from protocols.observer import Observer
+from protocols.outcomes import Targets
 from protocols.records.encode.column_types import ColumnSetting
 from protocols.records.encode.fitting import fit_category
+from protocols.records.faults import raise_faults
 from protocols.records.records import Records
 from student.quality.quality import Quality, group_names
 from student.student import Student
-from student.tasks.task import Targets
 
 NOT_SHOWN = "do not show that the student is better than chance. Do not use it until some do."
 RAREST_GROUP = 0.01
@@ -36,21 +37,26 @@ def evaluate(
         if group := fit_category(name, records.column(name), ColumnSetting(), RAREST_GROUP):
             places = group.places(records.column(name))
             members |= {each: places == at for at, each in enumerate(group_names(group))}
-    calibration = student.description.calibration
+    task, calibration = student.task, student.description.calibration
     return [
         quality.model_copy(update={"group": name})
         for name, rows in members.items()
         if rows.any()
-        for quality in student.task.evaluate(
-            targets[rows], scores[rows], calibration, patients[rows]
+        for quality in task.evaluate(
+            targets[rows],
+            task.outputs(list(scores[rows].T), calibration),
+            patients[rows],
+            calibration,
         )
     ]
 
 
 def no_better_than_chance(student: Student, qualities: Sequence[Quality]) -> bool:
     """Return whether the student was judged on everyone, and no head clearly beat a guess."""
-    overall = [each for each in qualities if each.judged and not each.group]
-    return bool(overall) and not any(map(student.task.beats_chance, overall))
+    key = student.task.measures[0].key
+    found = [each.estimates.get(key) for each in qualities if not each.group]
+    lows = [each.low for each in found if each]
+    return bool(lows) and max(lows) <= student.task.chance
 
 
 def recalibrate(student: Student, records: Records, *, label: str | None = None) -> Student:
@@ -69,7 +75,9 @@ def recalibrate(student: Student, records: Records, *, label: str | None = None)
 def _scored(
     student: Student, records: Records, label: str | None, observer: Observer
 ) -> tuple[Records, Targets, Floats]:
-    labelled, targets = student.task.read(records, label or student.description.label)
+    kind, label = student.task.kind, label or student.description.label
+    raise_faults(kind.faults(records, label))
+    labelled, targets = kind.read(records, label)
     if not labelled.any():
         raise InputError(f"{records.source} has no row with a label.")
     if not labelled.all():

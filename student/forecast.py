@@ -2,22 +2,24 @@
 
 The outcome's signal is taken to be spread over independent directions, of which the j-th holds a
 share in proportion to j^−decay. Votes are aimed by water-filling, and each direction is shrunk by
-its privacy noise and its sampling error. What survives sets the AUROC, as for two normal classes.
+its privacy noise and its sampling error. What survives sets the outcome's headline measure.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 from scipy import special
 
+from protocols.outcomes.number import HUBER
 from protocols.privacy.accounting import gaussian_budget
 from protocols.search import first_true
 from student.graded.aiming import water_filling
 
 USEFUL = 0.93
-TYPICAL_AUROC = 0.8
+MOST_KEPT = 1.05
 ASSUMED_PREVALENCE = 0.1
 DIRECTIONS_A_COLUMN = 2.5
 DECAYS = (0.3, 1.0, 2.0)  # a signal spread over every column, a usual one, and one in a few
@@ -25,7 +27,10 @@ DECAYS = (0.3, 1.0, 2.0)  # a signal spread over every column, a usual one, and 
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """`kept` is the student's AUROC above chance, as a share of a non-private model's.
+    """`kept` is the student's headline measure above chance, as a share of a non-private model's.
+
+    A `quality` is that measure for a model that knew the truth. Here it is an AUROC, as of two
+    normal classes. A subclass gives another measure's `signal` and `gain`.
 
     Attributes:
         columns: The table's feature columns.
@@ -42,38 +47,53 @@ class Forecast:
     prevalence: float = ASSUMED_PREVALENCE
     heads: int = 1
 
-    def kept(self, auroc: float = TYPICAL_AUROC, decay: float = DECAYS[1]) -> float:
-        """Return it for a task on which a model that knew the truth would have this AUROC."""
-        separation = math.sqrt(2) * float(special.ndtri(auroc))
-        curvature = self.prevalence * (1 - self.prevalence)
+    weak: ClassVar[float] = 0.68
+    typical: ClassVar[float] = 0.8
+    strong: ClassVar[float] = 0.88
+
+    def signal(self, quality: float) -> float:
+        """Return the information that one patient gives of the true score, in all directions."""
+        return 2 * self.curvature * float(special.ndtri(quality)) ** 2
+
+    def gain(self, quality: float, explained: float) -> float:
+        """Return the measure above chance, for a score that explains this share of the true one."""
+        return float(special.ndtr(math.sqrt(explained) * special.ndtri(quality))) - 0.5
+
+    @property
+    def curvature(self) -> float:
+        """The variance of a residual, as a share of the square of the largest."""
+        return self.prevalence * (1 - self.prevalence)
+
+    def kept(self, quality: float | None = None, decay: float = DECAYS[1]) -> float:
+        quality = quality or self.typical
         signal = np.arange(1, round(DIRECTIONS_A_COLUMN * self.columns) + 1) ** -decay
-        signal *= curvature * separation**2 / signal.sum()
-        information = self.patients**2 * curvature * self.precision / math.sqrt(self.heads)
+        signal *= self.signal(quality) / signal.sum()
+        information = self.patients**2 * self.curvature * self.precision / math.sqrt(self.heads)
         noise = 1 / (information * water_filling(1 / signal, information))
+        private, plain = (
+            self.gain(quality, (signal**2 / (signal + errors)).sum() / signal.sum())
+            for errors in (noise + 1 / self.patients, 1 / self.patients)
+        )
+        return private / plain
 
-        def lift(errors: float | np.ndarray) -> float:
-            correlation = math.sqrt((signal**2 / (signal + errors)).sum() / signal.sum())
-            return float(special.ndtr(correlation * separation / math.sqrt(2))) - 0.5
-
-        return lift(noise + 1 / self.patients) / lift(1 / self.patients)
-
-    def kept_range(self, auroc: float | None = None) -> tuple[float, float]:
+    def kept_range(self, quality: float | None = None) -> tuple[float, float]:
         """Return it from a weak signal spread over every column to a strong one in a few."""
-        luck = 0.5 / math.sqrt(self.patients * self.prevalence * (1 - self.prevalence))
-        low, high = self.kept(auroc or 0.68, DECAYS[0]), self.kept(auroc or 0.88, DECAYS[2])
-        return max(0.0, low - luck), min(1.05, high + luck)
+        sampling_error = 0.5 / math.sqrt(self.patients * self.curvature)
+        low = self.kept(quality or self.weak, DECAYS[0])
+        high = self.kept(quality or self.strong, DECAYS[2])
+        return max(0.0, low - sampling_error), min(MOST_KEPT, high + sampling_error)
 
-    def patients_for(self, kept: float, auroc: float = TYPICAL_AUROC) -> int | None:
-        found = _least(lambda n: replace(self, patients=n).kept(auroc) - kept, 100, 1e9)
+    def patients_for(self, kept: float, quality: float | None = None) -> int | None:
+        found = _least(lambda n: replace(self, patients=n).kept(quality) - kept, 100, 1e9)
         return math.ceil(found) if found else None
 
-    def epsilon_for(self, kept: float, auroc: float = TYPICAL_AUROC) -> float | None:
+    def epsilon_for(self, kept: float, quality: float | None = None) -> float | None:
         def mu(epsilon: float) -> float:
             return gaussian_budget(epsilon, self.delta) if self.delta else epsilon
 
         def surplus(epsilon: float) -> float:
             precision = self.precision * (mu(epsilon) / mu(self.epsilon)) ** 2
-            return replace(self, precision=precision).kept(auroc) - kept
+            return replace(self, precision=precision).kept(quality) - kept
 
         return _least(surplus, 0.01, 100)
 
@@ -92,6 +112,30 @@ class Forecast:
             f"{', or '.join([*helps, 'fewer, well-chosen columns (--features)'])}. "
             "`fedpate plan` explores these."
         )
+
+
+class ConcordanceForecast(Forecast):
+    """For Harrell's C, as for a yes-or-no outcome with as many events, which errs low."""
+
+    @property
+    def curvature(self) -> float:
+        return 0.25 if self.prevalence > 0.5 else super().curvature
+
+
+class VarianceForecast(Forecast):
+    """For an R², or any share of the outcome's variation that is explained."""
+
+    weak, typical, strong = 0.1, 0.3, 0.6
+
+    @property
+    def curvature(self) -> float:
+        return 1 / HUBER**2
+
+    def signal(self, quality: float) -> float:
+        return quality / (1 - quality)
+
+    def gain(self, quality: float, explained: float) -> float:
+        return quality * explained
 
 
 def _least(surplus: Callable[[float], float], low: float, high: float) -> float | None:

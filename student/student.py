@@ -31,7 +31,8 @@ from student.card import model_card
 from student.description import Description as Description
 from student.description import Provenance as Provenance
 from student.tasks import Task, task_of
-from student.tasks.classes import Classes
+from student.tasks.classes import ClassTask
+from student.tasks.survival import SurvivalTask
 
 DESCRIPTION, WEIGHTS, CARD = "student.json", "weights.safetensors", "MODEL_CARD.md"
 
@@ -57,7 +58,7 @@ class Student:
     def outcome(self) -> Outcome:
         return self.description.outcome
 
-    @property
+    @cached_property
     def task(self) -> Task:
         return task_of(self.outcome)
 
@@ -72,7 +73,7 @@ class Student:
     @property
     def classes_(self) -> NDArray[Any]:
         """The classes in sorted order, as whole numbers or booleans if they all are."""
-        return np.sort(self._typed_classes())
+        return np.sort(self._classifier.labels)
 
     def predict_proba(self, records: Source, *, events: Events | None = None) -> Floats:
         """The calibrated probabilities, of shape (records, classes), in the order of `classes_`.
@@ -82,7 +83,7 @@ class Student:
             events: Their measurements over time, if the study had some.
         """
         scores = self._warned_scores(records, events)
-        return self.probabilities(scores)[:, np.argsort(self._typed_classes())]
+        return self.probabilities(scores)[:, np.argsort(self._classifier.labels)]
 
     def predict(self, records: Source, *, events: Events | None = None) -> NDArray[Any]:
         """The class at the operating point; for findings, a 0 or 1 for each of `classes_`.
@@ -90,14 +91,7 @@ class Student:
         For an outcome without classes, it is the first column of `predictions`.
         """
         scores = self._warned_scores(records, events)
-        calibration = self.description.calibration
-        if not self.task.has_classes:
-            return self.task.predictions(scores, calibration).iloc[:, 0].to_numpy()
-        chosen = self._classifier.chosen(self.probabilities(scores), calibration)
-        classes = self._typed_classes()
-        if self.outcome.multi_label:
-            return chosen[:, np.argsort(classes)].astype(int)
-        return np.asarray(classes[chosen.argmax(axis=1)])
+        return self.task.predicted(scores, self.description.calibration)
 
     def predictions(self, records: Source, observer: Observer | None = None) -> pd.DataFrame:
         """The table that `fedpate predict` writes.
@@ -115,8 +109,10 @@ class Student:
 
         Times are in the unit of the study's duration, from 0 to three times its longest horizon.
         """
+        if not isinstance(task := self.task, SurvivalTask):
+            raise InputError("Only a student of a time to an event has a survival curve.")
         scores, times = self._warned_scores(records, events), np.asarray(times, float).ravel()
-        return self.task.survival(scores, self.description.calibration, times)
+        return task.survival(scores, self.description.calibration, times)
 
     def read(
         self,
@@ -203,17 +199,17 @@ class Student:
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import ClassifierTags, RegressorTags, Tags, TargetTags
 
-        if not self.task.has_classes:
+        if not self.task.kind.has_classes:
             return Tags("regressor", TargetTags(required=True), regressor_tags=RegressorTags())
-        tags = ClassifierTags(multi_label=self.outcome.multi_label)
+        tags = ClassifierTags(multi_label=self.outcome.separate_outputs)
         return Tags("classifier", TargetTags(required=True), classifier_tags=tags)
 
     def __repr__(self) -> str:
         return f"Student({self.description.architecture.name}, label={self.description.label!r})"
 
     @property
-    def _classifier(self) -> Classes:
-        if not isinstance(task := self.task, Classes):
+    def _classifier(self) -> ClassTask:
+        if not isinstance(task := self.task, ClassTask):
             raise InputError(
                 "This student's outcome has no classes. Use `predictions` or `predict`."
             )
@@ -222,10 +218,3 @@ class Student:
     def _warned_scores(self, records: Source, events: Events | None) -> Floats:
         observer = Warner()
         return self.scores(self.read(records, events=events, observer=observer), observer)
-
-    def _typed_classes(self) -> NDArray[Any]:
-        names = self.outcome.classes
-        if set(names) == {"False", "True"}:
-            return np.array([name == "True" for name in names])
-        whole = all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names)
-        return np.array(names).astype(int if whole else object)

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,10 +21,10 @@ from protocols.study.settings import Files, Running, Settings, validated
 from protocols.study.study import Coordinator, Hospital, Study
 from protocols.study.study_file import read_settings, study_text
 from protocols.toml import read_toml
-from student.tasks.task import label_is_a_number
 
 VALIDATION = 0.1
 HEADING = """\
+{drafted_by}
 # Send this file to every hospital. It holds no secret.
 # After changing a setting, and before anyone approves it, derive the rest again:
 #     fedpate study init --from {name} --out {name}
@@ -87,7 +88,7 @@ def propose(
     """Write a new study, under a new id, to `out`."""
     host_and_port(coordinator.address)
     raise_problems(simulation_only(settings))
-    if not (settings.data.classes or label_is_a_number(settings)):
+    if settings.data.takes_classes and not settings.data.classes:
         if settings.data.positive not in (None, "1") or settings.data.findings:
             raise InputError("List the values that the label takes, each with --class.")
         settings = settings.with_options(classes=("0", "1"))
@@ -105,7 +106,9 @@ def propose(
     files = _relative(study.files, out.parent)
     study = validated(Study, _settled(study) | {"coordinator": coordinator, "files": files})
     with replacing(out) as draft:
-        draft.write_text(HEADING.format(name=out.name) + study_text(study), "utf-8")
+        draft.write_text(
+            HEADING.format(name=out.name, drafted_by=_drafted_by()) + study_text(study), "utf-8"
+        )
     return study
 
 
@@ -122,7 +125,13 @@ def load_pool(settings: Settings, observer: Observer) -> Records | None:
 
 
 def stale_parts(study: Study, pool: Records | None, path: Path) -> list[str]:
-    """Whether the derived parts still follow from the settings, the roster and the pool."""
+    """Return a problem if the derived parts no longer follow from the settings, roster and pool.
+
+    Another release's study is not judged: its defaults may differ, and it runs by the plan that it
+    states.
+    """
+    if _drafted_by() not in path.read_text("utf-8-sig").splitlines():
+        return []
     settings = Settings(**{name: getattr(study, name) for name in Settings.model_fields})
     fresh = draft_study(settings, study.hospitals, pool, study_id=study.id, observer=Observer())
     stale = [n for n in ("outcome", "plan", "encoding") if getattr(fresh, n) != getattr(study, n)]
@@ -133,6 +142,10 @@ def stale_parts(study: Study, pool: Records | None, path: Path) -> list[str]:
         f"Undo the change, or draft it again for the hospitals to approve: "
         f"fedpate study init --from {path} --out {path}"
     ]
+
+
+def _drafted_by() -> str:
+    return f"# Drafted by fedpate {version('fedpate')}."
 
 
 def _settled(study: Study) -> dict[str, Any]:

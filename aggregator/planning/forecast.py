@@ -1,10 +1,6 @@
 """What a study would do and buy, from sizes and a budget alone."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
-
-from scipy import special
 
 from aggregator.budget import Facts
 from aggregator.methods.graded import forecast
@@ -17,32 +13,9 @@ from protocols.records.encode.table import Number
 from protocols.study import plan
 from protocols.study.methods.graded import GradedVotes
 from protocols.study.settings import Settings
-from student.forecast import DECAYS, TYPICAL_AUROC, Forecast
-from student.tasks import declare_outcome, task_of
+from student.tasks import task_of
 
 COLUMN = Number(name="", knots=(0, 1), levels=(-1, 1), bend=True)
-TYPICAL_R2, WEAK_R2, STRONG_R2 = 0.3, 0.1, 0.6
-FAINT_AUROC = 0.51
-
-
-class NumberForecast(Forecast):
-    """The same for a number. Its quality is an R², wherever `Forecast` takes an AUROC."""
-
-    def kept(self, auroc: float = TYPICAL_R2, decay: float = DECAYS[1]) -> float:
-        """A faint classifier keeps its correlation with the truth, and an R² keeps the square."""
-        worth = auroc / (1 - auroc) / (float(special.ndtri(FAINT_AUROC)) ** 2 / 2)
-        precision = self.precision / worth
-        alike: dict[str, Any] = {
-            "patients": self.patients * worth,
-            "precision": precision,
-            "prevalence": 0.5,
-        }
-        return Forecast(**vars(self) | alike).kept(FAINT_AUROC, decay) ** 2
-
-    def kept_range(self, auroc: float | None = None) -> tuple[float, float]:
-        low, high = self.kept(auroc or WEAK_R2, DECAYS[0]), self.kept(auroc or STRONG_R2, DECAYS[2])
-        luck = 1 / math.sqrt(self.patients)
-        return max(0.0, low - luck), min(1.05, high + luck)
 
 
 class PlanForecast(Frozen):
@@ -110,12 +83,12 @@ def plan_forecast(
     auroc: float | None,
     target: float,
 ) -> PlanForecast:
-    """For the default method, one row a patient, and a yes-or-no outcome unless `settings` differ.
+    """Return the forecast for the default method, with one row a patient.
 
-    A time to an event is forecast as a yes-or-no outcome with as many events, which errs low.
+    `auroc` is a non-private model's value of the outcome's headline measure, whichever that is.
     """
-    classes = None if settings.data.bounds else ("0", "1")
-    task = task_of(declare_outcome(settings.with_options(label="label", classes=classes), None))
+    classes = ("0", "1") if settings.data.takes_classes else None
+    task = task_of(settings.with_options(label="label", classes=classes).declared_outcome())
     limits = {"prevalence": (prevalence, 0), "target": (target, 0), "auroc": (auroc, task.chance)}
     raise_problems(
         [
@@ -133,12 +106,9 @@ def plan_forecast(
     )
     delta, taught = facts.delta, 1 - settings.method.validation
     rounds = [step for step in steps if isinstance(step, GradedVotes)]
-    share = prevalence if task.has_classes else min(prevalence, 0.5)
-    expected, typical = forecast(facts, steps, prevalence=share), TYPICAL_AUROC
-    if settings.data.bounds:
-        expected, typical = NumberForecast(**vars(expected)), TYPICAL_R2
+    expected = task.forecast(**vars(forecast(facts, steps, prevalence=prevalence)))
     low, high = expected.kept_range(auroc)
-    auroc = auroc or typical
+    auroc = auroc or expected.typical
     needed = expected.patients_for(target, auroc)
     return PlanForecast(
         hospitals=len(sizes),
@@ -154,7 +124,7 @@ def plan_forecast(
         kept_low=low,
         kept_high=high,
         non_private_auroc=auroc,
-        measure=next(iter(task.compared.values()), "AUROC"),
+        measure=task.measures[0].name,
         chance=task.chance,
         target=target,
         patients_for_target=needed and round(needed / taught),

@@ -9,9 +9,8 @@ from aggregator.describing import CLEAR, CohortShares
 from aggregator.learning import Learning
 from protocols.records.encode.table import Category
 from student.marginals import Marginal
-from student.quality.estimate import Z95
+from student.quality.estimate import RESAMPLES, Z95, resampled_estimate
 from student.quality.quality import Estimate
-from student.quality.validation import RESAMPLES, resampled_estimate
 from student.tasks.tables import Statistic, quartiles
 
 COLUMNS = ["column", "statistic", "value", "estimate", "lower", "upper"]

@@ -119,26 +119,28 @@ def flag(name: str, field: "FieldInfo", help_text: str | None = None) -> TyperOp
 
     Values are only converted here. The setting validates them, wherever they come from.
     """
-    from protocols.sections import Flag
+    from protocols.sections import flag_of, style_of
 
     kind, choices, repeatable = _value_type(field.annotation)
-    style = next((each for each in field.metadata if isinstance(each, Flag)), Flag())
+    style = style_of(field)
     if kind is not bool and kind not in METAVARS and not style.as_text:
         return None
-    spelling = (style.name or name).replace("_", "-")
+    spelling = flag_of(name, field)
     sentences = [help_text or " ".join((field.description or "").split())]
     if kind is not bool and isinstance(field.default, str | int | float) and not help_text:
         sentences.append(f"Default: {str(field.default).removesuffix('.0')}.")
+    if repeatable:
+        sentences.append("Repeatable.")
     if kind is bool and field.default is not False:
-        spelling += f"/--no-{spelling}"
+        spelling += f"/--no-{spelling.removeprefix('--')}"
     return TyperOption(
-        param_decls=[name, f"--{spelling}"],
+        param_decls=[name, spelling],
         type=str if style.as_text else kind,
         is_flag=kind is bool,
         multiple=repeatable,
         callback=(lambda _ctx, _param, values: list(values or ()) or None) if repeatable else None,
         metavar=style.metavar or "|".join(choices) or METAVARS.get(kind),
-        help=" ".join(sentences + ["Repeatable."] * repeatable),
+        help=" ".join(sentences),
     )
 
 

@@ -5,13 +5,21 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fedpate.cli.options import named, settings_of, takes
+from fedpate.cli.options import Fields, named, settings_of, takes
 from fedpate.cli.terminal import say
 
-OUTCOME = ("duration", "horizons", "bounds")
+
+def outcome_fields() -> Fields:
+    """The options of every outcome, but for those that list a label's values."""
+    from protocols.outcomes import BUILT_IN_KINDS, plugin_kinds
+    from protocols.outcomes.classes import ClassOptions
+
+    kinds = (BUILT_IN_KINDS | plugin_kinds()).values()
+    fields = {name: field for kind in kinds for name, field in kind.Options.model_fields.items()}
+    return {name: field for name, field in fields.items() if name not in ClassOptions.model_fields}
 
 
-@takes(named("epsilon", "delta", "colluding_sites", "validation"), named(*OUTCOME))
+@takes(named("epsilon", "delta", "colluding_sites", "validation"), outcome_fields)
 def plan(
     *,
     sizes: Annotated[
@@ -28,8 +36,9 @@ def plan(
             "--auroc",
             "--c-index",
             "--r2",
+            "--non-private",
             metavar="A",
-            help="What a non-private model reaches, if known: an AUROC, a C or an R².",
+            help="What a non-private model reaches, if known, on the outcome's first measure.",
         ),
     ] = None,
     target: Annotated[
@@ -40,9 +49,13 @@ def plan(
 ) -> None:
     """Forecast the accuracy that a privacy budget allows. No record is read."""
     from aggregator.planning.forecast import parse_sizes, plan_forecast
+    from protocols.outcomes import BUILT_IN_KINDS, plugin_kinds
+    from protocols.sections import names_a_column
 
-    if options["horizons"]:  # No column is read, so it needs no name.
-        options["duration"] = options["duration"] or "duration"
+    for kind in (BUILT_IN_KINDS | plugin_kinds()).values():
+        fields = kind.Options.model_fields
+        if kind.switch and names_a_column(fields[kind.switch]) and any(map(options.get, fields)):
+            options[kind.switch] = kind.switch  # No column is read, so any name will do.
     settings = settings_of(None, None, options)
     found = plan_forecast(
         settings,

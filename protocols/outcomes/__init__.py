@@ -30,6 +30,11 @@ def outcome_kind(outcome: Outcome) -> OutcomeKind:
     return kind.of(outcome)
 
 
+def register_kind(kind: type[OutcomeKind]) -> None:
+    """Make a kind known in this process. A package does so with a `fedpate.outcomes` entry point."""
+    _registered[kind.name] = kind
+
+
 def plugin_kinds() -> dict[str, type[OutcomeKind]]:
     """Return the kinds that packages provide or that this process registered, by name."""
     return _installed() | _registered

@@ -4,6 +4,7 @@ import math
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated
 
 import numpy as np
@@ -15,6 +16,7 @@ from protocols.errors import InputError
 from protocols.limits import MAX_CLASSES
 from protocols.outcomes.kind import OutcomeKind, Targets
 from protocols.records import cells
+from protocols.records.faults import Fault
 from protocols.records.outcome import CLASSES, Outcome
 from protocols.records.records import Records
 from protocols.sections import Flag, Section, Several, Text
@@ -48,7 +50,6 @@ class Classes(OutcomeKind):
 
     name = CLASSES
     Options = ClassOptions
-    switch = "findings"  # With no switch at all, a label has classes too.
     has_classes = True
     cells = 2
 
@@ -107,14 +108,16 @@ class Classes(OutcomeKind):
         truth = np.array([[head in own for head in heads] for own in named])
         return labelled[labels.places], truth[labels.places]
 
-    def faults(self, records: Records, label: str) -> list[str]:
+    def faults(self, records: Records, label: str) -> list[Fault]:
         labels = cells.distinct(column := records.column(label))
-        strays = [each for each in labels.spellings if _key(each) and not self._named(each)]
-        return [
-            f"the label {column.name!r} holds {spelling!r}, which is none of the study's classes "
+        if not (stray := np.array(list(map(self._is_stray, labels.spellings)))).any():
+            return []
+        text = (
+            f"{records.source}: the label {column.name!r} holds "
+            f"{labels.spellings[stray.argmax()]!r}, which is none of the study's classes "
             f"{list(self.outcome.classes)}."
-            for spelling in strays[:1]
-        ]
+        )
+        return [Fault(text, stray[labels.places])]
 
     def events(self, targets: Targets) -> Bools:
         return targets
@@ -129,9 +132,13 @@ class Classes(OutcomeKind):
         """Return (rows, heads): each head's chance. SciPy's functions treat every entry alike."""
         return np.asarray(special.expit(logits))
 
-    @abstractmethod
     def probabilities(self, risks: Floats) -> Floats:
         """Return (rows, classes) in the order of the outcome's classes, from each head's risk."""
+        return np.column_stack(self.class_columns(list(risks.T)))
+
+    @abstractmethod
+    def class_columns(self, risks: list[Floats]) -> list[Floats]:
+        """Return `probabilities` column by column, in elementwise steps that can be exported."""
 
     def residuals(self, logits: Floats, targets: Targets, baseline: Floats) -> Floats:
         return np.asarray(targets - self.risks(logits))
@@ -144,17 +151,22 @@ class Classes(OutcomeKind):
         return generator.logistic(size=logits.shape) < logits
 
     def _named(self, spelling: str) -> set[str]:
-        """Return the keys that a cell names. There are none if it is blank, or none of the classes."""
-        key = _key(spelling)
-        covered = self.outcome.rest or key in map(_key, self.outcome.classes)
-        return {key} if key and covered else set()
+        """Return the keys that a cell names. There are none if it is blank or a stray."""
+        return set() if self._is_stray(spelling) else {_key(spelling)} - {""}
+
+    def _is_stray(self, spelling: str) -> bool:
+        return not (self.outcome.rest or _key(spelling) in self._keys)
+
+    @cached_property
+    def _keys(self) -> set[str]:
+        return {"", *map(_key, self.outcome.classes)}
 
 
 class TwoClasses(Classes):
     """One head: the second class against the first."""
 
-    def probabilities(self, risks: Floats) -> Floats:
-        return np.hstack([1 - risks, risks])
+    def class_columns(self, risks: list[Floats]) -> list[Floats]:
+        return [1 - risks[0], risks[0]]
 
 
 class SeveralClasses(Classes):
@@ -168,13 +180,14 @@ class SeveralClasses(Classes):
         powers = np.rint(EXP_STEPS * powers)
         return np.asarray(powers / powers.sum(axis=1, keepdims=True))
 
-    def probabilities(self, risks: Floats) -> Floats:
-        risks = risks.clip(1e-12)
-        return np.asarray(risks / risks.sum(axis=1, keepdims=True))
+    def class_columns(self, risks: list[Floats]) -> list[Floats]:
+        risks = [np.maximum(risk, 1e-12) for risk in risks]
+        total = sum(risks)
+        return [risk / total for risk in risks]
 
     def curvature(self, logits: Floats, baseline: Floats) -> Floats:
         """Classes move together, which steepens each: exactly by this much when all are alike."""
-        classes = logits.shape[1]
+        classes: int = logits.shape[1]
         return super().curvature(logits, baseline) * (classes / (classes - 1))
 
     def sample(self, logits: Floats, baseline: Floats, generator: np.random.Generator) -> Targets:
@@ -185,14 +198,14 @@ class SeveralClasses(Classes):
 class Findings(Classes):
     """A head for each finding, of which a cell lists any number. Other findings are ignored."""
 
-    def probabilities(self, risks: Floats) -> Floats:
+    def class_columns(self, risks: list[Floats]) -> list[Floats]:
         return risks
 
     def _named(self, spelling: str) -> set[str]:
         return {_key(part) for part in spelling.split(self.outcome.separator)} - {""}
 
-    def faults(self, records: Records, label: str) -> list[str]:
-        return []
+    def _is_stray(self, spelling: str) -> bool:
+        return False
 
 
 def stray_classes(values: Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protocols.arrays import Bools, Floats
+from protocols.records.faults import Fault
 from protocols.records.outcome import Outcome
 from protocols.records.records import Records
 from protocols.sections import Section
@@ -29,9 +30,14 @@ class OutcomeKind(ABC):
     name: ClassVar[str]
     """What a stored `Outcome` calls it, as its `task`."""
     Options: ClassVar[type[Section]]
-    """All the options that it takes. Each is a key under `[data]`, a keyword and a flag."""
-    switch: ClassVar[str]
-    """The option that asks for this kind of outcome."""
+    """All the options that it takes. Each is a key under `[data]`, a keyword and a flag, and has a
+    default. A `ColumnName` among them names a column of the outcome, which is never a feature."""
+    switch: ClassVar[str] = ""
+    """The option that asks for this kind of outcome. With none given, the label has classes."""
+    meaning: ClassVar[str] = "the outcome is of another kind"
+    """What the switch says, for messages."""
+    censored: ClassVar[bool] = False
+    """Whether a patient who is lost to follow-up still has a label."""
     has_classes: ClassVar[bool] = False
     """Whether a record has classes, which the ensemble needs."""
 
@@ -55,18 +61,13 @@ class OutcomeKind(ABC):
         """Return what is wrong with its `Options` taken together."""
         return []
 
-    @classmethod
-    def columns(cls, options: Any) -> dict[str, str]:
-        """Return the columns beside the label that hold the outcome, by the option that names each."""
-        return {}
-
     # The columns
 
     @abstractmethod
     def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
         """Return which rows have a label, and every row's targets. An unreadable label is none."""
 
-    def faults(self, records: Records, label: str) -> list[str]:
+    def faults(self, records: Records, label: str) -> list[Fault]:
         """Return the labels that contradict the study, and that `read` therefore takes for none.
 
         One patient can cause one, so a hospital must not refuse a study for it.

@@ -52,6 +52,7 @@ class Number(OutcomeKind):
     name = "number"
     Options = NumberOptions
     switch = "bounds"
+    meaning = "the label is a number"
     cells = CELLS
 
     def __init__(self, outcome: Outcome) -> None:

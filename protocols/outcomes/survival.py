@@ -17,6 +17,7 @@ from protocols.errors import InputError
 from protocols.outcomes.classes import Classes, ClassOptions, LabelValues, TwoClasses
 from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets
 from protocols.records import cells
+from protocols.records.faults import Fault
 from protocols.records.outcome import Outcome
 from protocols.records.records import Records
 from protocols.sections import ColumnName, Flag, Several
@@ -48,6 +49,8 @@ class Survival(OutcomeKind):
     name = "survival"
     Options = SurvivalOptions
     switch = "duration"
+    meaning = "the outcome is the time to one event"
+    censored = True
 
     def __init__(self, outcome: Outcome) -> None:
         super().__init__(outcome)
@@ -65,10 +68,6 @@ class Survival(OutcomeKind):
         if options.horizons:
             return []
         return ["--duration needs a --horizon: a time by which to predict the event's risk."]
-
-    @classmethod
-    def columns(cls, options: SurvivalOptions) -> dict[str, str]:
-        return {"duration": options.duration} if options.duration else {}
 
     @classmethod
     def declare(cls, label: str, options: SurvivalOptions) -> Outcome:
@@ -95,7 +94,7 @@ class Survival(OutcomeKind):
         time = cells.numbers(records.column(self.duration))
         return labelled & (time >= 0), np.column_stack([event, np.nan_to_num(time)])
 
-    def faults(self, records: Records, label: str) -> list[str]:
+    def faults(self, records: Records, label: str) -> list[Fault]:
         return self._event.faults(records, label)
 
     def doubts(self, records: Records, label: str) -> list[str]:

@@ -4,42 +4,41 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
 from protocols.errors import InputError, raise_problems
 from protocols.formats import FORMAT, Document
 from protocols.frozen import Frozen
 from protocols.limits import MAX_QUERIES
+from protocols.outcomes import BUILT_IN_KINDS, OutcomeKind, plugin_kinds
+from protocols.outcomes.classes import Classes, ClassOptions
+from protocols.outcomes.number import NumberOptions
+from protocols.outcomes.survival import SurvivalOptions
 from protocols.records.encode.column_types import ColumnSetting
 from protocols.records.events.settings import ENTRY_TIME, EventSettings
 from protocols.records.images.settings import ImageSettings
+from protocols.records.outcome import Outcome
 from protocols.records.read.headers import matching
 from protocols.records.select.cohort import CohortRules
 from protocols.records.settings import Reading, Sources
-from protocols.sections import ColumnName, Flag, Globs, Section, Several, Text
+from protocols.sections import (
+    ColumnName,
+    Flag,
+    Globs,
+    Section,
+    Several,
+    Text,
+    flag_of,
+    names_a_column,
+)
 
 DEFAULT_EPSILON = 3.0
 OPTIONAL_SECTIONS = ("series", "cohort", "images")
 
-MAX_HORIZONS = 12
 MAX_THRESHOLDS = 100
-LARGEST_BOUND = 1e15
 
 Model = TypeVar("Model", bound=Frozen)
-
-
-def _bounds(given: object) -> tuple[float, float]:
-    try:
-        low, high = map(float, given.split(",") if isinstance(given, str) else cast(Any, given))
-    except (TypeError, ValueError):
-        raise ValueError("it takes two numbers, such as 70,280") from None
-    if not -LARGEST_BOUND < low < high < LARGEST_BOUND:
-        raise ValueError("it takes a finite lower limit, and then a higher one")
-    return low, high
-
-
-Bounds = Annotated[tuple[float, float], BeforeValidator(_bounds)]
 
 
 class Files(Sources):
@@ -53,23 +52,16 @@ class Files(Sources):
     """Labelled records to score the student on."""
 
 
-class Data(Section):
+class Label(Section):
     label: ColumnName = None
     """The column to predict."""
-    positive: Annotated[Text | None, Flag("CLASS")] = None
-    """The class of interest. Every other value then counts as one class."""
-    classes: Annotated[Several[Text], Flag("VALUE", "class")] = ()
-    """The values that the label takes. A simulation finds them; a real study assumes 0 and 1."""
-    findings: Annotated[str | None, Flag("MARK")] = None
-    """The mark between findings, if a label can list several."""
-    duration: ColumnName = None
-    """For a time to an event: the column that says when the event, or the censoring, happened."""
-    horizons: Annotated[
-        Several[Annotated[float, Field(ge=1e-6, le=1e12)]], Flag("H", "horizon")
-    ] = Field(default=(), max_length=MAX_HORIZONS)
-    """A time, in the unit of `duration`, by which to predict the event's risk."""
-    bounds: Annotated[Bounds | None, Flag("LOW,HIGH", as_text=True)] = None
-    """The label is a number, and these are its public limits."""
+
+
+class Data(NumberOptions, SurvivalOptions, ClassOptions, Label):
+    """The columns, with the options of every outcome. A plug-in's are kept only where stated."""
+
+    model_config = ConfigDict(extra="allow")
+
     site: ColumnName = None
     """The column that says which hospital holds a row."""
     patient: ColumnName = None
@@ -91,28 +83,73 @@ class Data(Section):
     columns: dict[str, ColumnSetting] = Field(default_factory=dict)
     """A column's type, missing values, range or categories."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _plugin_options_parsed(cls, given: Any) -> Any:
+        if not (isinstance(given, Mapping) and (extra := given.keys() - cls.model_fields.keys())):
+            return given
+        # An empty section refuses whatever no plug-in declares, as any other section would.
+        Section.model_validate({name: given[name] for name in extra - plugin_options().keys()})
+        fields = dict(given)
+        for kind in plugin_kinds().values():
+            own = {name: given[name] for name in extra & kind.Options.model_fields.keys()}
+            parsed = kind.Options.model_validate(own)
+            fields |= {name: getattr(parsed, name) for name in own}
+        return fields
+
     @model_validator(mode="after")
     def _one_kind_of_outcome(self) -> Self:
-        faults = {
-            "--duration needs a --horizon: a time by which to predict the event's risk.": (
-                self.duration and not self.horizons
-            ),
-            "--horizon needs --duration: the column with the time of the event or the censoring.": (
-                self.horizons and not self.duration
-            ),
-            "--duration cannot be the label, which says whether the event happened.": (
-                self.duration and matching([self.duration], [self.label or ""])
-            ),
-            "A time to an event has one event. Leave out --findings.": (
-                self.duration and self.findings
-            ),
-            "With --bounds the label is a number. Leave out --duration, --class, --positive and "
-            "--findings.": (
-                self.bounds and (self.duration or self.classes or self.positive or self.findings)
-            ),
-        }
-        raise_problems([fault for fault, found in faults.items() if found])
+        kind, problems = self.kind, []
+        owners = {name: each for each in self._kinds for name in each.Options.model_fields}
+        for name, owner in owners.items():
+            if name in kind.Options.model_fields or not self._gives(owner, name):
+                continue
+            if kind.switch:
+                switch = _flag(kind, kind.switch)
+                problems.append(f"With {switch} {kind.meaning}. Leave out {_flag(owner, name)}.")
+            else:
+                meaning = owner.Options.model_fields[owner.switch].description or ""
+                problems.append(
+                    f"{_flag(owner, name)} needs {_flag(owner, owner.switch)}. {meaning}"
+                )
+        for name, column in self.outcome_columns.items():
+            if matching([column], [self.label or ""]):
+                problems.append(f"{_flag(kind, name)} cannot be the label. Name another column.")
+        raise_problems(problems + kind.problems(self.outcome_options))
         return self
+
+    @property
+    def kind(self) -> type[OutcomeKind]:
+        """The kind of outcome whose switch is given. Giving two is an error."""
+        asked = (each for each in self._kinds if each.switch and self._gives(each, each.switch))
+        return next(asked, Classes)
+
+    @property
+    def takes_classes(self) -> bool:
+        """Whether the outcome needs to know the values that the label takes."""
+        return "classes" in self.kind.Options.model_fields
+
+    @property
+    def outcome_options(self) -> Section:
+        """The `Options` of that kind."""
+        options = self.kind.Options
+        stated = {name: value for name, value in self if name in options.model_fields}
+        return options.model_construct(**stated)
+
+    @property
+    def outcome_columns(self) -> dict[str, str]:
+        """The columns beside the label that hold the outcome, by the option that names each."""
+        fields = self.kind.Options.model_fields
+        return {n: own for n, own in self.outcome_options if own and names_a_column(fields[n])}
+
+    @property
+    def _kinds(self) -> list[type[OutcomeKind]]:
+        """Packages are searched for plug-ins only if some option calls for one."""
+        return [*BUILT_IN_KINDS.values(), *(plugin_kinds().values() if self.model_extra else ())]
+
+    def _gives(self, kind: type[OutcomeKind], name: str) -> bool:
+        default = kind.Options.model_fields[name].get_default(call_default_factory=True)
+        return getattr(self, name, default) not in (default, "")
 
     def setting(self, name: str) -> ColumnSetting:
         """All that is said of one column."""
@@ -207,10 +244,8 @@ class Settings(Frozen):
     @staticmethod
     def sections() -> dict[str, dict[str, FieldInfo]]:
         """The declaration of each setting, by section and name."""
-        return {
-            name: cast(type[Section], field.annotation).model_fields
-            for name, field in Settings.model_fields.items()
-        }
+        found = _built_in_sections()
+        return found | {"data": found["data"] | plugin_options()}
 
     def with_options(self, **options: Any) -> Self:
         """These settings with options replaced, each by its own name. None changes nothing.
@@ -221,9 +256,12 @@ class Settings(Frozen):
         """
         fields = {name: getattr(self, name) for name in type(self).model_fields}
         given = {name: value for name, value in options.items() if value is not None}
-        for name in Settings.model_fields:
+        sections = _built_in_sections()
+        if given.keys() - set().union(*sections.values()):
+            sections = self.sections()
+        for name, declared in sections.items():
             section = fields[name]
-            own = {key: given.pop(key) for key in type(section).model_fields if key in given}
+            own = {key: given.pop(key) for key in declared if key in given}
             fields[name] = validated(type(section), dict(section) | own)
         if given:
             raise InputError(f"There is no option named {', '.join(map(repr, given))}.")
@@ -245,10 +283,14 @@ class Settings(Frozen):
             raise InputError("The label has no name. Name the column to predict with --label.")
         return self.data.label
 
+    def declared_outcome(self) -> Outcome:
+        """Return the outcome that these settings describe."""
+        return self.data.kind.declare(self.label, self.data.outcome_options)
+
     @property
     def outcome_columns(self) -> list[str]:
-        """The label and its duration, and the columns that give them away by definition."""
-        own = [*filter(None, [self.data.label, self.data.duration])]
+        """The outcome's own columns, and those that give them away by definition."""
+        own = [*filter(None, [self.data.label]), *self.data.outcome_columns.values()]
         named = [
             *(n for each in own for n in self.cohort.sources(each)),
             *self.cohort.outcome_columns,
@@ -278,12 +320,53 @@ class Settings(Frozen):
             label=data.label,
             patient=data.patient,
             ignore=data.ignore,
-            censored=bool(data.duration),
+            censored=data.kind.censored,
             missing={name: values for name, values in missing.items() if values},
             series=series.model_copy(update=for_events),
             cohort=cohort,
             images=self.images,
         )
+
+
+def plugin_options() -> dict[str, FieldInfo]:
+    """Return the options that outcomes from outside fedpate add to `[data]`."""
+    found: dict[str, FieldInfo] = {}
+    for kind in plugin_kinds().values():
+        found |= added_options(kind)
+    return found
+
+
+def added_options(kind: type[OutcomeKind]) -> dict[str, FieldInfo]:
+    """Return a plug-in's options, less those that it shares with a built-in outcome.
+
+    Raises:
+        InputError: If they could not be told from other settings, or not be left out.
+    """
+    shared = {name for each in BUILT_IN_KINDS.values() for name in each.Options.model_fields}
+    own = {name: field for name, field in kind.Options.model_fields.items() if name not in shared}
+    taken = set(dir(Data)).union(*_built_in_sections().values())
+    problems = [f"has an option named {name!r}, which is taken" for name in own if name in taken]
+    problems += [f"has no default for {name!r}" for name in own if own[name].is_required()]
+    if kind.switch not in own:
+        problems.append("needs a `switch` that names an option of its own")
+    if kind.name in BUILT_IN_KINDS:
+        problems.append("has the name of a built-in one")
+    for other in plugin_kinds().values():
+        if other.name != kind.name and other.switch in own:
+            problems.append(f"has an option named {other.switch!r}, which asks for {other.name!r}")
+    raise_problems([f"The outcome {kind.name!r} {problem}." for problem in problems])
+    return own
+
+
+def _built_in_sections() -> dict[str, dict[str, FieldInfo]]:
+    return {
+        name: cast(type[Section], field.annotation).model_fields
+        for name, field in Settings.model_fields.items()
+    }
+
+
+def _flag(kind: type[OutcomeKind], name: str) -> str:
+    return flag_of(name, kind.Options.model_fields[name])
 
 
 def validated(model: type[Model], fields: Mapping[str, Any], source: str = "") -> Model:

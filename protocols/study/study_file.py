@@ -105,8 +105,10 @@ def study_text(study: Settings) -> str:
     """TOML, with each setting explained by a comment."""
     fields = study.document()
     parts = [tomlkit.dumps({name: fields[name] for name in ("format", "id") if name in fields})]
-    for name in filter(fields.__contains__, Settings.model_fields):
-        described, table = type(getattr(study, name)).model_fields, tomlkit.table()
+    for name, described in Settings.sections().items():
+        if name not in fields:
+            continue
+        table = tomlkit.table()
         nested_last = sorted(fields[name].items(), key=lambda item: isinstance(item[1], dict))
         for key, value in nested_last:
             if comment := described[key].description:

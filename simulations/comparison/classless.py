@@ -85,10 +85,11 @@ def _measures(
             ("fairness", grouping.named(name)): groups == name for name in np.unique(groups)
         }
     for (audit, group), rows in members.items():
-        quality = task.evaluate(targets[rows], scores[rows], model[1], tested.patients[rows])[-1]
+        outputs = task.outputs(list(scores[rows].T), model[1])
+        quality = task.evaluate(targets[rows], outputs, tested.patients[rows], None)[-1]
         flat = quality.flat()
         for metric in task.compared if quality.judged else ():
-            yield Measure(audit, metric, float(flat[metric]), group)  # type: ignore[arg-type]
+            yield Measure(audit, metric, float(flat[metric]), group)
 
 
 def _membership(task: Task, model: Scorer, trial: Trial) -> Measure:

@@ -1,35 +1,49 @@
-"""Scores of risks against outcomes that are known record by record."""
+"""Measures of risk scores, against outcomes or against times to an event that may be censored.
+
+Terms are every record's share of the sampling error, for `Estimate.of`. At a tied time, an event
+comes before a censoring.
+"""
 
 import numpy as np
 
 from protocols.arrays import Bools, Floats, Ints
+from student.quality.estimate import variance_by_patient as variance_by_patient
 
 BANDS = 10
 
 
+def weighted_auroc(rank: Ints, cases: Floats, controls: Floats) -> tuple[float, Floats, Floats]:
+    """Return the AUROC, and its derivatives by each entry's weight of cases and of controls.
+
+    The derivatives give DeLong's variance. Under `censoring_weights`, it is Uno's AUROC.
+    """
+    above, below = (np.bincount(rank, own) / own.sum() for own in (cases, controls))
+    beaten, beaten_by = np.cumsum(below) - below / 2, 1 - np.cumsum(above) + above / 2
+    auroc = float(above @ beaten)
+    return auroc, (beaten[rank] - auroc) / cases.sum(), (beaten_by[rank] - auroc) / controls.sum()
+
+
 def auroc_with_terms(truth: Bools, score: Floats) -> tuple[float, Floats]:
-    """The AUROC, and each record's share of its sampling error: DeLong et al. 1988."""
-    positives, negatives = int(truth.sum()), int((~truth).sum())
-    terms = np.zeros(len(truth))
-    if not positives or not negatives:
-        return np.nan, terms
-    ranks = _ranks(score)
-    beaten = (ranks[truth] - _ranks(score[truth])) / negatives
-    beaten_by = 1 - (ranks[~truth] - _ranks(score[~truth])) / positives
-    auroc = float(beaten.mean())
-    terms[truth], terms[~truth] = (beaten - auroc) / positives, (beaten_by - auroc) / negatives
-    return auroc, terms
+    """Return the AUROC and its terms. It is NaN unless both outcomes occur."""
+    if truth.all() or not truth.any():
+        return np.nan, np.zeros(len(truth))
+    auroc, of_cases, of_controls = weighted_auroc(ranks(score), 1.0 * truth, 1.0 * ~truth)
+    return auroc, np.where(truth, of_cases, of_controls)
 
 
-def variance_by_patient(terms: Floats, patients: Ints) -> float:
-    """The variance of an estimate, from its terms. One patient's records are not independent."""
-    return float(np.sum(np.bincount(patients, weights=terms) ** 2))
+def ranks(values: Floats | Ints) -> Ints:
+    """Return each value's place among the distinct values."""
+    return np.unique(values, return_inverse=True)[1]
+
+
+def tenths(values: Floats) -> Ints:
+    """Return each value's tenth, numbered without gaps. Equal values share one."""
+    return ranks(np.searchsorted(np.quantile(values, np.arange(1, BANDS) / BANDS), values))
 
 
 def risk_bands(truth: Bools, risk: Floats) -> tuple[Floats, Floats, Floats]:
-    """The predicted rate, observed rate and size of each tenth. Equal risks share a band."""
-    edges = np.quantile(risk, np.arange(1, BANDS) / BANDS)
-    band = np.unique(np.searchsorted(edges, risk), return_inverse=True)[1]
+    """Return the predicted rate, the observed rate and the size of each tenth of the risks."""
+    band = tenths(risk)
     records = np.bincount(band).astype(float)
     return np.bincount(band, risk) / records, np.bincount(band, truth) / records, records
 
@@ -39,7 +53,53 @@ def calibration_error(truth: Bools, risk: Floats) -> float:
     return float(np.average(np.abs(predicted - observed), weights=records))
 
 
-def _ranks(values: Floats) -> Floats:
-    """Return ranks from 1, with ties averaged."""
-    _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray((counts.cumsum() - (counts - 1) / 2)[place])
+def risk_scores(truth: Bools, risk: Floats) -> dict[str, float]:
+    """Return the usual measures of one yes-or-no question, without intervals."""
+    from sklearn.metrics import average_precision_score  # slow, and only `compare` needs it
+
+    auroc = auroc_with_terms(truth, risk)[0]
+    return {
+        "auroc": auroc,
+        "auprc": np.nan if np.isnan(auroc) else float(average_precision_score(truth, risk)),
+        "brier": float(np.mean((risk - truth) ** 2)),
+        "calibration_error": calibration_error(truth, risk),
+        "prevalence": float(truth.mean()),
+    }
+
+
+def concordance(time: Floats, event: Bools, score: Floats) -> tuple[float, Floats]:
+    """Return Harrell's C: how often, of two records, the one with the earlier event scores higher."""
+    order = 2 * ranks(time) + ~event
+    rank, anyone = ranks(score), np.ones(len(time), bool)
+    back, down = order.max() - order, rank.max() - rank
+    agree = event * _dominated(back, rank, anyone) + _dominated(order, down, event)
+    differ = event * _dominated(back, down, anyone) + _dominated(order, rank, event)
+    pairs = event * np.searchsorted(np.sort(back), back)
+    pairs += np.searchsorted(np.sort(order[event]), order)
+    lift = (agree - differ).sum() / max(pairs.sum(), 1)
+    return (1 + lift) / 2, (agree - differ - lift * pairs) / max(pairs.sum(), 1)
+
+
+def censoring_weights(time: Floats, event: Bools, horizon: float) -> Floats:
+    """Return one over each record's chance of being followed to its event or to the `horizon`.
+
+    A record that was censored sooner gets 0. The weighted share with an event by the horizon is the
+    Kaplan-Meier estimate.
+    """
+    times, at = np.unique(np.minimum(time, horizon), return_inverse=True)
+    lost = ~event & (time < horizon)
+    leaving = np.bincount(at, lost)
+    staying = len(time) - np.cumsum(np.bincount(at))
+    followed = np.cumprod(np.r_[1, 1 - leaving / (leaving + staying).clip(1)])[: len(times)]
+    return np.asarray(~lost / followed[at])
+
+
+def _dominated(first: Ints, second: Ints, among: Bools) -> Ints:
+    """Count, for each record, those `among` them that are lower on both of two ranks."""
+    counts, span = np.zeros(len(first), np.int64), first.max() + 1
+    for bit in range(int(second.max()).bit_length()):  # the highest in which `second` differs
+        prefix = second >> bit
+        keys, own = np.sort((prefix * span + first)[among]), prefix % 2 == 1
+        start = (prefix[own] - 1) * span
+        counts[own] += np.searchsorted(keys, start + first[own]) - np.searchsorted(keys, start)
+    return counts

@@ -1,4 +1,4 @@
-"""What predicted risks are worth in use: their calibration, and the decisions at a threshold.
+"""How predicted risks do in use: their calibration, and the decisions at a threshold.
 
 The same formulas serve labelled records and noisy counts. Every figure is a function of weighted
 sums of cases and controls, so its interval follows from the variance of such a sum.
@@ -14,8 +14,8 @@ import numpy as np
 from scipy import special
 
 from protocols.arrays import Bools, Floats, Ints
-from student.quality.estimate import Z95, Estimate
-from student.quality.metrics import BANDS, variance_by_patient
+from student.quality.estimate import Z95, Estimate, variance_by_patient
+from student.quality.metrics import BANDS, ranks, tenths, weighted_auroc
 
 CALIBRATION_BINS = 5
 LARGEST_LOGIT = 15.0
@@ -55,6 +55,10 @@ class RiskTable(ABC):
     def bins(self) -> Ints:
         """Return each entry's point on a calibration plot, in rising order of risk."""
 
+    @abstractmethod
+    def ranks(self) -> Ints:
+        """Return each entry's place by risk. Those whose outcomes are counted together are tied."""
+
     def known(self, values: Floats) -> Floats:
         """Return each entry's value, or the mean of those whose outcomes are counted together."""
         return values
@@ -62,6 +66,17 @@ class RiskTable(ABC):
     @property
     def prevalence(self) -> float:
         return float(np.clip(self.cases.sum() / (self.cases + self.controls).sum(), 0, 1))
+
+    def auroc(self) -> Estimate:
+        value, *derivatives = weighted_auroc(self.ranks(), self.cases, self.controls)
+        return Estimate.normal(value, self.variance(*derivatives))
+
+    def mean(self, of_cases: Floats, of_controls: Floats) -> Estimate:
+        """Return the mean of a figure from 0 to 1, given its values for cases and for controls."""
+        rows = (self.cases + self.controls).sum()
+        value = float(of_cases @ self.cases + of_controls @ self.controls) / rows
+        variance = self.variance((of_cases - value) / rows, (of_controls - value) / rows)
+        return Estimate.normal(value, variance)
 
     def decision(self, threshold: float) -> Decision:
         """Return the sensitivity, specificity, predictive values and net benefit.
@@ -119,19 +134,18 @@ class RiskTable(ABC):
         solved = np.zeros(terms.shape[1])
         for _ in range(NEWTON_STEPS):
             risk = special.expit(offset + terms @ solved)
-            steepness = weights.T @ (terms * (sizes * risk * (1 - risk))[:, None])
-            if not np.linalg.det(steepness) >= 1e-6:
+            hessian = weights.T @ (terms * (sizes * risk * (1 - risk))[:, None])
+            if not np.linalg.det(hessian) >= 1e-6:
                 return None
-            step = np.linalg.solve(steepness, weights.T @ (self.cases - sizes * risk))
+            step = np.linalg.solve(hessian, weights.T @ (self.cases - sizes * risk))
             if (length := np.sqrt(np.square(terms @ step).mean())) < 1e-8:
                 break
             solved += step / max(1, length)
         else:
             return None
-        pull, mean = weights @ np.linalg.inv(steepness)[-1], self.known(risk)
-        half = Z95 * math.sqrt(self.variance(pull * (1 - mean), -pull * mean))
-        value = start + solved[-1]
-        return Estimate(value=value, low=value - half, high=value + half)
+        influence, mean = weights @ np.linalg.inv(hessian)[-1], self.known(risk)
+        variance = self.variance(influence * (1 - mean), -influence * mean)
+        return Estimate.normal(start + solved[-1], variance, (-math.inf, math.inf))
 
     def _share(self, part: tuple[Floats, Floats], whole: tuple[Floats, Floats]) -> Estimate | None:
         """Return a ratio of two sums, each given by its weights for cases and for controls.
@@ -168,7 +182,10 @@ class RecordRisks(RiskTable):
         return variance_by_patient(terms, self.patients)
 
     def bins(self) -> Ints:
-        return np.searchsorted(np.quantile(self.risk, np.arange(1, BANDS) / BANDS), self.risk)
+        return tenths(self.risk)
+
+    def ranks(self) -> Ints:
+        return ranks(self.risk)
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,6 +234,9 @@ class BandRisks(RiskTable):
     def bins(self) -> Ints:
         bands = int(self.band.max()) + 1
         return self.band * min(bands, CALIBRATION_BINS if bands < 2 * BANDS else BANDS) // bands
+
+    def ranks(self) -> Ints:
+        return self.band
 
     def known(self, values: Floats) -> Floats:
         return np.asarray((np.bincount(self.band, values) / np.bincount(self.band))[self.band])

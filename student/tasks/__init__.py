@@ -1,8 +1,64 @@
-"""The kinds of outcome. Importing this package makes the built-in ones known."""
+"""The analyst's half of each outcome. The hospital's is in `protocols.outcomes`."""
 
-from student.tasks import classes as classes
-from student.tasks import number as number
-from student.tasks import survival as survival
+from importlib.metadata import entry_points
+
+from protocols.errors import InputError
+from protocols.outcomes import outcome_kind, register_kind
+from protocols.records.outcome import Outcome
+from protocols.study.settings import Settings, added_options
+from student.tasks.classes import ClassTask, FindingsTask, SeveralClassTask
+from student.tasks.number import NumberTask
+from student.tasks.survival import SurvivalTask
 from student.tasks.task import Task as Task
-from student.tasks.task import declare_outcome as declare_outcome
-from student.tasks.task import task_of as task_of
+
+BUILT_IN_TASKS: tuple[type[Task], ...] = (
+    ClassTask,
+    SeveralClassTask,
+    FindingsTask,
+    SurvivalTask,
+    NumberTask,
+)
+ENTRY_POINT_GROUP = "fedpate.tasks"
+
+_registered: dict[str, type[Task]] = {}
+
+
+def register_outcome(task: type[Task]) -> None:
+    """Add a kind of outcome in this process. Its options become settings, keywords and flags.
+
+    A package does so with two entry points under the outcome's name: its `OutcomeKind` in
+    `fedpate.outcomes`, which is all that a hospital needs to answer, and its `Task` in
+    `fedpate.tasks`. docs/outcomes.md has an example.
+
+    Args:
+        task: A subclass of `Task`, whose `Kind` is the half that hospitals run.
+    """
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise InputError(f"Register a subclass of `student.tasks.Task`, not {task!r}.")
+    if missing := [name for name in ("Kind", "measures", "forecast") if not hasattr(task, name)]:
+        raise InputError(f"{task.__name__} needs {' and '.join(missing)}.")
+    added_options(task.Kind)
+    register_kind(task.Kind)
+    _registered[task.Kind.name] = task
+
+
+def registered_outcomes() -> list[type[Task]]:
+    """Return what `register_outcome` was given, so that another process can be given the same."""
+    return list(_registered.values())
+
+
+def declare_outcome(settings: Settings, pool: object) -> Outcome:  # TEMPORARY
+    return settings.declared_outcome()
+
+
+def task_of(outcome: Outcome) -> Task:
+    kind = outcome_kind(outcome)
+    if outcome.task in _registered:
+        return _registered[outcome.task](kind)
+    for task in BUILT_IN_TASKS:
+        if task.Kind is type(kind):
+            return task(kind)
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=outcome.task):
+        installed: type[Task] = entry.load()
+        return installed(kind)
+    raise InputError(f"The outcome {outcome.task!r} has no `{ENTRY_POINT_GROUP}` entry point.")

@@ -1,103 +1,111 @@
-"""A label that is one of two classes, one of several, or a list of findings."""
+"""Inference for a label that is one of two classes, one of several, or a list of findings."""
 
 import math
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy import special
 
-from learners.model import class_probabilities
 from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
-from protocols.records.outcome import CLASSES, Outcome
-from protocols.records.records import Records
-from protocols.study.settings import Settings
+from protocols.outcomes.classes import Classes, Findings, SeveralClasses, TwoClasses
+from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets
 from student import calibration as curves
 from student.calibration import Calibration
 from student.counts import CountTable, band_of, equal_edges
-from student.quality import metrics
-from student.quality.quality import MIN_PER_CLASS, Estimate, Quality
-from student.quality.risk_table import RecordRisks
-from student.quality.validation import banded_quality, renoised, resampled_estimate
+from student.forecast import Forecast
+from student.quality.estimate import redrawn, renoised, resampled_estimate
+from student.quality.metrics import risk_scores
+from student.quality.quality import Measure, Quality, enough
+from student.quality.risk_table import BandRisks, RecordRisks
 from student.tasks.tables import Statistic, pooled_table
-from student.tasks.task import Evidence, OutcomeModel, Targets, Task
+from student.tasks.task import MAX_NAMED, Evidence, OutcomeModel, Outputs, Task
 
 LEAST_WEIGHT = 0.3  # of the commoner cell in a table, against the rarer
-EXP_STEPS = 2**30
+
+AUROC = Measure(
+    "auroc",
+    "AUROC",
+    "How well patients are ranked by risk: 0.5 is a coin toss and 1 is perfect.",
+    chance=0.5,
+    limits=(0, 1),
+)
+AUPRC = Measure(
+    "auprc",
+    "AUPRC",
+    "The positive predictive value, averaged over thresholds. Higher is better.",
+    limits=(0, 1),
+)
+ACCURACY = Measure(
+    "accuracy",
+    "Accuracy",
+    "How often the likelier answer is right. A rare outcome flatters it.",
+    limits=(0, 1),
+)
+BRIER = Measure(
+    "brier",
+    "Brier score",
+    "The squared error of the predicted risks. Lower is better.",
+    limits=(0, 1),
+    higher_is_better=False,
+)
+CALIBRATION_ERROR = Measure(
+    "calibration_error",
+    "Calibration error",
+    "How far predicted risks are from observed rates, on average. Lower is better.",
+    limits=(0, 1),
+    higher_is_better=False,
+)
 
 
-class Classes(Task):
-    """Each head is a yes-or-no question. Several classes share a softmax; findings do not."""
+class ClassTask(Task):
+    """Two classes. Each head has its own curve from its score to its risk, and its own threshold."""
 
-    name = CLASSES
-    has_classes = True
+    Kind: ClassVar[type[OutcomeKind]] = TwoClasses
+    kind: Classes
+    measures = (AUROC, AUPRC, ACCURACY, BRIER, CALIBRATION_ERROR)
+    forecast = Forecast
+    linear_name = "logistic"
     effect = "the log odds"
     effect_name = "odds ratio"
-    cells = 2
-
-    @classmethod
-    def declare(cls, settings: Settings, pool: Records | None) -> Outcome:
-        data = settings.data
-        return Outcome.declare(
-            data.classes, label=settings.label, positive=data.positive, separator=data.findings
-        )
+    rule = "a class when its probability is above"
 
     @property
-    def separate_outputs(self) -> bool:
-        return self.outcome.multi_label
-
-    @property
-    def _softmax(self) -> bool:
-        return not (self.outcome.binary or self.outcome.multi_label)
-
-    def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
-        return self.outcome.read(records.column(label), records.source)
-
-    def events(self, targets: Targets) -> Bools:
-        return targets
-
-    def counts(self, targets: Targets) -> Floats:
-        return np.stack([~targets, targets], axis=2).astype(float)
+    def labels(self) -> NDArray[Any]:
+        """The outcome's classes, as whole numbers or booleans if they all are."""
+        names = self.outcome.classes
+        if set(names) == {"False", "True"}:
+            return np.array([name == "True" for name in names])
+        whole = all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names)
+        return np.array(names).astype(int if whole else object)
 
     def count_weights(self, baseline: Floats | None, *, repeated: bool) -> tuple[Floats, Floats]:
         """A rate depends less on its commoner count, so that gets less of a patient's weight."""
-        heads = len(self.outcome.heads)
-        if heads == 1 and not (repeated and baseline is not None):
+        if (heads := len(self.outcome.heads)) > 1:
+            present = np.arange(heads) < self._most_present(baseline)
+            return np.tile([LEAST_WEIGHT, 1], (heads, 1)), self.kind.counts(present[None])[0]
+        if not repeated or baseline is None:
             return np.ones((1, 2)), np.array([[0.0, 1.0]])
-        if heads == 1 and baseline is not None:
-            weights = np.sqrt(baseline.min() / baseline).clip(LEAST_WEIGHT)
-            return weights, np.eye(2)[[weights.argmax()]]
-        findings = heads if baseline is None else math.ceil(2 * baseline[:, 1].sum() + 3)
-        present = np.arange(heads) < (1 if self._softmax else findings)
-        return np.tile([LEAST_WEIGHT, 1], (heads, 1)), self.counts(present[None])[0]
+        weights = np.sqrt(baseline.min() / baseline).clip(LEAST_WEIGHT)
+        return weights, np.eye(2)[[weights.argmax()]]
 
-    def first_logits(self, baseline: Floats) -> Floats:
-        if self._softmax:
-            return np.asarray(np.log(baseline[:, 1]) - np.log(baseline[:, 1]).mean())
-        return np.asarray(np.log(baseline[:, 1] / baseline[:, 0]))
+    def trend(self, banded: CountTable) -> float:
+        return float(curves.trend(banded).max())
 
-    def residuals(self, logits: Floats, targets: Targets, baseline: Floats) -> Floats:
-        return np.asarray(targets - self._risks(logits))
-
-    def curvature(self, logits: Floats, baseline: Floats) -> Floats:
-        # Classes move together, which steepens each: exactly by this much when all are alike.
-        risks, classes = self._risks(logits), logits.shape[1]
-        return risks * (1 - risks) * (classes / (classes - 1) if self._softmax else 1)
-
-    def sample(self, logits: Floats, baseline: Floats, generator: np.random.Generator) -> Targets:
-        if self._softmax:
-            drawn = logits + generator.gumbel(size=logits.shape)
-            return np.asarray(drawn == drawn.max(axis=1, keepdims=True))
-        return generator.logistic(size=logits.shape) < logits
-
-    def _risks(self, logits: Floats) -> Floats:
-        """SciPy's functions treat every entry alike, and whole numbers add up in any order."""
-        if not self._softmax:
-            return np.asarray(special.expit(logits))
-        powers = special.exp2((logits - logits.max(axis=1, keepdims=True)) * math.log2(math.e))
-        powers = np.rint(EXP_STEPS * powers)
-        return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+    def describe(
+        self, tables: Sequence[CountTable], generator: np.random.Generator
+    ) -> list[Statistic]:
+        overall, found = pooled_table(tables), []
+        for head, (counts,), noise in zip(
+            self.outcome.heads, overall.counts, overall.variance, strict=True
+        ):
+            both = counts, renoised(counts, noise, generator)
+            rates = (each[..., 1] / each.sum(axis=-1).clip(1) for each in both)
+            found.append(Statistic("share", head, resampled_estimate(*rates)))
+        return found
 
     def calibration_edges(self, scores: Floats, bands: int, baseline: Floats) -> Floats:
         """Bands are narrower where the outcome is least certain, for there the counts say most."""
@@ -112,83 +120,65 @@ class Classes(Task):
             return Calibration.none(scores.shape[1])
         return curves.calibrate(scores, tables[-1], fitted=fitted)
 
-    def trend(self, banded: CountTable) -> float:
-        return float(curves.trend(banded).max())
-
-    def probabilities(self, scores: Floats, calibration: Calibration) -> Floats:
-        """Return (rows, classes), in the order of the outcome's classes."""
-        return class_probabilities(calibration.risks(scores), multi_label=self.outcome.multi_label)
-
-    def chosen(self, probabilities: Floats, calibration: Calibration) -> Bools:
-        """Mark the findings above their thresholds, or the class that is furthest above its own."""
-        multi_label = self.outcome.multi_label
-        thresholds = class_probabilities(np.array([calibration.threshold]), multi_label=multi_label)
-        lift = probabilities / thresholds.clip(1e-9)
-        return np.asarray(lift > 1 if multi_label else np.eye(lift.shape[1])[lift.argmax(1)] > 0)
-
-    def outputs(self, scores: Sequence[Floats], calibration: Calibration) -> dict[str, Floats]:
-        risks = [special.expit(calibration.curve(head, own)) for head, own in enumerate(scores)]
-        if self.outcome.binary:
-            risks = [1 - risks[0], risks[0]]
-        elif self._softmax:
-            risks = [np.maximum(risk, 1e-12) for risk in risks]
-            total = sum(risks)
-            risks = [risk / total for risk in risks]
-        return {f"p_{name}": risk for name, risk in zip(self.outcome.classes, risks, strict=True)}
-
-    def predictions(self, scores: Floats, calibration: Calibration) -> pd.DataFrame:
-        probabilities = self.probabilities(scores, calibration)
-        chosen, classes = (
-            self.chosen(probabilities, calibration),
-            np.array(self.outcome.classes, object),
-        )
-        if self.outcome.separator:
-            prediction = [self.outcome.separator.join(classes[row]) for row in chosen]
-        else:
-            prediction = classes[chosen.argmax(axis=1)].tolist()
-        table = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in classes])
-        return table.assign(prediction=pd.Series(prediction, dtype="str"))
-
     def recalibrate(
         self, targets: Targets, scores: Floats, calibration: Calibration
     ) -> Calibration:
-        if min(targets.sum(axis=0).min(), (~targets).sum(axis=0).min()) < MIN_PER_CLASS:
-            raise InputError(f"Recalibration needs at least {MIN_PER_CLASS} records of each class.")
+        if not enough(self.kind.counts(targets).sum(axis=0)):
+            raise InputError(
+                f"Recalibration needs at least {ENOUGH_TO_JUDGE} records of each class."
+            )
         return curves.calibrate_on(scores, targets.astype(float))
 
-    def operating_point(self, calibration: Calibration) -> str:
-        points = zip(self.outcome.heads, calibration.threshold, strict=True)
-        listed = ", ".join(f"{threshold:.1%} for “{head}”" for head, threshold in points)
-        if self._softmax:
-            rule = "the class whose probability is the largest multiple of its threshold:"
-        else:
-            rule = "a class when its probability is above"
-        return f"The student predicts {rule} {listed}."
+    def outputs(self, scores: Sequence[Floats], calibration: Calibration) -> Outputs:
+        risks = [special.expit(calibration.curve(head, own)) for head, own in enumerate(scores)]
+        named = zip(self.outcome.classes, self.kind.class_columns(risks), strict=True)
+        return {f"p_{name}": risk for name, risk in named}
 
-    def outcome_model(self, evidence: Evidence) -> OutcomeModel:
-        targets = np.tile([[False], [True]], (len(evidence.scores), 1, 1))
-        return lambda logits, _: (targets, special.expit(np.outer(logits, [-1, 1])))
+    def probabilities(self, scores: Floats, calibration: Calibration) -> Floats:
+        """Return (rows, classes), in the order of the outcome's classes."""
+        return self.kind.probabilities(calibration.risks(scores))
 
-    def describe(
-        self, tables: Sequence[CountTable], generator: np.random.Generator
-    ) -> list[Statistic]:
-        overall, found = pooled_table(tables), []
-        for head, (counts,), noise in zip(
-            self.outcome.heads, overall.counts, overall.variance, strict=True
-        ):
-            both = counts, renoised(counts, noise, generator)
-            rates = (each[..., 1] / each.sum(axis=-1).clip(1) for each in both)
-            found.append(Statistic("share", head, resampled_estimate(*rates)))
-        return found
+    def chosen(self, probabilities: Floats, thresholds: Floats) -> Bools:
+        """Mark each row's class: that whose probability is furthest above its (classes,) threshold."""
+        best = (probabilities / thresholds.clip(1e-9)).argmax(axis=1)
+        return np.asarray(best[:, None] == np.arange(len(thresholds)))
+
+    def predicted(self, scores: Floats, calibration: Calibration) -> NDArray[Any]:
+        chosen = self._operating(self.probabilities(scores, calibration), calibration)
+        return np.asarray(self.labels[chosen.argmax(axis=1)])
+
+    def predictions(self, scores: Floats, calibration: Calibration) -> pd.DataFrame:
+        table = super().predictions(scores, calibration)
+        named = self._named(self._operating(table.to_numpy(), calibration))
+        return table.assign(prediction=pd.Series(named, dtype="str"))
 
     def evaluate(
-        self, targets: Targets, scores: Floats, calibration: Calibration, patients: Ints
+        self, targets: Targets, outputs: Outputs, patients: Ints, calibration: Calibration | None
     ) -> list[Quality]:
-        heads, probabilities = self.outcome.heads, self.probabilities(scores, calibration)
-        risks = probabilities[:, -len(heads) :].T
-        flagged = self.chosen(probabilities, calibration)[:, -len(heads) :].T
-        own = zip(heads, targets.T, risks, flagged, strict=True)
-        return [_quality(*each, patients) for each in own]
+        heads, probabilities = self.outcome.heads, np.column_stack(list(outputs.values()))
+        flagged = self._operating(probabilities, calibration) if calibration else None
+        found, rows = [], len(targets)
+        for at, head in enumerate(heads, -len(heads)):  # Two classes' head is the last column.
+            truth, point = targets[:, at], {}
+            if not enough(np.array([truth.sum(), (~truth).sum()])):
+                found.append(Quality(head=head, rows=rows))
+                continue
+            if flagged is not None:
+                point["sensitivity"] = flagged[truth, at].mean()
+                point["specificity"] = 1 - flagged[~truth, at].mean()
+            risks = RecordRisks.of(probabilities[:, at], truth, patients)
+            found.append(Quality.of_risks(head, rows, risks, **point))
+        return found
+
+    def score(self, targets: Targets, outputs: Outputs) -> dict[str, float]:
+        """Several heads are scored one at a time and averaged, and their best and worst added."""
+        probabilities, heads = np.column_stack(list(outputs.values())), len(self.outcome.heads)
+        each = pd.DataFrame(map(risk_scores, targets.T, probabilities[:, -heads:].T))
+        scores = {str(name): float(value) for name, value in each.mean().items()}
+        scores["accuracy"] = self._accuracy(targets, probabilities)
+        if heads > 1:
+            scores |= {"best_auroc": each["auroc"].max(), "worst_auroc": each["auroc"].min()}
+        return scores
 
     def validate(
         self,
@@ -197,9 +187,32 @@ class Classes(Task):
         calibration: Calibration,
         generator: np.random.Generator,
     ) -> list[Quality]:
-        typical = zip(calibration.risks(scores).T, band_of(scores, table.edges).T, strict=True)
-        heads = zip(self.outcome.heads, table.counts, table.variance, typical, strict=True)
-        return [banded_quality(*each, generator) for each in heads]
+        risks, bands, found = calibration.risks(scores), band_of(scores, table.edges), []
+        for at, head in enumerate(self.outcome.heads):
+            counts, noise = table.counts[at], table.variance[at]
+            rows = max(0, round(counts.sum()))
+            if not enough(counts.sum(axis=0), len(counts) * noise):
+                found.append(Quality(head=head, rows=rows))
+                continue
+            both = (
+                (own[..., 1], own[..., 0]) for own in (counts, redrawn(counts, noise, generator))
+            )
+            found.append(
+                Quality.of_risks(head, rows, BandRisks.of(risks[:, at], bands[:, at], *both))
+            )
+        return found
+
+    def outcome_model(self, evidence: Evidence) -> OutcomeModel:
+        targets = np.tile([[False], [True]], (len(evidence.scores), 1, 1))
+        return lambda logits, _: (targets, special.expit(np.outer(logits, [-1, 1])))
+
+    def outcome_text(self, label: str) -> str:
+        return f"“{label}” ({', '.join(self.outcome.classes[:MAX_NAMED])})"
+
+    def operating_point(self, calibration: Calibration) -> str:
+        points = zip(self.outcome.heads, calibration.threshold, strict=True)
+        listed = ", ".join(f"{threshold:.1%} for “{head}”" for head, threshold in points)
+        return f"The student predicts {self.rule} {listed}."
 
     def headline(self, overall: Sequence[Quality]) -> str:
         if len(self.outcome.heads) > 1:
@@ -210,23 +223,48 @@ class Classes(Task):
             f"{overall[0].calibration_error:.3f} on average."
         )
 
-    def beats_chance(self, quality: Quality) -> bool:
-        return bool(quality.auroc and quality.auroc.low > 0.5)
+    def _operating(self, probabilities: Floats, calibration: Calibration) -> Bools:
+        """Return what is `chosen` at the calibration's thresholds."""
+        (thresholds,) = self.kind.probabilities(np.array([calibration.threshold]))
+        return self.chosen(probabilities, thresholds)
+
+    def _named(self, chosen: Bools) -> list[str]:
+        return list(np.array(self.outcome.classes, object)[chosen.argmax(axis=1)])
+
+    def _accuracy(self, targets: Targets, probabilities: Floats) -> float:
+        truth = self.kind.probabilities(targets.astype(float)).argmax(axis=1)
+        return float((probabilities.argmax(axis=1) == truth).mean())
+
+    def _most_present(self, baseline: Floats | None) -> int:
+        """Return how many of its heads the largest usual row has."""
+        return 1
 
 
-def _quality(head: str, truth: Bools, risk: Floats, flagged: Bools, patients: Ints) -> Quality:
-    if min(truth.sum(), (~truth).sum()) < MIN_PER_CLASS:
-        return Quality(head=head, rows=len(truth))
-    predicted, observed, _ = metrics.risk_bands(truth, risk)
-    return Quality(
-        head=head,
-        rows=len(truth),
-        auroc=Estimate.of(*metrics.auroc_with_terms(truth, risk), patients),
-        predicted=risk.mean(),
-        observed=Estimate.of(truth.mean(), (truth - truth.mean()) / len(truth), patients),
-        calibration_error=metrics.calibration_error(truth, risk),
-        sensitivity=flagged[truth].mean(),
-        specificity=1 - flagged[~truth].mean(),
-        curve=list(zip(predicted.tolist(), observed.tolist(), strict=True)),
-        risks=RecordRisks.of(risk, truth, patients),
-    )
+class SeveralClassTask(ClassTask):
+    Kind = SeveralClasses
+    rule = "the class whose probability is the largest multiple of its threshold:"
+
+
+class FindingsTask(ClassTask):
+    """Each finding is chosen on its own."""
+
+    Kind = Findings
+
+    def chosen(self, probabilities: Floats, thresholds: Floats) -> Bools:
+        return probabilities > thresholds
+
+    def predicted(self, scores: Floats, calibration: Calibration) -> NDArray[Any]:
+        chosen = self._operating(self.probabilities(scores, calibration), calibration)
+        return chosen[:, np.argsort(self.labels)].astype(int)
+
+    def _named(self, chosen: Bools) -> list[str]:
+        findings, mark = np.array(self.outcome.classes, object), self.outcome.separator or ""
+        return [mark.join(findings[row]) for row in chosen]
+
+    def _accuracy(self, targets: Targets, probabilities: Floats) -> float:
+        return float(((probabilities > 0.5) == targets).mean())
+
+    def _most_present(self, baseline: Floats | None) -> int:
+        if baseline is None:
+            return len(self.outcome.heads)
+        return math.ceil(2 * float(baseline[:, 1].sum()) + 3)

@@ -12,26 +12,20 @@ import scipy  # which loads `ndimage` only for a study that uses it
 from scipy import special
 
 from protocols.arrays import Bools, Floats
+from protocols.outcomes.number import ERROR_EDGES as EDGES
+from protocols.outcomes.number import ERROR_MIDDLES as MIDDLES
+from protocols.outcomes.number import HUBER
 from student.counts import CountTable
 from student.least_squares import least_squares
 
-CELLS = 32
-_GRID = 0.25 * np.sinh(np.linspace(-4.7, 4.7, 2 * CELLS + 1))
-EDGES, MIDDLES = _GRID[::2], _GRID[1::2]
 CLEAR, FAINT = 3.5, 1.0  # a count's size, in deviations of its noise
 RUN = 5
-HUBER = 2.0  # the largest residual that a vote carries
-IMBALANCE = 0.05  # how far from 0 the mean of those residuals may be, once a student is fitted
+IMBALANCE = 0.05  # how far from 0 the mean of Huber's residuals may be, once a student is fitted
 # The prior of a sinh-arcsinh curve (Jones and Pewsey 2009): its place, log width, skew and log tails.
 USUAL_SHAPE, SHAPE_DEVIATIONS = np.array([0, -0.3, 0, 0]), np.array([0.3, 1, 0.3, 0.25])
 MISFIT = 0.2  # how far a bin may be from the curve, as a share of its count
 HIDDEN = 20.0  # the share of an effect that a long tail may hide, for each unit of blur
 THIN = 0.005  # of the rows, in each tail of the curve
-
-
-def error_counts(errors: Floats) -> Floats:
-    """Return (…, cells): a 1 in each error's bin."""
-    return np.eye(CELLS)[np.searchsorted(EDGES[1:-1], errors)]
 
 
 def occupied(counts: Floats, noise: Floats) -> Bools:
@@ -91,8 +85,10 @@ class Errors:
             occupied(pooled, variance) & (pooled.max() > CLEAR * np.sqrt(variance))
         )
         kept = seen | ((through[1:] > THIN) & (through[:-1] < 1 - THIN))
-        doubt = np.maximum(MISFIT * smooth, seen * pooled.clip(0) / 2) ** 2
-        shares = (smooth + doubt / (doubt + variance) * (pooled - smooth)).clip(1e-9)
+        prior_variance = np.maximum(MISFIT * smooth, seen * pooled.clip(0) / 2) ** 2
+        shares = (smooth + prior_variance / (prior_variance + variance) * (pooled - smooth)).clip(
+            1e-9
+        )
         filled = np.outer(counts @ kept, shares / (shares @ kept))
         return cls(
             np.where(kept, counts, filled),

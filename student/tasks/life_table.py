@@ -1,112 +1,22 @@
-"""Life tables over public bands of time.
-
-A record's targets are whether the event happened, and when it or the censoring did. Its counts are
-a 1 in the band of its event, or else a 1 shared between the two band edges around its censoring.
-Summed, they are a life table.
-"""
+"""Reading noisy life tables: what to believe, Harrell's C, and the hazards that explain them."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from scipy import special
 
-from protocols.arrays import Bools, Floats, Ints
-from student.counts import CountTable
+from protocols.arrays import Bools, Floats
+from protocols.outcomes.survival import Survival, hazard_ratios
+from student.calibration import Calibration
+from student.counts import CountTable, band_of
+from student.least_squares import least_squares
 from student.tasks.tables import pooled_table
-from student.tasks.task import Targets
 
-LARGEST_LOG_RATIO = 12.0
-
-
-@dataclass(frozen=True, eq=False)
-class TimeBands:
-    """The bands between rising `edges`, which start at 0."""
-
-    edges: Floats
-
-    @property
-    def size(self) -> int:
-        return len(self.edges) - 1
-
-    @property
-    def cells(self) -> int:
-        """One for the events in each band, and then one for the censoring at each edge."""
-        return 2 * self.size + 1
-
-    @property
-    def cell_targets(self) -> Targets:
-        """(cells, 2): the targets of a row whose counts are all in one cell."""
-        return np.column_stack(
-            [np.arange(self.cells) < self.size, np.r_[self.edges[1:], self.edges]]
-        )
-
-    def counts(self, targets: Targets) -> Floats:
-        """Return (rows, cells): what each row adds to a life table."""
-        event, band, along = self.placed(targets)
-        counts, rows = np.zeros((len(targets), self.cells)), np.arange(len(targets))
-        counts[rows, band] = event
-        counts[rows, self.size + band] = ~event * (1 - along)
-        counts[rows, self.size + band + 1] = ~event * along
-        return counts
-
-    def placed(self, targets: Targets) -> tuple[Bools, Ints, Floats]:
-        """Return each row's event, its band and how far along that it is. Later events are censored."""
-        time = np.minimum(targets[:, 1], self.edges[-1])
-        band = np.searchsorted(self.edges[1:-1], time)
-        along = (time - self.edges[band]) / np.diff(self.edges)[band]
-        return (targets[:, 0] > 0) & (targets[:, 1] <= self.edges[-1]), band, along
-
-    def at_risk(self, counts: Floats) -> Floats:
-        """Return (..., bands) rows at risk, from (..., cells) counts."""
-        leaving = counts[..., : self.size] + counts[..., self.size + 1 :]
-        return np.cumsum(leaving[..., ::-1], axis=-1)[..., ::-1]
-
-    def hazards(self, counts: Floats) -> Floats:
-        """Return each band's cumulative hazard, from (cells,) counts."""
-        share = counts[: self.size] / self.at_risk(counts).clip(1e-12)
-        return np.asarray(-np.log1p(-share.clip(0, 0.999)))
-
-    def losses(self, counts: Floats) -> Floats:
-        """Return (..., bands): of the rows that reach a band, the share censored at its start."""
-        lost = counts[..., self.size : -1]
-        return np.asarray(lost / (lost + self.at_risk(counts)).clip(1e-12)).clip(0, 1)
-
-    def ending(self, counts: Floats) -> Bools:
-        """Return the bands in which follow-up ends: most rows without an event do not get through."""
-        through = self.at_risk(counts) - counts[: self.size]
-        return np.asarray(counts[self.size : -1] > 1.5 * through)
-
-    def chances(self, logits: Floats, hazards: Floats, losses: Floats) -> Floats:
-        """Return (rows, cells): each row's chance of ending in each cell."""
-        spared = np.exp(-np.outer(hazard_ratios(logits), hazards))
-        reaching = np.cumprod(np.pad(spared * (1 - losses), ((0, 0), (1, 0)), constant_values=1), 1)
-        return np.hstack([reaching[:, :-1] * (1 - losses) * (1 - spared), reaching * [*losses, 1]])
-
-    def status(self, counts: Floats, last: int) -> tuple[Floats, Floats]:
-        """Return each score band's rows with and without an event by the end of a band of time.
-
-        `counts` is (..., score bands, cells). Events are weighted up for censoring.
-        """
-        followed = np.cumprod(1 - self.losses(counts.sum(axis=-2)), axis=-1).clip(0.01)
-        cases = (counts[..., : last + 1] / followed[..., None, : last + 1]).sum(axis=-1)
-        return cases, counts.sum(axis=-1) - cases
-
-    def concordance(self, counts: Floats) -> Floats:
-        """Return Harrell's C from (..., score bands, cells).
-
-        Two events in one band of time are a pair too. Under constant hazards there, the chance that
-        one comes first is a half, plus about a twelfth of the difference in cumulative hazard.
-        """
-        events, at_risk = counts[..., : self.size], self.at_risk(counts)
-        later, happened = at_risk - events, events.sum(axis=-2)
-        across = (events * (np.cumsum(later, axis=-2) - later / 2)).sum(axis=-2)
-        hazards = -np.log1p(-(events / at_risk.clip(1)).clip(0, 0.95))
-        lower_less_higher = 2 * np.cumsum(events, axis=-2) - events - happened[..., None, :]
-        within = happened**2 / 4 + (events * hazards * lower_less_higher).sum(axis=-2) / 12
-        pairs = happened * (later.sum(axis=-2) + happened / 2)
-        return np.asarray((across + within).sum(axis=-1) / pairs.sum(axis=-1).clip(1))
+HAZARD_DRIFT = 0.7  # the prior deviation of the log hazard from one band to the next
+# The prior of a calibration: its log slope, its bend, and the slope's change after the horizons.
+USUAL_CURVE, CURVE_DEVIATIONS = np.array([0.1, 0, 0]), np.array([0.2, 0.2, 0.15])
+MAX_TYPICAL = 1_000
 
 
 def totals(tables: Sequence[CountTable]) -> tuple[Floats, Floats]:
@@ -123,7 +33,83 @@ def believed(counts: Floats, noise: Floats) -> Bools:
     return np.asarray(np.r_[np.arange(bands) < reached, clear[bands:]])
 
 
-def hazard_ratios(logits: Floats) -> Floats:
-    """Return hazard ratios. Unlike numpy's, SciPy's exponential treats every entry alike."""
-    limited = logits.clip(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
-    return np.asarray(special.exp2(limited * math.log2(math.e)))
+def ending(kind: Survival, counts: Floats) -> Bools:
+    """Return the bands in which follow-up ends: most rows without an event do not get through."""
+    through = kind.at_risk(counts) - counts[: kind.bands]
+    return np.asarray(counts[kind.bands : -1] > 1.5 * through)
+
+
+def status(kind: Survival, counts: Floats, last: int) -> tuple[Floats, Floats]:
+    """Return each score band's rows with and without an event by the end of a band of time.
+
+    `counts` is (..., score bands, cells). Events are weighted up for censoring.
+    """
+    followed = np.cumprod(1 - kind.losses(counts.sum(axis=-2)), axis=-1).clip(0.01)
+    cases = (counts[..., : last + 1] / followed[..., None, : last + 1]).sum(axis=-1)
+    return cases, counts.sum(axis=-1) - cases
+
+
+def concordance(kind: Survival, counts: Floats) -> Floats:
+    """Return Harrell's C from (..., score bands, cells).
+
+    Two events in one band of time are a pair too. Under constant hazards there, the chance that
+    one comes first is a half, plus about a twelfth of the difference in cumulative hazard.
+    """
+    events, at_risk = counts[..., : kind.bands], kind.at_risk(counts)
+    later, happened = at_risk - events, events.sum(axis=-2)
+    across = (events * (np.cumsum(later, axis=-2) - later / 2)).sum(axis=-2)
+    hazards = -np.log1p(-(events / at_risk.clip(1)).clip(0, 0.95))
+    lower_less_higher = 2 * np.cumsum(events, axis=-2) - events - happened[..., None, :]
+    within = happened**2 / 4 + (events * hazards * lower_less_higher).sum(axis=-2) / 12
+    pairs = happened * (later.sum(axis=-2) + happened / 2)
+    return np.asarray((across + within).sum(axis=-1) / pairs.sum(axis=-1).clip(1))
+
+
+def fitted_hazards(kind: Survival, scores: Floats, tables: Sequence[CountTable]) -> Calibration:
+    """Return the hazards and the curve under which typical `scores` best explain the counts."""
+    scores = np.quantile(scores, (np.arange(size := min(len(scores), MAX_TYPICAL)) + 0.5) / size)
+    bands, widths, centre = kind.bands, np.diff(kind.edges), float(scores.mean())
+    late = kind.edges[1:] > kind.horizons[-1]
+    members = np.vstack(
+        [
+            band_of(scores[:, None], each.edges)[:, 0] == np.arange(each.counts.shape[1])[:, None]
+            for each in tables
+        ]
+    )
+    counts = np.vstack([each.counts[0] for each in tables])
+    noise = np.vstack([np.broadcast_to(each.variance, each.counts[0].shape) for each in tables])
+    occupied = believed(*totals(tables))
+    counts, noise = counts * occupied, noise * occupied
+    events, at_risk = counts[:, :bands], kind.at_risk(counts).clip(0)
+    used = members.any(axis=1, keepdims=True) * (kind.at_risk(noise) > 0)
+    crude = (max(events.sum(), 1)) / max((at_risk * widths).sum(), widths[0])
+
+    def calibration(free: Floats) -> Calibration:
+        return Calibration(
+            centre=(centre,),
+            intercept=(0,),
+            slope=(math.exp(free[bands]),),
+            bend=(0.9 * math.tanh(free[bands + 1]),),
+            threshold=(0.5,),
+            baseline=np.cumsum(crude * widths * np.exp(free[:bands])).tolist(),
+        )
+
+    def shares(free: Floats) -> Floats:
+        """Return, for each band of scores and of time, the share at risk who have the event."""
+        logits = np.outer(calibration(free).curve(0, scores), 1 + late * free[-1])
+        within = hazard_ratios(logits) * crude * widths * np.exp(free[:bands])
+        alive = np.exp(within - np.cumsum(within, axis=1)) + 1e-12
+        return np.asarray(members @ (alive * -np.expm1(-within)) / (members @ alive + 1e-30))
+
+    def misfit(free: Floats, deviations: Floats) -> Floats:
+        errors = used * (events - at_risk * shares(free)) / deviations
+        drift, curve = np.diff(free[:bands]) / HAZARD_DRIFT, free[bands:] - USUAL_CURVE
+        return np.concatenate([errors.ravel(), drift, curve / CURVE_DEVIATIONS, free[:1] / 5])
+
+    free = np.r_[np.zeros(bands), USUAL_CURVE]
+    for _ in range(3):
+        share = shares(free)
+        variance = len(tables) * at_risk * share * (1 - share) + 0.1
+        variance += noise[:, :bands] * (1 - 2 * share) + share**2 * kind.at_risk(noise)
+        free = least_squares(partial(misfit, deviations=np.sqrt(variance)), free, limit=15)
+    return calibration(free)

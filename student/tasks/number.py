@@ -1,195 +1,111 @@
-"""A number between public bounds: a robust linear fit, then a calibrated mean and 90% range.
-
-The overall counts are a histogram of the number, which gives its centre and scale. Scores are in
-those units. Counts by band of the score are histograms of what the score leaves unexplained.
-"""
+"""Inference for a number: a calibrated mean and 90% range, from histograms of the errors."""
 
 import math
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import scipy  # which loads `ndimage` only for a study that uses it
 
-from protocols.arrays import Bools, Floats, Ints
+from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
-from protocols.records import cells
-from protocols.records.outcome import Outcome
-from protocols.records.records import Records
-from protocols.study.settings import Settings
+from protocols.outcomes.kind import ENOUGH_TO_JUDGE, Targets
+from protocols.outcomes.number import CELLS, HUBER, Number, error_counts
+from protocols.outcomes.number import ERROR_MIDDLES as MIDDLES
 from student.calibration import Calibration
 from student.counts import CountTable
-from student.quality.quality import MIN_PER_CLASS, Estimate, Quality
-from student.quality.validation import redrawn, renoised, resampled_estimate
-from student.tasks.errors import CELLS, HUBER, MIDDLES, Errors, error_counts, occupied
+from student.forecast import VarianceForecast
+from student.quality.estimate import Estimate, Limits, renoised, variance_by_patient
+from student.quality.metrics import tenths
+from student.quality.quality import Measure, Quality, calibration_figures
+from student.tasks.errors import Errors, occupied
 from student.tasks.number_curves import fitted_lines, interactions
 from student.tasks.tables import Statistic, band_means, exact_table, quartiles
-from student.tasks.task import Evidence, OutcomeModel, Targets, Task
+from student.tasks.task import Evidence, OutcomeModel, Outputs, Task
 
-FINEST, CROWDING = 0.0005, 0.12  # how closely, and how much, the histogram's knots gather near 0
-LEAST_UNEXPLAINED = 0.05
 LOOSE = 3.0  # Effects widen the calibration's priors by this much, since shrinkage would bias them.
-WIDTH_DOUBT = 0.05  # how much of the errors' width a row's mean may be off by
-R2, MAE, COVERAGE = "R2", "MAE", "Range coverage"
+WIDTH_ERROR = 0.05  # how much of the errors' width a row's mean may be off by
+LEAST_TO_JUDGE, LEAST_TO_RECALIBRATE = 2 * ENOUGH_TO_JUDGE, 4 * ENOUGH_TO_JUDGE  # rows
+
+R2 = Measure(
+    "r2",
+    "R²",
+    "The share of the outcome's variance that is explained: 0 is a guess and 1 is perfect.",
+    chance=0,
+    limits=(-math.inf, 1),
+)
+MAE = Measure(
+    "mae",
+    "MAE",
+    "The mean absolute error, in the outcome's unit. Lower is better.",
+    limits=(0, math.inf),
+    higher_is_better=False,
+)
+COVERAGE = Measure(
+    "range_coverage",
+    "Coverage of the 90% range",
+    "The share of outcomes within the predicted range. It should be 0.9.",
+    limits=(0, 1),
+    higher_is_better=None,
+)
 
 
-class Quantity(Task):
+class Scored(NamedTuple):
+    """Entries to judge a student on: labelled records, or the cells of a noisy table.
+
+    Attributes:
+        rows: How many rows each stands for.
+        bins: Its point on the calibration curve.
+        inside: The share of its rows whose `truth` lies in their predicted range.
+        within: The variance of its rows' predictions about `predicted`.
+        variance: Returns that of a sum of `rows`, given the weight of each.
+    """
+
+    rows: Floats
+    bins: Ints
+    truth: Floats
+    predicted: Floats
+    inside: Floats
+    within: Floats | float
+    variance: Callable[[Floats], float]
+
+    def mean(self, values: Floats, limits: Limits) -> Estimate:
+        value = float(np.average(values, weights=self.rows))
+        return Estimate.normal(value, self.variance((values - value) / self.rows.sum()), limits)
+
+    def r2(self) -> Estimate:
+        errors = (self.truth - self.predicted) ** 2
+        spreads = (self.truth - np.average(self.truth, weights=self.rows)) ** 2 + self.within
+        total = max(float(self.rows @ spreads), 1e-12)
+        left = float(self.rows @ errors) / total
+        return Estimate.normal(
+            1 - left, self.variance((errors - left * spreads) / total), R2.limits
+        )
+
+
+class NumberTask(Task):
     """`Calibration.baseline` holds the centre and the scale, and then four rows of equal length:
     rising scores, and the prediction, `lower` and `upper` at each."""
 
-    name = "number"
+    Kind = Number
+    kind: Number
+    measures = (R2, MAE, COVERAGE)
+    forecast = VarianceForecast
     effect = "the prediction, in standard deviations of the outcome"
     effect_name = "difference"
-    compared: ClassVar = {"r2": "R²", "mae": MAE, "range_coverage": "Coverage of the 90% range"}
-    chance = 0
-    cells = CELLS
-
-    def __init__(self, outcome: Outcome) -> None:
-        super().__init__(outcome)
-        bounds = outcome.parameters.get("bounds", ())
-        if len(outcome.classes) != 1 or len(bounds) != 2 or not bounds[0] < bounds[1]:
-            raise InputError("A numeric outcome needs one name, and two rising bounds.")
-        self.low, self.high = bounds
-
-    @classmethod
-    def takes_numbers(cls, settings: Settings) -> bool:
-        return bool(settings.data.bounds)
-
-    @classmethod
-    def declare(cls, settings: Settings, pool: Records | None) -> Outcome | None:
-        if not (bounds := settings.data.bounds):
-            return None
-        return Outcome(classes=(settings.label,), task=cls.name, parameters={"bounds": bounds})
-
-    def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
-        values = cells.numbers(records.column(label))
-        return ~np.isnan(values), np.nan_to_num(values).clip(self.low, self.high)[:, None]
-
-    def doubts(self, records: Records, label: str) -> list[str]:
-        values, found = cells.numbers(records.column(label)), []
-        if words := cells.unread(records.column(label), values):
-            found.append(f"{label!r} holds {next(iter(words))!r}, which is not a number.")
-        if (outside := values[(values < self.low) | (values > self.high)]).size:
-            found.append(
-                f"{label!r} is outside its bounds in {outside.size:,} rows, such as {outside[0]:g}. "
-                f"They count as the nearest bound. If that value means unknown, use --missing "
-                f"'{label}={outside[0]:g}'."
-            )
-        known = values[~np.isnan(values)]
-        if known.size >= MIN_PER_CLASS:
-            spacing = np.interp(known.mean(), self._knots[:-1], np.diff(self._knots))
-            if 2 * known.std() < spacing:
-                found.append(f"the bounds are far wider than {label!r} varies. Tighter ones help.")
-        return found
-
-    def events(self, targets: Targets) -> Bools:
-        return np.asarray(targets > np.median(targets))
-
-    def summary(self, targets: Targets) -> str:
-        low, median, high = np.quantile(targets, [0.25, 0.5, 0.75]) if len(targets) else (0, 0, 0)
-        return f"The label has a median of {median:g}, and quartiles of {low:g} and {high:g}."
-
-    def outcome_text(self, label: str) -> str:
-        return f"“{label}” (a number from {self.low:g} to {self.high:g})"
-
-    def counts(self, targets: Targets) -> Floats:
-        """A row is shared between the two knots around it, so that the histogram keeps its mean."""
-        knots, values, rows = self._knots, targets[:, 0], np.arange(len(targets))
-        below = np.searchsorted(knots[1:-1], values)
-        along = (values - knots[below]) / np.diff(knots)[below]
-        counts = np.zeros((len(targets), 1, CELLS))
-        counts[rows, 0, below], counts[rows, 0, below + 1] = 1 - along, along
-        return counts
-
-    def banded_counts(self, targets: Targets, scores: Floats, baseline: Floats) -> Floats:
-        centre, scale = self._units(baseline)
-        return error_counts((targets - centre) / scale - scores)
 
     def baseline(self, overall: CountTable) -> Floats:
         counts = overall.counts.sum(axis=1)[0]
         counts = (counts * occupied(counts, overall.variance[0])).clip(1e-9)
         return np.asarray(counts[None] / counts.sum())
 
-    def first_logits(self, baseline: Floats) -> Floats:
-        return np.zeros(1)
-
-    def residuals(self, logits: Floats, targets: Targets, baseline: Floats) -> Floats:
-        """Huber's, which a long tail cannot swamp. Calibration restores the mean that they miss."""
-        centre, scale = self._units(baseline)
-        return np.asarray(((targets - centre) / scale - logits).clip(-HUBER, HUBER))
-
-    def curvature(self, logits: Floats, baseline: Floats) -> Floats:
-        return np.ones_like(logits)
-
-    def sample(self, logits: Floats, baseline: Floats, generator: np.random.Generator) -> Targets:
-        (centre, scale), chances = self._units(baseline), baseline[0] / baseline.sum()
-        errors = generator.choice(self._knots, logits.shape, p=chances) - centre
-        unexplained = max(1 - float(logits.var()), LEAST_UNEXPLAINED)
-        return np.asarray(centre + scale * logits + errors * math.sqrt(unexplained))
-
-    def calibrate(
-        self, scores: Floats, tables: Sequence[CountTable], *, fitted: bool
-    ) -> Calibration:
-        overall = [each for each in tables if not each.edges.size]
-        baseline = self.baseline(overall[0]) if overall else self.flat_baseline()
-        units = self._units(baseline)
-        if len(tables) > len(overall):
-            return self._fitted(scores, tables[-1], *units)
-        guessed = self.sample(scores, baseline, np.random.default_rng(0))
-        return self._fitted_on(guessed, scores, *units)
-
-    def recalibrate(
-        self, targets: Targets, scores: Floats, calibration: Calibration
-    ) -> Calibration:
-        if len(targets) < 4 * MIN_PER_CLASS:
-            raise InputError(f"Recalibration needs at least {4 * MIN_PER_CLASS} records.")
-        scale = max(calibration.baseline[1], float(targets.std()) / HUBER)
-        return self._fitted_on(targets, scores, targets.mean() - scale * scores.mean(), scale)
-
-    def outputs(self, scores: Sequence[Floats], calibration: Calibration) -> dict[str, Floats]:
-        knots, *lines = np.reshape(calibration.baseline[2:], (4, -1))
-        named = zip(("prediction", "lower", "upper"), lines, strict=True)
-        return {
-            name: np.clip(np.interp(scores[0], knots, line), self.low, self.high)
-            for name, line in named
-        }
-
-    def operating_point(self, calibration: Calibration) -> str:
-        return (
-            f"The student predicts the mean, from {self.low:g} to {self.high:g}, and a range that "
-            "holds 90% of the outcomes."
-        )
-
-    def outcome_model(self, evidence: Evidence) -> OutcomeModel:
-        """Errors have the shape of their histogram, and grow with the score as the range does.
-
-        Clipped votes say little of the rows with the widest errors. Where columns multiply the
-        number, those are the rows on which they act most, so the model has their interactions too.
-        """
-        (centre, scale), table = self._units(evidence.baseline), evidence.tables[-1]
-        found, scores = Errors.read(table), evidence.scores
-        knots, *lines = fitted_lines(scores[:, None], table, found, looseness=LOOSE)
-        means, lower, upper = (np.interp(scores, knots, line) for line in lines)
-        widths = (upper - lower).clip(1e-9)
-        widths /= np.exp(np.log(widths).mean())
-        offsets = interactions(means, widths, evidence.additive)
-        # Noise can hide a long tail, and that part of the mean scales every effect.
-        doubt = found.hidden * (means - means.mean()) + WIDTH_DOUBT * (widths - widths.mean())
-        offsets += evidence.deviate * doubt
-        errors, chances = (each[found.shares > 1e-5] for each in (MIDDLES, found.shares))
-        errors = offsets[:, None] + np.outer(widths, errors - chances @ errors)
-        chances = np.broadcast_to(chances, errors.shape)
-        return lambda logits, _: (centre + scale * (logits[:, None] + errors), chances)
-
-    def effect_sizes(self, changes: Floats, calibration: Calibration) -> Floats:
-        return changes * calibration.baseline[1]
-
     def describe(
         self, tables: Sequence[CountTable], generator: np.random.Generator
     ) -> list[Statistic]:
         if tables[0].edges.size:  # The histogram was lost.
             return []
-        ((counts,),), (noise,), knots = tables[0].counts, tables[0].variance, self._knots
+        ((counts,),), (noise,), knots = tables[0].counts, tables[0].variance, self.kind.knots
         near = scipy.ndimage.binary_dilation(
             scipy.ndimage.binary_fill_holes(occupied(counts, noise)), iterations=2
         )
@@ -198,36 +114,45 @@ class Quantity(Task):
         again = renoised(counts * near, noise * near, generator)
         return quartiles(counts * near, again, edges[1:-1], even, slack=0.3)
 
+    def calibrate(
+        self, scores: Floats, tables: Sequence[CountTable], *, fitted: bool
+    ) -> Calibration:
+        overall = [each for each in tables if not each.edges.size]
+        baseline = self.baseline(overall[0]) if overall else self.kind.flat_baseline()
+        units = self.kind.units(baseline)
+        if len(tables) > len(overall):
+            return self._fitted(scores, tables[-1], *units)
+        guessed = self.kind.sample(scores, baseline, np.random.default_rng(0))
+        return self._fitted_on(guessed, scores, *units)
+
+    def recalibrate(
+        self, targets: Targets, scores: Floats, calibration: Calibration
+    ) -> Calibration:
+        if len(targets) < LEAST_TO_RECALIBRATE:
+            raise InputError(f"Recalibration needs at least {LEAST_TO_RECALIBRATE} records.")
+        scale = max(calibration.baseline[1], float(targets.std()) / HUBER)
+        return self._fitted_on(targets, scores, targets.mean() - scale * scores.mean(), scale)
+
+    def outputs(self, scores: Sequence[Floats], calibration: Calibration) -> Outputs:
+        knots, *lines = np.reshape(calibration.baseline[2:], (4, -1))
+        named = zip(("prediction", "lower", "upper"), lines, strict=True)
+        return {
+            name: np.clip(np.interp(scores[0], knots, line), self.kind.low, self.kind.high)
+            for name, line in named
+        }
+
     def evaluate(
-        self, targets: Targets, scores: Floats, calibration: Calibration, patients: Ints
+        self, targets: Targets, outputs: Outputs, patients: Ints, calibration: Calibration | None
     ) -> list[Quality]:
-        truth, (head,), rows = targets[:, 0], self.outcome.heads, len(targets)
-        if rows < 2 * MIN_PER_CLASS or not truth.var():
-            return [Quality(head=head, rows=rows)]
-        predicted, lower, upper = self.outputs([scores[:, 0]], calibration).values()
-
-        def mean(values: Floats | Bools, limits: tuple[float, float]) -> Estimate:
-            return Estimate.of(values.mean(), (values - values.mean()) / rows, patients, limits)
-
-        errors, spreads = (truth - predicted) ** 2, (truth - truth.mean()) ** 2
-        left = errors.sum() / spreads.sum()
-        terms = (errors - left * spreads) / spreads.sum()
-        tenths = np.array_split(np.argsort(predicted, kind="stable"), 10)
-        curve = np.array([(predicted[own].mean(), truth[own].mean()) for own in tenths])
-        quality = Quality(
-            head=head,
-            rows=rows,
-            predicted=predicted.mean(),
-            observed=mean(truth, (self.low, self.high)),
-            calibration_error=np.abs(np.diff(curve)).mean(),
-            curve=curve.tolist(),
-            measures={
-                R2: Estimate.of(1 - left, terms, patients, (-math.inf, 1)),
-                MAE: mean(np.abs(truth - predicted), (0, math.inf)),
-                COVERAGE: mean((lower <= truth) & (truth <= upper), (0, 1)),
-            },
+        truth, (predicted, lower, upper) = targets[:, 0], outputs.values()
+        if len(truth) < LEAST_TO_JUDGE or not truth.var():
+            return [Quality(head=self.outcome.heads[0], rows=len(truth))]
+        inside = 1.0 * ((lower <= truth) & (truth <= upper))
+        variance = partial(variance_by_patient, patients=patients)
+        scored = Scored(
+            np.ones(len(truth)), tenths(predicted), truth, predicted, inside, 0, variance
         )
-        return [quality]
+        return [self._quality(scored)]
 
     def validate(
         self,
@@ -236,70 +161,82 @@ class Quantity(Task):
         calibration: Calibration,
         generator: np.random.Generator,
     ) -> list[Quality]:
-        (head,), (centre, scale) = self.outcome.heads, calibration.baseline[:2]
-        found = Errors.read(table)
+        found, (centre, scale) = Errors.read(table), calibration.baseline[:2]
         # A long tail can hide in the next bins, so the intervals carry their noise too.
         counts, noise = found.counts, scipy.ndimage.maximum_filter1d(found.noise, 5)
-        rows, middles = max(0, round(counts.sum())), band_means(scores, table, scores[:, 0])
-        if rows < 2 * MIN_PER_CLASS + 6 * math.sqrt(len(counts) * noise.sum()):
-            return [Quality(head=head, rows=rows)]
+        if counts.sum() < LEAST_TO_JUDGE + 6 * math.sqrt(len(counts) * noise.sum()):
+            return [Quality(head=self.outcome.heads[0], rows=max(0, round(counts.sum())))]
         outputs = self.outputs([scores[:, 0]], calibration).values()
-        predicted, lower, upper = (band_means(scores, table, each) for each in outputs)
-        truth = centre + scale * (middles[:, None] + MIDDLES)
+        middles, squares, predicted, lower, upper = (
+            band_means(scores, table, each) for each in (scores[:, 0], scores[:, 0] ** 2, *outputs)
+        )
         below = found.below((np.array([lower, upper]) - centre) / scale - middles)
-        # A band's rows differ in their scores too, and the student explains that part.
-        within = scale**2 * (band_means(scores, table, scores[:, 0] ** 2) - middles**2)
-
-        def means(values: Floats) -> list[Floats]:
-            return [(each * values).sum((-1, -2)) / each.sum((-1, -2)) for each in tables]
-
-        tables, errors = (counts, redrawn(counts, noise, generator)), truth - predicted[:, None]
-        moments = zip(
-            means(errors**2), means(truth), means(truth**2 + within[:, None]), strict=True
+        band, variances = np.arange(len(counts)).repeat(CELLS), (counts.clip(0) + noise).ravel()
+        scored = Scored(
+            rows=counts.ravel(),
+            bins=band,
+            truth=(centre + scale * (middles[:, None] + MIDDLES)).ravel(),
+            predicted=predicted[band],
+            inside=(below[1] - below[0]).ravel(),
+            within=scale**2 * (squares - middles**2)[band],
+            variance=lambda weights: float(weights**2 @ variances),
         )
-        explained = [1 - error / (square - mean**2).clip(1e-12) for error, mean, square in moments]
-        sizes = counts.sum(axis=1).clip(1)
-        observed = ((counts * truth).sum(axis=1) / sizes).clip(self.low, self.high)
-        quality = Quality(
-            head=head,
-            rows=rows,
-            predicted=np.average(predicted, weights=sizes),
-            observed=resampled_estimate(*means(truth), limits=(self.low, self.high)),
-            calibration_error=np.average(np.abs(predicted - observed), weights=sizes),
-            curve=np.column_stack([predicted, observed]).tolist(),
-            measures={
-                R2: resampled_estimate(*explained, limits=(-math.inf, 1)),
-                MAE: resampled_estimate(*means(np.abs(errors)), limits=(0, math.inf)),
-                COVERAGE: resampled_estimate(*means(below[1] - below[0])),
-            },
+        return [self._quality(scored)]
+
+    def outcome_model(self, evidence: Evidence) -> OutcomeModel:
+        """Errors have the shape of their histogram, and grow with the score as the range does.
+
+        Clipped votes say little of the rows with the widest errors. Where columns multiply the
+        number, those are the rows on which they act most, so the model has their interactions too.
+        """
+        (centre, scale), table = self.kind.units(evidence.baseline), evidence.tables[-1]
+        found, scores = Errors.read(table), evidence.scores
+        knots, *lines = fitted_lines(scores[:, None], table, found, looseness=LOOSE)
+        means, lower, upper = (np.interp(scores, knots, line) for line in lines)
+        widths = (upper - lower).clip(1e-9)
+        widths /= np.exp(np.log(widths).mean())
+        offsets = interactions(means, widths, evidence.additive)
+        # Noise can hide a long tail, and that part of the mean scales every effect.
+        deviation = found.hidden * (means - means.mean()) + WIDTH_ERROR * (widths - widths.mean())
+        offsets += evidence.deviate * deviation
+        errors, chances = (each[found.shares > 1e-5] for each in (MIDDLES, found.shares))
+        errors = offsets[:, None] + np.outer(widths, errors - chances @ errors)
+        chances = np.broadcast_to(chances, errors.shape)
+        return lambda logits, _: (centre + scale * (logits[:, None] + errors), chances)
+
+    def effect_sizes(self, changes: Floats, calibration: Calibration) -> Floats:
+        return changes * calibration.baseline[1]
+
+    def outcome_text(self, label: str) -> str:
+        return f"“{label}” (a number from {self.kind.low:g} to {self.kind.high:g})"
+
+    def operating_point(self, calibration: Calibration) -> str:
+        return (
+            f"The student predicts the mean, from {self.kind.low:g} to {self.kind.high:g}, and a "
+            "range that holds 90% of the outcomes."
         )
-        return [quality]
 
     def headline(self, overall: Sequence[Quality]) -> str:
-        measures = overall[0].measures
+        figures = overall[0].flat()
         return (
-            f"the student's R² is {measures[R2]:.3f}, its mean absolute error is "
-            f"{measures[MAE].value:.3g}, and its 90% range holds {measures[COVERAGE].value:.0%}."
+            f"the student's R² is {overall[0].estimates[R2.key]:.3f}, its mean absolute error is "
+            f"{figures[MAE.key]:.3g}, and its 90% range holds {figures[COVERAGE.key]:.0%}."
         )
 
-    def beats_chance(self, quality: Quality) -> bool:
-        return quality.measures[R2].low > 0
-
-    @property
-    def _knots(self) -> Floats:
-        """The histogram's. They gather near 0, or the bound nearest to it, as skewed numbers do."""
-        span, anchor = self.high - self.low, np.clip(0, self.low, self.high)
-        offsets = np.sinh(np.linspace(-1, 1, 2_001) * np.arcsinh(1 / FINEST)) * FINEST
-        values = np.unique((anchor + span * offsets).clip(self.low, self.high))
-        warped = (values - anchor) / span + CROWDING * np.arcsinh((values - anchor) / span / FINEST)
-        return np.asarray(np.interp(np.linspace(warped[0], warped[-1], CELLS), warped, values))
-
-    def _units(self, baseline: Floats) -> tuple[float, float]:
-        """Return the mean and the standard deviation of the histogram, or a knot's share of it."""
-        knots, shares = self._knots, baseline[0] / baseline.sum()
-        centre = shares @ knots
-        finest = np.interp(centre, knots[:-1], np.diff(knots)) / 4
-        return float(centre), float(np.fmax(np.sqrt(shares @ (knots - centre) ** 2), finest))
+    def _quality(self, scored: Scored) -> Quality:
+        rows, truth, predicted = scored.rows, scored.truth, scored.predicted
+        bounds = self.kind.low, self.kind.high
+        return Quality(
+            head=self.outcome.heads[0],
+            rows=round(rows.sum()),
+            observed=scored.mean(truth, bounds),
+            measures={
+                "R2": scored.r2(),
+                "MAE": scored.mean(np.abs(truth - predicted), MAE.limits),
+                "Range coverage": scored.mean(scored.inside, COVERAGE.limits),
+            },
+            **calibration_figures(scored.bins, rows, rows * predicted, rows * truth, bounds),
+        )
 
     def _fitted_on(
         self, targets: Targets, scores: Floats, centre: float, scale: float

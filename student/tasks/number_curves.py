@@ -10,9 +10,10 @@ import numpy as np
 from scipy import special
 
 from protocols.arrays import Floats
+from protocols.outcomes.number import ERROR_MIDDLES as MIDDLES
 from student.counts import CountTable
 from student.least_squares import least_squares
-from student.tasks.errors import MIDDLES, Errors
+from student.tasks.errors import Errors
 from student.tasks.tables import band_means
 
 CURVE_DEVIATIONS = np.array([0.15, 0.25, 0.4])  # of the mean error, its log slope and its growth

@@ -7,7 +7,7 @@ import numpy as np
 
 from protocols.arrays import Floats
 from student.counts import CountTable, band_of, equal_edges
-from student.quality.quality import Estimate
+from student.quality.estimate import Estimate
 
 EXACT_BANDS = 10
 QUARTILES = {"lower quartile": 0.25, "median": 0.5, "upper quartile": 0.75}
@@ -22,11 +22,11 @@ class Statistic(NamedTuple):
 
 
 def exact_table(counts: Floats, scores: Floats) -> CountTable:
-    """Return the sums of one head's (rows, 1, cells) `counts`, by tenth of its `scores`."""
-    edges = equal_edges(scores, EXACT_BANDS)
-    sums = np.zeros((1, EXACT_BANDS, counts.shape[2]))
-    np.add.at(sums[0], band_of(scores, edges)[:, 0], counts[:, 0])
-    return CountTable(sums, np.full((1, counts.shape[2]), 1e-6), edges)
+    """Return the sums of (rows, heads, cells) `counts`, by tenth of each head's `scores`."""
+    edges, (_, heads, cells) = equal_edges(scores, EXACT_BANDS), counts.shape
+    sums = np.zeros((heads, EXACT_BANDS, cells))
+    np.add.at(sums, (np.arange(heads), band_of(scores, edges)), counts)
+    return CountTable(sums, np.full((heads, cells), 1e-6), edges)
 
 
 def band_means(scores: Floats, table: CountTable, values: Floats) -> Floats:

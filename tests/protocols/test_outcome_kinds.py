@@ -61,7 +61,8 @@ def test_a_label_outside_the_classes_is_no_label_and_is_reported(name):
     kind, table = outcome_kind(OUTCOMES[name]), pd.DataFrame({"y": ["1", "maybe", ""], "t": 1})
     assert kind.read(Records(table, "a"), "y")[0].tolist() == [True, False, False]
     (fault,) = kind.faults(Records(table, "a"), "y")
-    assert "'maybe', which is none of" in fault
+    assert "'maybe', which is none of" in fault.text
+    assert fault.rows.tolist() == [False, True, False]
     assert not kind.faults(Records(table[::2], "a"), "y")
 
 

@@ -12,10 +12,10 @@ from sksurv.util import Surv
 
 import fedpate
 from protocols.errors import InputError
-from protocols.study.settings import Settings
-from student.quality import censored
-from student.tasks import declare_outcome, task_of
-from student.tasks.life_table import TimeBands
+from protocols.outcomes.survival import Survival
+from protocols.records.outcome import Outcome
+from student.quality import metrics
+from student.tasks import life_table
 from tests import cohorts
 
 TIMED = {"label": "died", "duration": "days", "horizons": [30, 7.5]}
@@ -57,21 +57,23 @@ def test_the_interval_of_harrells_c_matches_its_spread():
     for _ in range(300):
         score = rng.integers(0, 5, 200)
         time, event = rng.exponential(9 / (1 + score)).round(), rng.random(200) < 0.6
-        value, terms = censored.concordance(time, event, score)
+        value, terms = metrics.concordance(time, event, score)
         values.append(value), errors.append(np.linalg.norm(terms))
     assert np.mean(errors) == pytest.approx(np.std(values), rel=0.15)
 
 
 @pytest.mark.parametrize("edges", [[0, 3, 8, 15, 30, 60, 120], [0, 25, 50, 120]])
 def test_harrells_c_from_a_life_table_is_that_of_the_exact_times(edges):
-    rng, bands = np.random.default_rng(0), TimeBands(np.array(edges, float))
+    times = {"bands": edges[1:], "horizons": edges[-1:]}
+    kind = Survival(Outcome(classes=("0", "1"), columns=("days",), parameters=times))
+    rng = np.random.default_rng(0)
     score = rng.integers(10, size=50_000)
     death, lost = rng.exponential(150 / 1.3**score), rng.uniform(0, 120, len(score))
     time, event = np.minimum(death, lost), death < lost
-    counts = bands.counts(np.column_stack([event, time]))
+    counts = kind.counts(np.column_stack([event, time]))[:, 0]
     table = np.array([counts[score == each].sum(axis=0) for each in range(10)])
-    exact = censored.concordance(time, event, score)[0]
-    assert bands.concordance(table) == pytest.approx(exact, abs=0.004)
+    exact = metrics.concordance(time, event, score)[0]
+    assert life_table.concordance(kind, table) == pytest.approx(exact, abs=0.004)
 
 
 def test_risks_are_calibrated_at_each_horizon_and_lie_on_the_survival_curve(timed):
@@ -122,19 +124,6 @@ def test_recalibration_follows_a_hospital_with_other_outcomes(timed, stays):
         assert after < before / 4
 
 
-@pytest.mark.parametrize("options", [TIMED, STAYS])
-def test_a_rows_residual_and_counts_do_not_depend_on_its_neighbours(options):
-    settings = Settings().with_options(**options, classes=None if "bounds" in options else (0, 1))
-    task, rng = task_of(declare_outcome(settings, None)), np.random.default_rng(0)
-    logits, baseline = rng.normal(0, 3, (67, 1)), task.flat_baseline()
-    targets = task.sample(logits / 9, baseline, rng)
-    for work in (
-        lambda rows: task.residuals(logits[rows], targets[rows], baseline),
-        lambda rows: task.banded_counts(targets[rows], logits[rows], baseline),
-    ):
-        assert np.array_equal(work(slice(None)), np.concatenate([work([at]) for at in range(67)]))
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -144,6 +133,9 @@ def test_a_rows_residual_and_counts_do_not_depend_on_its_neighbours(options):
         (STAYS | {"positive": "1"}, "With --bounds the label is a number"),
         (STAYS | {"votes": "rank"}, "Use graded votes"),
         ({"label": "sex", "duration": "stay"}, "needs a --horizon"),
+        (TIMED | {"findings": "|"}, "Leave out --findings"),
+        (TIMED | {"bounds": "0,9"}, "Leave out --bounds"),
+        (TIMED | {"duration": "DIED"}, "--duration cannot be the label"),
         ({"label": "sex", "horizons": 3}, "needs --duration"),
         (TIMED | {"label": "ward", "duration": "stay"}, "Name the event with --positive"),
         (TIMED | {"label": "sex", "positive": "F", "duration": "age"}, "holds the"),

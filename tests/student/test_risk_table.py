@@ -6,8 +6,8 @@ from scipy import special
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import confusion_matrix
 
+from student.quality.estimate import redrawn
 from student.quality.risk_table import BandRisks, RecordRisks
-from student.quality.validation import redrawn
 
 SLOPE, THRESHOLD, BANDS = 0.7, 0.25, 8
 
