@@ -18,7 +18,7 @@ from protocols.study.cohort_counts import MAX_DESCRIBED, CohortCounts
 from protocols.study.steps import Counts, CountsRequest, Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
-from student.counts import CountTable, equal_edges, matched_to_bands
+from student.counts import CountTable, equal_edges, matched_to_bands, rows_in
 from student.quality.quality import Quality, group_names
 
 PREVALENCE_SHARES = (0.01, 0.1)
@@ -39,7 +39,7 @@ class Prevalence(Stage):
         if facts.settings.method.recipe:
             return []
         # A histogram or a life table spreads the patients thin, so a small study gives it more.
-        needed = CELL_SIGNAL**2 * (facts.task.cells - 2) / (facts.patients * facts.mu) ** 2
+        needed = CELL_SIGNAL**2 * (facts.task.kind.cells - 2) / (facts.patients * facts.mu) ** 2
         return [(_counts(facts, what="prevalence"), float(np.clip(needed, *PREVALENCE_SHARES)))]
 
     def run(self, learning: Learning, released: Released) -> None:
@@ -47,13 +47,13 @@ class Prevalence(Stage):
         for total in _released(learning, released, "prevalence"):
             (table,) = _tables(total)
             # The count is believed as far as it stands clear of its noise.
-            counted = task.rows(table.counts.sum(axis=1)) / total.coverage
-            noise = np.sqrt(2 * task.rows(table.variance)) / total.coverage
+            counted = rows_in(table.counts.sum(axis=1)) / total.coverage
+            noise = np.sqrt(2 * rows_in(table.variance)) / total.coverage
             learning.rows = max(counted, min(learning.rows, counted + 2 * noise), noise, 1)
             learning.baseline = task.baseline(table)
             learning.count_tables.append(_scaled_up(table, total))
         if learning.baseline is None and learning.study.steps(Counts, "prevalence"):
-            learning.baseline = task.flat_baseline()  # The release was lost.
+            learning.baseline = task.kind.flat_baseline()  # The release was lost.
 
 
 class CohortTable(Stage):
@@ -133,7 +133,7 @@ class Validation(Stage):
         def table(what: str, share: float, parts: int, group: Category | None = None) -> Shared:
             # Coarse bands understate the AUROC, and fine ones gather more noise.
             signal = patients * facts.mu * math.sqrt(share) / (facts.settings.data.most_rows or 1)
-            signal /= parts * math.sqrt(facts.heads * facts.task.cells / 2)
+            signal /= parts * math.sqrt(facts.heads * facts.task.kind.cells / 2)
             bands = min(max(round(1.5 * signal ** (1 / 3)), 5), 100)
             return [(_counts(facts, what=what, bands=bands, group=group), share)]
 
@@ -157,7 +157,7 @@ class Validation(Stage):
 
 def _counts(facts: Facts, **fields: Any) -> Step:
     norm = {} if facts.delta else {"norm": 1}
-    return facts.copied(Counts(heads=facts.heads, cells=facts.task.cells, **fields | norm))
+    return facts.copied(Counts(heads=facts.heads, cells=facts.task.kind.cells, **fields | norm))
 
 
 def _released(learning: Learning, released: Released, what: str) -> Iterator[NoisyTotal[Counts]]:
@@ -179,7 +179,7 @@ def _request(learning: Learning, step: Counts) -> CountsRequest:
         edges = equal_edges(student.scores, step.bands)
     else:
         edges = task.calibration_edges(student.scores, step.bands, baseline)
-    known = task.flat_baseline() if baseline is None else baseline
+    known = task.kind.flat_baseline() if baseline is None else baseline
     return CountsRequest(weights, edges, student.model.weights, known)
 
 
@@ -200,11 +200,11 @@ def _scaled_up(table: CountTable, total: NoisyTotal[Counts]) -> CountTable:
 
 def _matched(learning: Learning, table: CountTable) -> Floats:
     """Return the student's scores, spread as the counts by band show the hospitals' to be."""
-    rows, matched = learning.task.rows, []
+    matched = []
     heads = zip(learning.student.scores.T, table.edges, table.counts, table.variance, strict=True)
     for scores, edges, counts, variance in heads:
-        sizes = np.array([rows(band[None]) for band in counts])
-        matched.append(matched_to_bands(scores, edges, sizes, math.sqrt(rows(variance[None]))))
+        sizes = np.array([rows_in(band[None]) for band in counts])
+        matched.append(matched_to_bands(scores, edges, sizes, math.sqrt(rows_in(variance[None]))))
     return np.column_stack(matched)
 
 

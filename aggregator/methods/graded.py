@@ -80,7 +80,7 @@ class Graded(Stage):
             learning.queries = partial(graded_rounds.query_table, learning, taught.model)
 
     def warnings(self, facts: Facts, plan: Sequence[Step]) -> list[str]:
-        if facts.settings.method.warm_rounds or not facts.task.has_classes:
+        if facts.settings.method.warm_rounds or not facts.task.kind.has_classes:
             return []
         if facts.encoding.images:
             return _too_few_images(facts)
@@ -138,7 +138,7 @@ def forecast(facts: Facts, plan: Sequence[Step], **assumed: float) -> Forecast:
     hospitals = len(facts.sizes)
     shares = honest_hospitals(hospitals, facts.settings.privacy.colluding_sites)
     rounds = of_kind(plan, GradedVotes).values()
-    return Forecast(
+    return facts.task.forecast(
         patients=facts.patients,
         columns=len(facts.encoding.columns),
         heads=facts.heads,

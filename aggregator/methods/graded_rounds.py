@@ -86,7 +86,7 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
     visits, bound = np.bincount(repaired.patients), study.data.most_rows or 1
     with one_blas_thread():
         fit = GradedFit(
-            task,
+            task.kind,
             encoder.encoding,
             Design.of(features, repaired.shift, most=most_coordinates(len(study.outcome.heads))),
             pool=features,
@@ -132,7 +132,7 @@ def fit_by_descent(learning: Learning, released: Released, repaired: Repaired) -
         repaired.features,
         repaired.features.mean(axis=0) + repaired.shift.mean,
         baseline=learning.baseline,
-        first_logits=learning.task.first_logits(learning.baseline),
+        first_logits=learning.task.kind.first_logits(learning.baseline),
         rows=learning.rows,
         rounds=len(study.steps(GradedVotes)),
     )
@@ -218,7 +218,7 @@ def _rounds(
 
 def _asked(learning: Learning, request: Request, step: GradedVotes) -> GradedRequest:
     features = learning.pool.encoder.architecture(LINEAR, learning.study.outcome).features
-    return GradedRequest.read(request, step, features=features, cells=learning.task.cells)
+    return GradedRequest.read(request, step, features=features, cells=learning.task.kind.cells)
 
 
 def _fit_warnings(fit: GradedFit) -> list[str]:

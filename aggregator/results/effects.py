@@ -10,7 +10,7 @@ from aggregator.learning import Learning
 from protocols.arrays import Ints
 from protocols.errors import InputError
 from protocols.study.methods.graded import GradedRequest, GradedVotes
-from student.counts import CountTable
+from student.counts import CountTable, rows_in
 from student.effects.correlations import Correction
 from student.effects.estimating import Contrasts, Fit
 from student.effects.population import Population
@@ -68,15 +68,15 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
 
 def _check_study(learning: Learning) -> None:
     """Raise the reason, if the study can have no effects at all."""
-    study, rounds = learning.study, [each.step for each in learning.rounds]
+    study, rounds = learning.study, [each.request.release for each in learning.rounds]
     found = {
         "this kind of outcome has no measure of effect": not learning.task.effect_name,
         "the outcome has several classes or findings. Pick one with --positive": (
             len(study.outcome.heads) > 1
         ),
         "effects cannot be adjusted for images": study.encoding.images,
-        "only the default method, graded votes for the linear student, gives effects": not all(
-            isinstance(step, GradedVotes) for step in rounds
+        "only the default method, graded votes for the linear student, gives effects": not (
+            set(rounds) <= study.steps(GradedVotes).keys()
         ),
         f"effects need {LEAST_ROUNDS} rounds or more": len(rounds) < LEAST_ROUNDS,
         "the counts of outcomes were lost": len(learning.count_tables) < 2,
@@ -111,15 +111,15 @@ def _contrasts(learning: Learning, asked: list[list[Move]]) -> tuple[Contrasts, 
     largest = max(total.step.share_asked for total in learning.rounds)
     # Smaller samples of the same patients would add a sampling error of their own.
     for total in (each for each in learning.rounds if each.step.share_asked == largest):
-        assert isinstance(total.step, GradedVotes)
+        step = learning.study.steps(GradedVotes)[total.request.release]
         request = GradedRequest.read(
-            total.request, total.step, features=len(encoding.names), cells=task.cells
+            total.request, step, features=len(encoding.names), cells=task.kind.cells
         )
         rounds.append(Round(request, total.values[0], total.variance, rows * total.coverage))
     baseline = rounds[-1].asked.baseline.astype(float)
 
     def fitted(population: Population) -> tuple[Votes, Evidence, Fit]:
-        votes = Votes(task, rounds, population)
+        votes = Votes(task.kind, rounds, population)
         terms = Terms.of(encoding.columns, population.values, asked, votes.student)
         evidence = Evidence(tables, baseline, votes.student, terms.additive)
         return votes, evidence, Fit(votes, terms, task.outcome_model(evidence))
@@ -144,8 +144,8 @@ def _rows(learning: Learning, visits: Ints) -> float:
     study, overall = learning.study, pooled_table(learning.count_tables)
     declared = study.patients * (1 - study.method.validation) * visits.mean()
     bounded = visits.sum() / np.minimum(visits, study.data.most_rows or 1).sum()
-    counted = learning.task.rows(overall.counts[:, 0]) * bounded
-    noise = learning.task.rows(overall.variance)
+    counted = rows_in(overall.counts[:, 0]) * bounded
+    noise = rows_in(overall.variance)
     trust = 1 / (1 + noise / (0.1 * declared) ** 2)
     return max(float(declared + trust * (counted - declared)), 1)
 

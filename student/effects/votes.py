@@ -7,9 +7,10 @@ import numpy as np
 
 from learners.linear.expansion import Expansion
 from protocols.arrays import Floats
+from protocols.outcomes import OutcomeKind
 from protocols.study.methods.graded import GradedRequest
 from student.effects.population import Population
-from student.tasks.task import OutcomeModel, Task
+from student.tasks.task import OutcomeModel
 
 NUDGE = 0.02  # in the logits, for derivatives
 
@@ -27,8 +28,8 @@ class Round:
 class Votes:
     """The rounds, as the population would have voted in them."""
 
-    def __init__(self, task: Task, rounds: Sequence[Round], population: Population) -> None:
-        self.task, self.population = task, population
+    def __init__(self, kind: OutcomeKind, rounds: Sequence[Round], population: Population) -> None:
+        self.kind, self.population = kind, population
         last = Expansion.from_arrays(rounds[-1].asked.expansion)
         self.design = last.design(population.features).astype(np.float32)
         size = self.design.shape[1]
@@ -63,7 +64,7 @@ class Votes:
                     np.repeat(logits, chances.shape[1]),
                     each.asked.baseline.astype(float),
                 )
-                residuals = self.task.residuals(own[:, None], flat, baseline).reshape(chances.shape)
+                residuals = self.kind.residuals(own[:, None], flat, baseline).reshape(chances.shape)
                 lengths = residuals**2 * squares[:, None]
                 if repeated:  # A patient's other rows add their usual lengths.
                     usual = (lengths * chances).sum(axis=1)

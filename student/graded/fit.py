@@ -8,6 +8,7 @@ import numpy as np
 from learners.linear.expansion import Expansion
 from learners.linear.fixed_point import snapped_weights
 from protocols.arrays import Floats, Ints
+from protocols.outcomes import OutcomeKind
 from protocols.records.encode.table import TableEncoding
 from protocols.study.methods.graded import GradedRequest, GradedVotes, Queries
 from student.graded.aiming import Rehearsal, aimed_queries, diagonal_queries, triangular
@@ -15,7 +16,6 @@ from student.graded.growth import choose_expansion
 from student.graded.posterior import Posterior, Reading
 from student.graded.prior import Prior
 from student.graded.repair import Design
-from student.tasks.task import Task
 
 SIMULATED_VOTES = 20_000
 ROWS_FOR_THE_CLIP = 1_500
@@ -35,7 +35,7 @@ class GradedFit:
 
     def __init__(
         self,
-        task: Task,
+        kind: OutcomeKind,
         encoding: TableEncoding,
         design: Design,
         *,
@@ -45,11 +45,11 @@ class GradedFit:
         baseline: Floats,
         rows: float,
     ) -> None:
-        self._task, self._encoding, self._pool, self._patients = task, encoding, pool, patients
+        self._kind, self._encoding, self._pool, self._patients = kind, encoding, pool, patients
         self.design, self._baseline, self._rows = design, baseline, rows
         self.heads = [
             Posterior(start, Prior.of(design, encoding), doubt=design.doubt)
-            for start in task.first_logits(baseline)
+            for start in kind.first_logits(baseline)
         ]
         self.rounds, self._current, self._shift = 0, False, shift
 
@@ -127,13 +127,13 @@ class GradedFit:
         """Work out the Hessians, and residuals that the pool might have, at the current weights."""
         if self._current:
             return
-        logits, task, generator = self.logits, self._task, np.random.default_rng(self.rounds)
-        curvatures = task.curvature(logits, self._baseline).clip(LEAST_CURVATURE)
+        logits, kind, generator = self.logits, self._kind, np.random.default_rng(self.rounds)
+        curvatures = kind.curvature(logits, self._baseline).clip(LEAST_CURVATURE)
         for head, curvature in zip(self.heads, curvatures.T, strict=True):
             head.set_hessian(self.design.hessian(curvature))
         repeated = np.tile(logits, (math.ceil(SIMULATED_VOTES / len(logits)), 1))
-        targets = task.sample(repeated, self._baseline, generator)
-        residuals = task.residuals(repeated, targets, self._baseline)
+        targets = kind.sample(repeated, self._baseline, generator)
+        residuals = kind.residuals(repeated, targets, self._baseline)
         self._residuals = residuals.reshape(-1, *logits.shape)
         self._current = True
 
