@@ -1,8 +1,8 @@
 """student.json: everything about a student but its weights."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from learners.architecture import Architecture
 from protocols.formats import Kind, Stored
@@ -27,7 +27,12 @@ class Provenance(Frozen):
 
 
 class Description(Stored):
-    """How records become inputs, which model scores them, and how scores become predictions."""
+    """How records become inputs, which model scores them, and how scores become predictions.
+
+    In a file, `weights_sha256` lists the digests of the weights files that belong with it. A
+    scikit-learn student has two: its fitted model, and the rows that hospitals fit it to. Students
+    that release 0.2 or an earlier one saved have none.
+    """
 
     kind: ClassVar[Kind] = "student"
     label: str
@@ -37,3 +42,12 @@ class Description(Stored):
     provenance: Provenance
     reading: Reading = Field(default_factory=lambda: Reading(kind="table"))
     encoding: Encoding
+    weights_sha256: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _a_curve_for_each_head(self) -> Self:
+        own = self.calibration
+        curves = own.centre, own.intercept, own.slope, own.bend, own.threshold
+        if set(map(len, curves)) != {len(self.outcome.heads)}:
+            raise ValueError("the calibration does not fit the outcome")
+        return self

@@ -1,5 +1,6 @@
 """The student: the one model that a study publishes."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,8 +16,8 @@ from safetensors.numpy import load, save
 
 from learners.architecture import Weights
 from learners.encoder import Encoder
-from learners.estimators import holds_rows, stored_weights
-from learners.model import Model
+from learners.model import BASE, SHARE, Model
+from learners.specs import LINEAR
 from protocols.arrays import Floats
 from protocols.disk.atomic import new_folder
 from protocols.errors import InputError, raise_problems
@@ -158,15 +159,18 @@ class Student:
 
     def save(self, folder: Path | str) -> None:
         """Write a new folder: JSON, safetensors and a model card."""
-        weights = stored_weights(self.description.architecture, self.weights)
+        architecture = self.description.architecture
+        weights = self._weights_file(architecture.spec.stored(architecture, self.weights))
+        files = dict.fromkeys(filter(None, [weights, self.unfitted_weights_file()]))
+        description = self.with_description(weights_sha256=tuple(map(_digest, files))).description
         with new_folder(Path(folder)) as draft:
-            (draft / DESCRIPTION).write_text(self.description.model_dump_json(indent=1), "utf-8")
-            (draft / WEIGHTS).write_bytes(self._weights_file(weights))
-            (draft / CARD).write_text(model_card(self.description), "utf-8")
+            (draft / DESCRIPTION).write_text(description.model_dump_json(indent=1), "utf-8")
+            (draft / WEIGHTS).write_bytes(weights)
+            (draft / CARD).write_text(model_card(description), "utf-8")
 
     def unfitted_weights_file(self) -> bytes | None:
         """Return a weights file with a scikit-learn student's training rows, while it has them."""
-        unfitted = holds_rows(self.description.architecture, self.weights)
+        unfitted = self.description.architecture.spec.holds_rows(self.weights)
         return self._weights_file(self.weights) if unfitted else None
 
     def _weights_file(self, weights: Weights) -> bytes:
@@ -175,19 +179,50 @@ class Student:
 
     @classmethod
     def load(cls, folder: Path | str) -> Self:
-        """From a student's folder, or from the run's folder that holds it."""
+        """From a student's folder, or from the run's folder that holds it.
+
+        Raises:
+            InputError: If a file is missing or damaged, or the weights are another student's.
+        """
         folder = Path(folder)
         folder = folder / "student" if (folder / "student").is_dir() else folder
         try:
             fields = from_json((folder / DESCRIPTION).read_bytes())
-            arrays = load((folder / WEIGHTS).read_bytes())
+            arrays = load(weights := (folder / WEIGHTS).read_bytes())
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(f"{folder} does not hold a whole student: {error}") from None
         description = validated(Description, fields, str(folder / DESCRIPTION))
         student = cls(description, section(arrays, "model"), section(arrays, "learnt"))
-        if not student.encoder.accepts_learnt():
-            raise InputError(f"{folder / WEIGHTS} does not belong with {DESCRIPTION}.")
-        return student
+        try:
+            student._check_weights()
+            if description.weights_sha256 and _digest(weights) not in description.weights_sha256:
+                raise InputError("It was changed, or is another student's.")
+        except InputError as error:
+            raise InputError(
+                f"{folder / WEIGHTS} does not belong with {DESCRIPTION}. {error} Copy the "
+                "student's whole folder again."
+            ) from None
+        return student.with_description(weights_sha256=())
+
+    def _check_weights(self) -> None:
+        """Raise unless the arrays are finite, and have the names and shapes that the model needs.
+
+        It builds no plug-in or pretrained model, since the description may not be trusted yet.
+        Those refuse the wrong names and shapes when they are first built.
+        """
+        stated, model = self.description.architecture, self.model
+        if not all(np.isfinite(each).all() for each in self.weights.values()):
+            raise InputError("Some weights are not finite numbers.")
+        needed = self.encoder.architecture(stated.name, self.outcome)
+        fits = (stated.input_shape, stated.outputs) == (needed.input_shape, needed.outputs)
+        if not (fits and self.encoder.accepts_learnt()):
+            raise InputError("The model does not fit the columns and the outcome.")
+        if stated.spec.stacked:
+            model.check()
+        if base := section(self.weights, BASE):
+            Model(self.encoder.architecture(LINEAR, self.outcome), base).check()
+        if np.shape(self.weights.get(SHARE, ())) != ((1,) if base else (0,)):
+            raise InputError("A network that corrects a linear model needs it, and its own share.")
 
     def fit(self, *_: object) -> Self:
         """scikit-learn looks for this method. A student is only ever taught by a study."""
@@ -218,3 +253,7 @@ class Student:
     def _warned_scores(self, records: Source, events: Events | None) -> Floats:
         observer = Warner()
         return self.scores(self.read(records, events=events, observer=observer), observer)
+
+
+def _digest(file: bytes) -> str:
+    return hashlib.sha256(file).hexdigest()

@@ -1,5 +1,6 @@
 """Studies that finish in spite of absences, and what each hospital has at the end."""
 
+import hashlib
 import json
 import shutil
 import threading
@@ -118,7 +119,9 @@ def spoil_weights(run):
 
 def add_fitted_model(run):
     arrays = load_file(path := run / "student/weights.safetensors")
-    save_file(arrays | {"model/skops": np.zeros(8, np.uint8)}, path)
+    before = hashlib.sha256(path.read_bytes()).hexdigest()
+    save_file(arrays | {"model/skops": np.zeros(8, np.float32)}, path)
+    replaced(run / "student/student.json", before, hashlib.sha256(path.read_bytes()).hexdigest())
 
 
 @pytest.mark.parametrize(

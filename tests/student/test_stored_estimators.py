@@ -1,3 +1,4 @@
+import json
 import os
 from types import SimpleNamespace
 
@@ -72,6 +73,10 @@ def test_a_hospital_fits_its_own_copy_of_a_student_and_takes_no_fitted_one(monke
     assert b"skops" not in honest and b"P900" not in honest
 
     save_file(arrays | {"model/shares": arrays["model/shares"][:3]}, sent / UNFITTED)
+    with pytest.raises(InputError, match="cannot be read"):
+        take_results(home, pack_results(sent))
+    description = json.loads((sent / "student/student.json").read_text("utf-8"))
+    (sent / "student/student.json").write_text(json.dumps(description | {"weights_sha256": []}))
     with pytest.raises(InputError, match="cannot be fitted"):
         take_results(home, pack_results(sent))
     (sent / UNFITTED).unlink()

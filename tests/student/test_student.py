@@ -1,8 +1,12 @@
 """A student with known weights, so that every prediction can be worked out by hand."""
 
+import json
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file, save_file
 from scipy import special
 
 from learners.architecture import Architecture
@@ -93,6 +97,63 @@ def test_a_truncated_student_is_refused(tmp_path, name):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(InputError, match="does not hold a whole student"):
         Student.load(tmp_path)
+
+
+def rewritten(folder, change, *, digest):
+    """Change a saved student's arrays. Without its digest, it is as release 0.2 wrote it."""
+    save_file(change(load_file(folder / "weights.safetensors")), folder / "weights.safetensors")
+    if not digest:
+        fields = json.loads((folder / "student.json").read_text("utf-8"))
+        del fields["weights_sha256"]
+        (folder / "student.json").write_text(json.dumps(fields))
+
+
+def test_another_students_weights_are_refused_though_their_shapes_fit(tmp_path):
+    student([0, 1], ("0", "1"), [0.3]).save(tmp_path / "own")
+    student([0, 0.5], ("0", "1"), [0.3]).save(tmp_path / "other")
+    shutil.copy(tmp_path / "other/weights.safetensors", tmp_path / "own")
+    with pytest.raises(InputError, match="another student's"):
+        Student.load(tmp_path / "own")
+
+
+@pytest.mark.parametrize("digest", [True, False])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda arrays: {name: each * np.float32("nan") for name, each in arrays.items()},
+        lambda arrays: {name: each[:1] for name, each in arrays.items()},
+        lambda arrays: {name.replace("bias", "offset"): each for name, each in arrays.items()},
+        lambda arrays: arrays | {"model/correction/share": np.ones(1, np.float32)},
+    ],
+)
+def test_damaged_weights_are_refused_with_or_without_a_digest(tmp_path, damage, digest):
+    student([0, 1], ("0", "1"), [0.3]).save(tmp_path / "student")
+    rewritten(tmp_path / "student", damage, digest=digest)
+    with pytest.raises(InputError, match="does not belong with"):
+        Student.load(tmp_path)
+
+
+def test_a_student_without_a_digest_opens_as_it_was(tmp_path):
+    (model := student([0, 1], ("0", "1"), [0.3])).save(tmp_path / "student")
+    rewritten(tmp_path / "student", dict, digest=False)
+    assert Student.load(tmp_path).description == model.description
+
+
+def test_a_calibration_for_other_classes_is_refused():
+    with pytest.raises(ValueError, match="calibration does not fit"):
+        student([0, 1, 2], ("0", "1", "2"), [0.3])
+
+
+@pytest.mark.parametrize(
+    ("name", "called"), [("logistic", "A linear model"), ("mlp", "A mlp model")]
+)
+def test_a_card_calls_only_the_linear_model_linear(name, called):
+    stated = student([0, 1], ("0", "1"), [0.3]).description
+    changes = {
+        "outcome": Outcome(classes=("stay",), task="number", parameters={"bounds": (0, 9)}),
+        "architecture": stated.architecture.model_copy(update={"name": name}),
+    }
+    assert called in model_card(stated.model_copy(update=changes))
 
 
 def test_a_missing_column_is_named():
