@@ -55,10 +55,6 @@ class RiskTable(ABC):
     def bins(self) -> Ints:
         """Return each entry's point on a calibration plot, in rising order of risk."""
 
-    @abstractmethod
-    def ranks(self) -> Ints:
-        """Return each entry's place by risk. Those whose outcomes are counted together are tied."""
-
     def known(self, values: Floats) -> Floats:
         """Return each entry's value, or the mean of those whose outcomes are counted together."""
         return values
@@ -68,7 +64,7 @@ class RiskTable(ABC):
         return float(np.clip(self.cases.sum() / (self.cases + self.controls).sum(), 0, 1))
 
     def auroc(self) -> Estimate:
-        value, *derivatives = weighted_auroc(self.ranks(), self.cases, self.controls)
+        value, *derivatives = weighted_auroc(ranks(self.risk), self.cases, self.controls)
         return Estimate.normal(value, self.variance(*derivatives))
 
     def mean(self, of_cases: Floats, of_controls: Floats) -> Estimate:
@@ -184,13 +180,12 @@ class RecordRisks(RiskTable):
     def bins(self) -> Ints:
         return tenths(self.risk)
 
-    def ranks(self) -> Ints:
-        return ranks(self.risk)
-
 
 @dataclass(frozen=True, eq=False)
 class BandRisks(RiskTable):
     """Noisy counts by band of the score, each spread over the typical records in its band.
+
+    Within a band, cases are taken to lie as the predicted risks say.
 
     Attributes:
         band: Each entry's band.
@@ -234,9 +229,6 @@ class BandRisks(RiskTable):
     def bins(self) -> Ints:
         bands = int(self.band.max()) + 1
         return self.band * min(bands, CALIBRATION_BINS if bands < 2 * BANDS else BANDS) // bands
-
-    def ranks(self) -> Ints:
-        return self.band
 
     def known(self, values: Floats) -> Floats:
         return np.asarray((np.bincount(self.band, values) / np.bincount(self.band))[self.band])
