@@ -21,7 +21,7 @@ from protocols.records.records import Records
 from protocols.study.plan import Plan
 from protocols.study.settings import Data, Settings, validated
 from protocols.study.study import Coordinator, Hospital, Study
-from student.tasks import declare_outcome, task_of
+from student.tasks import task_of
 
 LARGEST_DELTA = 1e-5
 RAREST_GROUP = 0.02
@@ -41,7 +41,7 @@ def draft_study(
 
     An `encoding` that was fitted to this pool under these settings is not fitted again.
     """
-    method, outcome = settings.method, declare_outcome(settings, pool)
+    method, outcome = settings.method, settings.declared_outcome()
     for model in {method.teacher_model, method.student_model or LINEAR} - set(model_names()):
         plugin_factory(model)
     data, encoding = (
@@ -95,7 +95,7 @@ def make_plan(facts: Facts) -> tuple[Facts, Plan]:
     if not facts.delta and (settings.method.teachers == "dp-sgd" or facts.noise == "skellam"):
         raise InputError("δ = 0 needs plain teachers and Laplace noise.")
     resolved = with_defaults(facts).model_copy(update={"student_model": student})
-    if not (facts.task.has_classes or student in (LINEAR, resolved.teacher_model)):
+    if not (facts.task.kind.has_classes or student in (LINEAR, resolved.teacher_model)):
         raise InputError(
             "This outcome needs the linear student, or a network that learns from graded votes. "
             "Leave out --student-model."

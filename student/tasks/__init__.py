@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 from protocols.errors import InputError
 from protocols.outcomes import outcome_kind, register_kind
 from protocols.records.outcome import Outcome
-from protocols.study.settings import Settings, added_options
+from protocols.study.settings import added_options
 from student.tasks.classes import ClassTask, FindingsTask, SeveralClassTask
 from student.tasks.number import NumberTask
 from student.tasks.survival import SurvivalTask
@@ -45,10 +45,6 @@ def register_outcome(task: type[Task]) -> None:
 def registered_outcomes() -> list[type[Task]]:
     """Return what `register_outcome` was given, so that another process can be given the same."""
     return list(_registered.values())
-
-
-def declare_outcome(settings: Settings, pool: object) -> Outcome:  # TEMPORARY
-    return settings.declared_outcome()
 
 
 def task_of(outcome: Outcome) -> Task:
