@@ -1,28 +1,36 @@
 """The aggregator's memory, from which an interrupted study resumes."""
 
-import sqlite3
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from protocols.disk.storage import storage_errors
+from protocols.disk.atomic import replacing
+from protocols.disk.database import Database, Table
+from protocols.disk.storage import StorageError
 from protocols.errors import InputError
 from protocols.study.request import Content
 from protocols.study.study import Study
+
+ENTRIES = Table("entries", ("name",), {"name": "TEXT", "arrays": "BLOB"})
+REMEDY = (
+    "Put back the latest backup of it. Without one, remove it: the same command then starts again, "
+    "and hospitals repeat their replies for as long as they are sent the same requests."
+)
 
 
 class Journal:
     """Named entries, each made once and on disk before it is used. A simulation's is in memory."""
 
     def __init__(self, study: Study, path: Path | None = None) -> None:
-        self._path = path
-        with storage_errors(path):
-            self._db = sqlite3.connect(path or ":memory:", isolation_level=None)
-        self._execute("PRAGMA synchronous = EXTRA")
-        self._execute("CREATE TABLE IF NOT EXISTS entries (name TEXT PRIMARY KEY, arrays BLOB)")
+        if path and not path.exists():
+            with replacing(path) as draft:  # so that an empty file is never a new journal
+                Database(draft, ENTRIES, remedy=REMEDY).close()
+        if path and not path.stat().st_size:
+            raise StorageError(f"{path} is damaged. {REMEDY}")
+        self._db = Database(path, ENTRIES, remedy=REMEDY)
         first = self.once("study", lambda: {"hash": np.frombuffer(study.fingerprint, np.uint8)})
         if first["hash"].tobytes() != study.fingerprint:
             raise InputError(
@@ -34,17 +42,14 @@ class Journal:
         self._db.close()
 
     def has(self, name: str) -> bool:
-        return bool(self._execute("SELECT 1 FROM entries WHERE name = ?", name))
+        return self._db.get(ENTRIES, name) is not None
 
     def once(self, name: str, make: Callable[[], Content]) -> Content:
         """The stored entry, or else what `make` returns, once that is stored."""
-        if not self.has(name):
+        if (entry := self._db.get(ENTRIES, name)) is None:
             arrays = save({key: np.array(values, order="C") for key, values in make().items()})
-            self._execute("INSERT OR IGNORE INTO entries VALUES (?, ?)", name, arrays)
-        (stored,) = self._execute("SELECT arrays FROM entries WHERE name = ?", name)
-        return load(stored)
-
-    def _execute(self, statement: str, *values: str | bytes) -> Any:
-        """The first row of the result, if there is one."""
-        with storage_errors(self._path):
-            return self._db.execute(statement, values).fetchone()
+            self._db.put(ENTRIES, entry := {"name": name, "arrays": arrays})
+        try:
+            return load(entry["arrays"])
+        except SafetensorError:  # It was damaged before it had a checksum.
+            raise self._db.damaged() from None

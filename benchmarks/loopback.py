@@ -41,7 +41,8 @@ class Loopback:
         for name, table in tables.items():
             (folder / name).mkdir()
             table.to_csv(self.records(name), index=False)
-            self.site(name, "init", "--name", name, "--patients", len(table), *policy)
+            own = "--name", name, "--patients", len(table), "--mirror", folder / name
+            self.site(name, "init", *own, *policy)
 
     def __enter__(self) -> Self:
         return self

@@ -5,7 +5,6 @@ added within a format if its default keeps the earlier behaviour. Any other chan
 format, with a migration from the one before for each kind of file that it touches.
 """
 
-import sqlite3
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any, ClassVar, Literal
@@ -19,7 +18,6 @@ FORMAT = 2
 
 Document = dict[str, Any]
 Kind = Literal["settings", "student", "privacy record"]
-SchemaChange = Callable[[sqlite3.Connection], None]
 
 
 def _unset_sign_vote_sizes(study: Document) -> None:
@@ -86,29 +84,3 @@ class Stored(Frozen):
         if isinstance(document, dict) and "format" in document:
             return migrated(cls.kind, document, f"This {cls.kind}")
         return document
-
-
-def migrate_database(
-    database: sqlite3.Connection,
-    source: object,
-    *,
-    create: SchemaChange,
-    migrations: Mapping[int, SchemaChange],
-) -> None:
-    """Bring a database to the current format in one transaction, or leave it as it was.
-
-    `create` gives an empty database the current schema, and `migrations[n]` turns format n into
-    n + 1. Neither may commit, which `executescript` does. The format is SQLite's `user_version`.
-    """
-    database.execute("BEGIN IMMEDIATE")
-    with database:
-        (stored,) = database.execute("PRAGMA user_version").fetchone()
-        if stored == FORMAT:
-            return
-        if stored == 0:
-            create(database)
-        else:
-            for version in range(format_of({"format": stored}, source), FORMAT):
-                if migration := migrations.get(version):
-                    migration(database)
-        database.execute(f"PRAGMA user_version = {FORMAT}")

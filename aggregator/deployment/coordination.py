@@ -21,9 +21,8 @@ from aggregator.deployment.state import State
 from aggregator.journal import Journal
 from aggregator.results.run import Run
 from aggregator.rounds import run_study
-from protocols.disk.locks import sole_process
-from protocols.disk.private_files import write_private
-from protocols.disk.storage import storage_errors
+from protocols.disk.atomic import write_private
+from protocols.disk.storage import sole_process, storage_errors
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
 from protocols.records.records import Records

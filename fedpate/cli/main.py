@@ -69,10 +69,8 @@ _add(app, demo, simulate, predict, evaluate, export, compare, plan, account, syn
 app.add_typer(_add(group("Work with students."), student.fit), name="student")
 app.add_typer(_add(group("Draft and check a real study."), study.init, study.check), name="study")
 hospital = _add(group("A hospital's side of a real study."), site.init, site.card, site.check)
-app.add_typer(
-    _add(hospital, site.approve, site.run, site.ledger, site.receive, site.score, site.withdraw),
-    name="site",
-)
+_add(hospital, site.approve, site.run, site.ledger, site.receive, site.score)
+app.add_typer(_add(hospital, site.withdraw, site.recover), name="site")
 
 
 def main() -> None:

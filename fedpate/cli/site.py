@@ -31,6 +31,9 @@ def init(
     name: Annotated[str, Option(help="The hospital's name, as the others will see it.")],
     patients: Annotated[int, Option(metavar="N", help="About how many patients. It is public.")],
     epsilon: Annotated[float, Option(metavar="E", help="Each patient's lifetime privacy budget.")],
+    rows: Annotated[
+        int | None, Option(metavar="N", help="About how many rows, if far more than patients.")
+    ] = None,
     delta: Annotated[float, Option(metavar="D", help="The δ of that budget.")] = 1e-4,
     colluding_sites: Annotated[
         int, Option(metavar="N", help="Refuse a study that allows for fewer colluding hospitals.")
@@ -41,6 +44,12 @@ def init(
     one_row_a_patient: Annotated[
         bool, Option("--one-row-a-patient", help="State this, to join a study that has no ids.")
     ] = False,
+    mirror: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR", help="For the ledger's second copy. Default: ~/.local/state/fedpate."
+        ),
+    ] = None,
     folder: Folder = HOME,
 ) -> None:
     """Make this hospital's keys, ledger and public card. The card goes to the coordinator."""
@@ -52,11 +61,13 @@ def init(
     fields = {
         "name": name,
         "patients": declared_size(patients) if patients > 0 else patients,
+        "rows": rows,
         "epsilon": epsilon,
         "delta": delta,
         "colluding_sites": colluding_sites,
         "patient": patient,
         "one_row_a_patient": one_row_a_patient,
+        "mirror": mirror,
     }
     Site.create(folder, validated(SiteConfig, fields))
     card(folder=folder)
@@ -214,6 +225,31 @@ def withdraw(
         say("Withdrawn. The study had sent nothing, so its cost is refunded.")
     else:
         say("Withdrawn. The study had begun its releases, so its whole cost stands.")
+
+
+def recover(
+    *,
+    yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
+    folder: Folder = HOME,
+) -> None:
+    """Go on without the ledger's mirror, which is lost. Every open study is withdrawn."""
+    from teacher_node.site import approved
+    from teacher_node.site.folder import Site
+
+    site = Site(folder)
+    if site.mirrors():
+        raise InputError(
+            f"The mirror {site.mirrors()[-1]} is not lost. If it is damaged, remove it."
+        )
+    say(
+        f"Without its mirror, {site.ledger_file()} may lack studies that were approved after it was "
+        "backed up. Lower `epsilon` and `delta` in site.toml by the cost of each. The open studies "
+        "may have sent more than it says, so they will be withdrawn, with no refund."
+    )
+    if not (yes or _confirmed("Do you accept this ledger as it is?")):
+        raise InputError("Nothing was changed. Answer yes, or pass --yes.")
+    approved.recover(site)
+    say(f"The new mirror is {site.mirror}. `fedpate site ledger` shows what is on record.")
 
 
 def _review(

@@ -44,6 +44,15 @@ def new_folder(folder: Path) -> Iterator[Path]:
         yield draft
 
 
+def write_private(path: Path, content: bytes) -> None:
+    """Replace `path` with a file that only its owner may read."""
+    with storage_errors(path):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        draft.touch(0o600)
+        draft.write_bytes(content)
+
+
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

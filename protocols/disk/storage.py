@@ -1,4 +1,4 @@
-"""Faults of the disk, named with their remedies."""
+"""Faults of the disk, named with their remedies, and one process at a time on a folder."""
 
 import errno
 import sqlite3
@@ -12,7 +12,6 @@ AGAIN = "then run the same command again."
 FULL = "The disk that holds {} is full. Free some space, " + AGAIN
 FAILED = "The disk that holds {} is full or failing. Free some space or repair it, " + AGAIN
 READ_ONLY = "{} cannot be written: it is read-only, or another user's. Make it writable, " + AGAIN
-DAMAGED = "{} is damaged. Put it back from a backup, " + AGAIN
 
 SYSTEM_FAULTS = {
     errno.ENOSPC: FULL,
@@ -28,8 +27,7 @@ DATABASE_FAULTS = {
     sqlite3.SQLITE_READONLY: READ_ONLY,
     sqlite3.SQLITE_CANTOPEN: "{} cannot be opened. Check its permissions and the free space, "
     + AGAIN,
-    sqlite3.SQLITE_CORRUPT: DAMAGED,
-    sqlite3.SQLITE_NOTADB: DAMAGED,
+    sqlite3.SQLITE_BUSY: "{} is locked by another process. Stop that, " + AGAIN,
 }
 #: Their locks can be lost and their writes cached, so two processes could answer one release.
 NETWORK_FILE_SYSTEMS = {
@@ -69,3 +67,17 @@ def check_local_disk(path: Path) -> None:
             f"{path} is on a network file system ({kind}), where a ledger's locks and writes "
             "cannot be relied on. Keep it on a local disk."
         )
+
+
+@contextmanager
+def sole_process(folder: Path, *, otherwise: str) -> Iterator[None]:
+    """The operating system frees the lock however its holder dies."""
+    from filelock import FileLock, Timeout
+
+    try:
+        with storage_errors(folder):
+            held = FileLock(folder / "lock", mode=0o600).acquire(timeout=0)
+    except Timeout:
+        raise InputError(otherwise) from None
+    with held:
+        yield

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from protocols.disk.private_files import write_private
+from protocols.disk.atomic import write_private
 from protocols.errors import InputError
 
 LIFETIME = timedelta(days=5 * 365)

@@ -8,7 +8,13 @@ import httpx
 from flwr.supercore.protobuf.client import ProtobufClient, ProtobufClientInterceptor
 
 from protocols.transport.certificates import client_context
-from protocols.transport.terms import HOLD_SECONDS, STUDY_HEADER, VERSION_HEADER, own_version
+from protocols.transport.terms import (
+    HOLD_SECONDS,
+    NONCE_HEADER,
+    STUDY_HEADER,
+    VERSION_HEADER,
+    own_version,
+)
 
 Client = TypeVar("Client", bound=ProtobufClient)
 
@@ -29,6 +35,7 @@ def connect(
     address: str,
     *,
     study: str,
+    nonce: bytes,
     authority: str | None,
     interceptors: Sequence[ProtobufClientInterceptor],
     max_bytes: int,
@@ -42,6 +49,7 @@ def connect(
         response.stream = _Bounded(response.stream, max_bytes)
 
     headers = {VERSION_HEADER: own_version(), STUDY_HEADER: study, "accept-encoding": "identity"}
+    headers[NONCE_HEADER] = nonce.hex()
     http = httpx.Client(
         verify=client_context(authority),
         base_url=f"https://{address}",

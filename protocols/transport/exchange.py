@@ -59,6 +59,10 @@ class Exchange:
                 break
         return here
 
+    def nonces(self, hospitals: Collection[str]) -> bytes:
+        """The nonces of these hospitals' approvals, joined, for a request to quote."""
+        return b"".join(map(self._grid.nonce, hospitals))
+
     def ask(self, request: bytes, hospitals: Collection[str], what: str) -> list[bytes] | None:
         """Their replies in order, or None if one is given up first. `what` is for a person."""
         progress, replies = self._observer.progress(what), dict[str, bytes]()

@@ -23,7 +23,7 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from protocols.disk.private_files import write_private
+from protocols.disk.atomic import write_private
 from protocols.limits import MAX_MESSAGE_BYTES
 from protocols.transport.connections import connect, rejects
 from protocols.transport.packing import attach, chunks, identify, is_detached, pack
@@ -36,7 +36,8 @@ FAULTS = (httpx.HTTPError, ValueError, TypeError)
 class Fleet:
     """Outbound calls only. None of them fetches a run's description or its bundle.
 
-    `study` is an id. `other_authorities` are those of this hospital's other studies at `address`.
+    `study` is an id, and `nonce` is that of its approval here. `other_authorities` are those of this
+    hospital's other studies at `address`.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Fleet:
         key: EllipticCurvePrivateKey,
         authority: str | None,
         id_file: Path,
+        nonce: bytes = b"",
         other_authorities: Sequence[str | None] = (),
         max_request_bytes: int = MAX_MESSAGE_BYTES + ENVELOPE_BYTES,
     ) -> None:
@@ -59,6 +61,7 @@ class Fleet:
             FleetHttpClient,
             address,
             study=study,
+            nonce=nonce,
             authority=authority,
             interceptors=[NodeAuthHttpInterceptor(key, key.public_key())],
             max_bytes=max_request_bytes,

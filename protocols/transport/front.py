@@ -8,6 +8,7 @@ import asyncio
 import errno
 import logging
 import math
+import re
 import socket
 import threading
 import time
@@ -36,6 +37,7 @@ from protocols.transport.terms import (
     CONTENT_PATH,
     ENVELOPE_BYTES,
     HOLD_SECONDS,
+    NONCE_HEADER,
     STUDY_HEADER,
     VERSION_HEADER,
     Verdict,
@@ -83,6 +85,8 @@ class Front:
         #: When each hospital last made a signed call, and last polled in vain, by `time.monotonic`.
         self.heard = dict.fromkeys(roster, -math.inf)
         self.polled = dict(self.heard)
+        #: The nonce that each hospital last gave for its approval.
+        self.nonces = dict.fromkeys(roster, b"")
         #: By ticket, for each request that is awaited.
         self.contents: dict[str, Contents] = {}
         self._study = study
@@ -173,6 +177,8 @@ class Front:
         response = await self._forward(request, body)
         if response.status_code != HTTPStatus.OK:
             return response
+        if re.fullmatch("[0-9a-f]{32}", nonce := request.headers.get(NONCE_HEADER, "")):
+            self.nonces[name] = bytes.fromhex(nonce)
         self.heard[name] = time.monotonic()
         if rung or path not in (POLL, HEARTBEAT):
             self.news.set()

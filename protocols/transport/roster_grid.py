@@ -28,6 +28,10 @@ class RosterGrid(Grid):
     def cancel(self, message_ids: Iterable[str]) -> None:
         """Stop sending these messages, and drop their replies."""
 
+    def nonce(self, name: str) -> bytes:
+        """The nonce of a hospital's approval, once it has been heard from. A simulation has none."""
+        return b""
+
     def get_node_ids(self) -> list[int]:
         return list(self.names)
 

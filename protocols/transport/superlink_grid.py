@@ -117,6 +117,9 @@ class SuperLinkGrid(RosterGrid):
     def last_heard(self, node: int) -> float:
         return self.front.heard[self.names[node]]
 
+    def nonce(self, name: str) -> bytes:
+        return self.front.nonces[name]
+
     def close(self) -> None:
         if self._run is not None:
             self._run.close()

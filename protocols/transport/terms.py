@@ -18,6 +18,8 @@ MAX_DELAY = 15.0
 
 VERSION_HEADER = "fedpate-version"
 STUDY_HEADER = "fedpate-study"
+#: The nonce of the hospital's approval, in hex, for the coordinator to quote in its requests.
+NONCE_HEADER = "fedpate-nonce"
 
 
 class Verdict(IntEnum):

@@ -3,7 +3,8 @@
 Studies pass through a Rényi filter. Their divergences at one order add up, and the sum must convert
 to no more than the lifetime (ε, δ). That holds when each study is chosen after seeing the others
 (Feldman and Zrnic 2021) and when they overlap (Haney et al. 2023), provided that the order is fixed
-beforehand. So a hospital's first study in the filter fixes it for good.
+beforehand. So a hospital's first study in the filter fixes it for good, even if the budget is
+raised later. Each approval judges a patient's whole past against the budget then in force.
 
 A study with no divergence on record, or one that is cheaper so, adds its ε and δ plainly. It must
 come before its patients' first study in the filter, which then works within what is left.
@@ -134,7 +135,8 @@ def _fraction_used(charge: Charge, lifetime: Budget) -> float:
 
 
 def _order(charges: Sequence[Charge]) -> float | None:
-    return next((each.order for each in charges if each.order), None)
+    """Merged copies of a ledger may hold several. A divergence bounds those of lower orders."""
+    return min((each.order for each in charges if each.order), default=None)
 
 
 def _best_order(lifetime: Budget) -> float:

@@ -1,70 +1,68 @@
 """The hospital's ledger: what it has approved, what each patient has spent, and what it sent."""
 
 import logging
-import sqlite3
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 
-from protocols.disk.storage import storage_errors
+from protocols.disk.database import Database, Key, Row, Table
+from protocols.disk.storage import StorageError
 from protocols.errors import InputError
-from protocols.formats import SchemaChange, migrate_database
 from protocols.study.request import Refusal, RefusedError
 from teacher_node.kernel.budget import Budget, Charge, Patients, admit, most_spent
 
 log = logging.getLogger(__name__)
 
-SCHEMA = """
-CREATE TABLE studies (
-    id TEXT PRIMARY KEY, fingerprint BLOB NOT NULL, data BLOB NOT NULL, label TEXT NOT NULL,
-    epsilon REAL NOT NULL CHECK (epsilon >= 0), delta REAL NOT NULL CHECK (delta >= 0),
-    patients BLOB, approved TEXT NOT NULL, refunded TEXT,
-    renyi_order REAL CHECK (renyi_order > 1), divergence REAL CHECK (divergence >= 0)
-);
-CREATE TABLE releases (
-    study TEXT NOT NULL REFERENCES studies, place INTEGER NOT NULL, request BLOB NOT NULL,
-    asked TEXT NOT NULL, reply BLOB, teachers BLOB, PRIMARY KEY (study, place)
+NONCE_BYTES = 16
+
+# A value that is set never changes and no row is removed, so any two copies can be merged.
+STUDIES = Table(
+    "studies",
+    key=("id",),
+    columns={
+        "id": "TEXT",
+        "fingerprint": "BLOB NOT NULL",
+        "data": "BLOB NOT NULL",
+        "label": "TEXT NOT NULL",
+        "epsilon": "REAL NOT NULL CHECK (epsilon >= 0)",
+        "delta": "REAL NOT NULL CHECK (delta >= 0)",
+        "patients": "BLOB",
+        "approved": "TEXT NOT NULL",
+        "refunded": "TEXT",
+    },
+    # Format 1's studies have no divergence, so their ε and δ count in full.
+    optional={
+        "renyi_order": "REAL CHECK (renyi_order > 1)",
+        "divergence": "REAL CHECK (divergence >= 0)",
+        "nonce": "BLOB",
+    },
 )
-"""
-#: Format 1's studies get no divergence, so their ε and δ go on counting in full.
-FROM_FORMAT_1 = """
-ALTER TABLE studies ADD renyi_order REAL CHECK (renyi_order > 1);
-ALTER TABLE studies ADD divergence REAL CHECK (divergence >= 0)
-"""
-#: Gives one copy of the ledger whatever the other has. Nothing is ever unset, so both only grow.
-CATCH_UP = """
-INSERT INTO {target}.studies SELECT * FROM {source}.studies
-    WHERE (id, typeof(refunded)) NOT IN (SELECT id, typeof(refunded) FROM {target}.studies)
-    ORDER BY rowid
-    ON CONFLICT (id) DO UPDATE SET refunded = excluded.refunded WHERE refunded IS NULL;
-INSERT INTO {target}.releases SELECT * FROM {source}.releases
-    WHERE (study, place, typeof(reply)) NOT IN
-        (SELECT study, place, typeof(reply) FROM {target}.releases)
-    ON CONFLICT (study, place) DO UPDATE SET reply = excluded.reply, teachers = excluded.teachers
-    WHERE reply IS NULL AND request = excluded.request
-"""
-
-
-def _script(statements: str) -> SchemaChange:
-    """Unlike `executescript`, this stays within the open transaction."""
-
-    def run(database: sqlite3.Connection) -> None:
-        for statement in statements.split(";"):
-            database.execute(statement)
-
-    return run
-
-
-MIGRATIONS = {1: _script(FROM_FORMAT_1)}
+RELEASES = Table(
+    "releases",
+    key=("study", "place"),
+    columns={
+        "study": "TEXT NOT NULL",
+        "place": "INTEGER NOT NULL",
+        "request": "BLOB NOT NULL",
+        "asked": "TEXT NOT NULL",
+        "reply": "BLOB",
+        "teachers": "BLOB",
+    },
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Approval(Charge):
-    """A study pinned by its `fingerprint`, on the one dataset whose hash is `data`."""
+    """A study pinned by its `fingerprint`, on the one dataset whose hash is `data`.
+
+    The ledger draws the `nonce`, which every request for a sum must quote. So if the approval is
+    forgotten and made again, its requests differ, and so do its masks. Release 0.2 drew none.
+    """
 
     id: str
     fingerprint: bytes
@@ -72,6 +70,7 @@ class Approval(Charge):
     label: str
     approved: str = ""
     refunded: str | None = None
+    nonce: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -87,40 +86,45 @@ class Sent:
 class Ledger:
     """Every change is on disk before its method returns. A simulation's is kept in memory.
 
-    With a `mirror`, each change is written there too, in the same transaction. Either file that is
-    put back from a backup is then brought up to date from the other.
+    Args:
+        mirrors: Other copies, which get each change first. Whichever file is put back from a
+            backup is brought up to date from the others.
+        scratch: Work on temporary copies, and leave the files as they are.
     """
 
-    def __init__(self, path: Path | None = None, *, mirror: Path | None = None) -> None:
-        self._path, self._mirror = path, mirror
-        self._db = _open(path)
-        if mirror:
-            _open(mirror).close()
-            self._db.execute("ATTACH ? AS mirror", [str(mirror)])
-            self._db.execute("PRAGMA mirror.synchronous = EXTRA")
+    def __init__(
+        self, path: Path | None = None, *, mirrors: Sequence[Path] = (), scratch: bool = False
+    ) -> None:
+        def opened(file: Path | None, remedy: str) -> Database:
+            return Database(file, STUDIES, RELEASES, remedy=remedy, scratch=scratch)
+
+        self._mirrors = [opened(each, without_mirror(path, each)) for each in mirrors]
+        latest = f"its mirror, {mirrors[-1]}," if mirrors else "the latest backup of it"
+        self._db = opened(path, f"Copy {latest} in its place.")
+        if mirrors:
             with self._transaction():
                 pass
 
     def close(self) -> None:
-        self._db.close()
+        for each in (self._db, *self._mirrors):
+            each.close()
 
     def approvals(self) -> list[Approval]:
-        with storage_errors(self._path):
-            rows = self._db.execute("SELECT * FROM studies ORDER BY rowid").fetchall()
         return [
             Approval(
                 id=row["id"],
                 fingerprint=row["fingerprint"],
                 data=row["data"],
                 label=row["label"],
-                cost=Budget(row["epsilon"], row["delta"]),
+                cost=Budget(float(row["epsilon"]), float(row["delta"])),
                 patients=None if row["patients"] is None else np.frombuffer(row["patients"], "<u8"),
                 order=row["renyi_order"],
                 divergence=row["divergence"],
                 approved=row["approved"],
                 refunded=row["refunded"],
+                nonce=row["nonce"],
             )
-            for row in rows
+            for row in self._db.rows(STUDIES)
         ]
 
     def charges(self) -> list[Approval]:
@@ -132,7 +136,7 @@ class Ledger:
         return most_spent(self.charges(), patients, delta)
 
     def check_new(self, study: str) -> None:
-        if self._db.execute("SELECT 1 FROM studies WHERE id = ?", [study]).fetchone():
+        if self._db.get(STUDIES, study):
             raise InputError(f"Study {study} was approved before. It is approved once.")
 
     def approve(
@@ -145,105 +149,116 @@ class Ledger:
 
         `divergence_at` gives the study's Rényi divergence at an order.
         """
-        cost, patients = approval.cost, approval.patients
+        patients = approval.patients
         with self._transaction():
             self.check_new(approval.id)
             charge = admit(self.charges(), approval, divergence_at, lifetime)
-            blob = None if patients is None else patients.astype("<u8").tobytes()
-            pins = approval.id, approval.fingerprint, approval.data, approval.label
-            self._db.execute(
-                "INSERT INTO studies VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, ?)",
-                [*pins, cost.epsilon, cost.delta, blob, _now(), charge.order, charge.divergence],
-            )
+            row = {
+                "id": approval.id,
+                "fingerprint": approval.fingerprint,
+                "data": approval.data,
+                "label": approval.label,
+                "epsilon": approval.cost.epsilon,
+                "delta": approval.cost.delta,
+                "patients": None if patients is None else patients.astype("<u8").tobytes(),
+                "approved": _now(),
+                "renyi_order": charge.order,
+                "divergence": charge.divergence,
+                "nonce": secrets.token_bytes(NONCE_BYTES),
+            }
+            self._put(STUDIES, row)
 
     def refund(self, study: str) -> None:
         """Withdraw a study that has begun no release. It can never be approved again."""
         with self._transaction():
             if self.releases(study):
                 raise InputError(f"Study {study} has begun its releases, so its cost stands.")
-            update = "UPDATE studies SET refunded = ? WHERE id = ? AND refunded IS NULL"
-            if not self._db.execute(update, [_now(), study]).rowcount:
+            if (row := self._db.get(STUDIES, study)) is None or row["refunded"]:
                 raise InputError(f"The ledger has no open study {study}.")
+            self._put(STUDIES, row | {"refunded": _now()})
 
     def begin(self, study: str, fingerprint: bytes, place: int, request: bytes) -> bytes | None:
         """Bind a release to this request's hash for good. Returns its reply, if one is stored."""
         with self._transaction():
-            approved = "SELECT 1 FROM studies WHERE id = ? AND fingerprint = ? AND refunded IS NULL"
-            if not self._db.execute(approved, [study, fingerprint]).fetchone():
+            approved = self._db.get(STUDIES, study)
+            if not approved or approved["fingerprint"] != fingerprint or approved["refunded"]:
                 raise RefusedError(Refusal.UNKNOWN_STUDY)
-            self._db.execute(
-                "INSERT OR IGNORE INTO releases VALUES (?, ?, ?, ?, NULL, NULL)",
-                [study, place, request, _now()],
-            )
-            if self._field("request", study, place) != request:
+            if (row := self._db.get(RELEASES, study, place)) is None:
+                row = {"study": study, "place": place, "request": request, "asked": _now()}
+                self._put(RELEASES, row)
+            if row["request"] != request:
                 raise RefusedError(Refusal.SPENT)
-            return self._field("reply", study, place)
+            return row.get("reply")
 
     def finish(self, study: str, place: int, reply: bytes, teachers: bytes | None = None) -> bytes:
         """Store a reply, with any teachers trained for it. Returns the first that was stored."""
         with self._transaction():
-            self._db.execute(
-                "UPDATE releases SET reply = ?, teachers = ? "
-                "WHERE study = ? AND place = ? AND reply IS NULL",
-                [reply, teachers, study, place],
-            )
-            stored = self._field("reply", study, place)
-        assert stored is not None
-        return stored
+            row = self._db.get(RELEASES, study, place)
+            assert row is not None
+            if row["reply"] is None:
+                self._put(RELEASES, row := row | {"reply": reply, "teachers": teachers})
+            return bytes(row["reply"])
 
     def teachers(self, study: str, place: int) -> bytes | None:
-        return self._field("teachers", study, place)
+        return (self._db.get(RELEASES, study, place) or {}).get("teachers")
 
     def releases(self, study: str) -> list[Sent]:
-        query = (
-            "SELECT place, request, asked, length(reply) FROM releases WHERE study = ? ORDER BY 1"
-        )
-        return [Sent(*row) for row in self._db.execute(query, [study])]
+        found = []
+        for row in self._db.rows(RELEASES, study):
+            size = None if row["reply"] is None else len(row["reply"])
+            found.append(Sent(row["place"], row["request"], row["asked"], size))
+        return sorted(found, key=lambda sent: sent.place)
 
-    def _field(self, name: str, study: str, place: int) -> bytes | None:
-        query = f"SELECT {name} FROM releases WHERE study = ? AND place = ?"
-        value: bytes | None = (self._db.execute(query, [study, place]).fetchone() or [None])[0]
-        return value
+    def _put(self, table: Table, row: Row) -> None:
+        for each in (self._db, *self._mirrors):
+            each.put(table, row)
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
-        with storage_errors(self._path), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            if self._catch_up(source="mirror", target="main"):
+        """Lock every copy, and bring all up to date. The mirrors commit first."""
+        with ExitStack() as stack:
+            for each in (self._db, *self._mirrors):
+                stack.enter_context(each.transaction())
+            if self._mirrors and self._db in self._merge(STUDIES) | self._merge(RELEASES):
                 log.warning(
                     "The ledger had been rolled back, as when a backup is restored. It is brought "
                     "up to date from its mirror, so nothing that was spent is forgotten."
                 )
             yield
-            self._catch_up(source="main", target="mirror")
 
-    def _catch_up(self, *, source: str, target: str) -> bool:
-        """Returns whether `target` lacked anything."""
-        before = self._db.total_changes
-        if self._mirror:
-            _script(CATCH_UP.format(source=source, target=target))(self._db)
-        return self._db.total_changes > before
+    def _merge(self, table: Table) -> set[Database]:
+        """Give each copy whatever another has. Returns those that lacked anything."""
+        held = {each: each.checksums(table) for each in (self._db, *self._mirrors)}
+        behind = set()
+        for key in dict.fromkeys(key for checksums in held.values() for key in checksums):
+            if len({checksums.get(key) for checksums in held.values()}) > 1:
+                rows = {each: each.get(table, *key) or {} for each in held}
+                merged = self._merged(key, list(rows.values()))
+                for each in (each for each in held if rows[each] != merged):
+                    each.put(table, merged)
+                    behind.add(each)
+        return behind
+
+    def _merged(self, key: Key, rows: list[Row]) -> Row:
+        merged: Row = {}
+        for name, value in (item for row in rows for item in row.items()):
+            if merged.get(name) is None:
+                merged[name] = value
+            elif value not in (None, merged[name]):
+                raise StorageError(
+                    f"{self._db.path} and its mirror disagree about study {key[0]}. One is damaged, "
+                    "or two copies of the hospital's folder have both taken part. Put the sound "
+                    f"file in the other's place. The mirror is {self._mirrors[-1].path}."
+                )
+        return merged
 
 
-def copy_ledger(path: Path, copy: Path) -> None:
-    """Copy a ledger consistently, even one that is in use or on a read-only disk."""
-    with (
-        storage_errors(path),
-        closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", 60, uri=True)) as source,
-        closing(sqlite3.connect(copy)) as target,
-    ):
-        source.backup(target)
-
-
-def _open(path: Path | None) -> sqlite3.Connection:
-    with storage_errors(path):
-        if path:
-            path.touch(0o600)
-        database = sqlite3.connect(path or ":memory:", timeout=60, isolation_level=None)
-        database.row_factory = sqlite3.Row
-        database.execute("PRAGMA synchronous = EXTRA")
-        migrate_database(database, path, create=_script(SCHEMA), migrations=MIGRATIONS)
-    return database
+def without_mirror(ledger: Path | None, mirror: Path) -> str:
+    """Return what to do when a ledger's mirror is lost."""
+    return (
+        f"If {ledger} is certainly the latest, and not from a backup, copy it to {mirror}. If that "
+        "is in doubt, run `fedpate site recover` once no file is there."
+    )
 
 
 def _now() -> str:

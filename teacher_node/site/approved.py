@@ -1,9 +1,10 @@
 """Approved studies: the hospital's own copies, held to what its ledger pinned."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from protocols.disk.private_files import write_private
+from protocols.disk.atomic import write_private
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records.records import Records
@@ -26,11 +27,14 @@ class Approved:
     def state(self) -> str:
         if self.approval.refunded:
             return "refunded"
-        if not (
-            self.folder / DATASET
-        ).exists():  # The folder is from a backup, older than the study.
+        if not (self.folder / DATASET).exists():  # The folder is from a backup, older than it.
             return "missing"
-        return (self.folder / CLOSED).read_text() if (self.folder / CLOSED).exists() else "open"
+        return self.closed or "open"
+
+    @property
+    def closed(self) -> str | None:
+        """Whether the study is "finished" or "withdrawn" here, if it is either."""
+        return (self.folder / CLOSED).read_text() if (self.folder / CLOSED).exists() else None
 
     @property
     def results(self) -> Path:
@@ -121,10 +125,24 @@ def withdraw(site: Site, named: str) -> bool:
     with site.sole_process(), site.ledger() as ledger:
         approved = find_approved(site, ledger, named)
         begun = ledger.releases(approved.approval.id)
-        if approved.state == "refunded" or (begun and approved.state not in ("open", "missing")):
-            raise InputError(f"Study {approved.approval.id} is {approved.state} already.")
+        over = "refunded" if approved.approval.refunded else approved.closed
+        if over and (begun or over != "finished"):
+            raise InputError(f"Study {approved.approval.id} is {over} already.")
         if begun:
             approved.close("withdrawn")
             return False
         ledger.refund(approved.approval.id)
         return True
+
+
+def recover(site: Site) -> None:
+    """Go on from a ledger whose mirror is lost, and which may be out of date.
+
+    Its studies may have sent more than it says, so each is withdrawn and none is refunded.
+    """
+    with site.sole_process():
+        with closing(Ledger(site.ledger_file())) as ledger:
+            for each in approved_studies(site, ledger):
+                if not (each.approval.refunded or each.closed):
+                    each.close("withdrawn")
+        site.mirrored([]).close()

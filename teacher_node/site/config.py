@@ -37,6 +37,8 @@ class SiteConfig(Section):
     """The name on this hospital's card. After changing it, run `fedpate site card`."""
     patients: PositiveInt
     """The approximate size on the card. It is public, so round it."""
+    rows: PositiveInt | None = None
+    """About how many rows the file has, if far more than `patients`. It times the replies."""
     epsilon: float = Field(gt=0)
     """Each patient's lifetime budget, across all studies."""
     delta: float = Field(default=1e-4, ge=0, le=0.01)
@@ -49,7 +51,7 @@ class SiteConfig(Section):
     """The column of this hospital's files that names the patient. Default: as in earlier studies."""
     confirm: Several[str] = ()
     """Columns that look like a leak or a patient id, but are neither."""
-    mirror: Path = Path("..")
+    mirror: Path | None = None
     """The folder for the ledger's second copy. Never restore that copy from a backup."""
     files: Sources = Field(default_factory=Sources)
     columns: dict[str, LocalColumn] = Field(default_factory=dict)

@@ -1,9 +1,9 @@
 """A hospital's folder. Only its owner can open it, and only card.toml ever leaves it."""
 
 import hashlib
-import tempfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+import logging
+import os
+from contextlib import AbstractContextManager, closing
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -12,10 +12,9 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from protocols.disk.atomic import new_folder, replacing
-from protocols.disk.locks import sole_process
-from protocols.disk.private_files import write_private
-from protocols.disk.storage import StorageError, check_local_disk, storage_errors
+from protocols.disk.atomic import new_folder, replacing, write_private
+from protocols.disk.database import stored_format
+from protocols.disk.storage import StorageError, check_local_disk, sole_process, storage_errors
 from protocols.errors import InputError
 from protocols.privacy.noise import Entropy
 from protocols.privacy.secure_sum import public_key
@@ -24,11 +23,21 @@ from protocols.study.settings import validated
 from protocols.study.study import Hospital
 from protocols.toml import read_toml
 from protocols.transport.certificates import private_pem
-from teacher_node.kernel.ledger import Ledger, copy_ledger
+from teacher_node.kernel.ledger import Ledger, without_mirror
 from teacher_node.site.config import CONFIG, SiteConfig
+
+log = logging.getLogger(__name__)
 
 CARD, LEDGER = "card.toml", "ledger.db"
 SUM_KEY, NODE_KEY, PATIENT_KEY = "sum.key", "node.key", "patients.key"
+#: What release 0.2 wrote as `mirror` by default. It now stands for `state_folder`.
+BESIDE = Path("..")
+
+
+def state_folder() -> Path:
+    """Where this user's mirrors are kept by default, as the XDG base directories have it."""
+    named = Path(os.environ.get("XDG_STATE_HOME", ""))
+    return (named if named.is_absolute() else Path.home() / ".local/state") / "fedpate"
 
 
 class Site:
@@ -51,6 +60,9 @@ class Site:
                 f"good, because its ledger is there. To change a setting, edit {folder / CONFIG}."
             )
         check_local_disk(folder)
+        config = config.model_copy(update={"mirror": (config.mirror or state_folder()).resolve()})
+        if config.mirror and config.mirror.is_relative_to(folder.resolve()):
+            raise InputError(f"The mirror must be outside {folder}, or a backup would hold it too.")
         with new_folder(folder) as draft:
             draft.chmod(0o700)
             write_private(draft / CONFIG, config.first_text().encode())
@@ -59,6 +71,7 @@ class Site:
             write_private(draft / PATIENT_KEY, Entropy.from_system().key)
             Ledger(draft / LEDGER).close()
             cls(draft).write_card()
+            cls(draft).mirrored([]).close()
         return cls(folder)
 
     @cached_property
@@ -98,36 +111,26 @@ class Site:
 
     @property
     def mirror(self) -> Path:
-        """The ledger's second copy. It is outside the folder, so restoring that leaves it be."""
-        folder = self.folder.resolve()
-        owner = hashlib.sha256((folder / PATIENT_KEY).read_bytes()).hexdigest()[:8]
-        return (folder / self.config.mirror).resolve() / f"{folder.name}.mirror-{owner}.db"
+        """The ledger's second copy. Its name follows the hospital's key, and not its folder."""
+        chosen = self.config.mirror
+        folder = state_folder() if chosen in (None, BESIDE) else self.folder / chosen
+        return folder.resolve() / f"mirror-{self._identity}.db"
 
-    def ledger(self) -> closing[Ledger]:
-        path, mirror = self._ledger_file(), self.mirror
-        for each in (path, mirror):
-            check_local_disk(each)
-        with storage_errors(path):
-            path.touch()
-        try:
-            mirror.touch(0o600)
-        except OSError as error:
+    def ledger(self, *, scratch: bool = False) -> closing[Ledger]:
+        """The ledger, up to date. With `scratch` it is a copy, and nothing here is written."""
+        path, mirror, found = self.ledger_file(), self.mirror, self.mirrors()
+        if not found and stored_format(path) == 1:
+            log.warning("Release 0.1 kept no mirror, so %s is taken to be the latest.", path)
+        elif not found:
             raise StorageError(
-                f"The ledger's mirror cannot be kept in {mirror.parent}: {error.strerror}. Put that "
-                f"right, or name another folder as `mirror` in {self.folder / CONFIG}."
-            ) from error
-        return closing(Ledger(path, mirror=mirror))
-
-    @contextmanager
-    def ledger_copy(self) -> Iterator[Ledger]:
-        """The ledger as it is now, to read without writing to the hospital's disks."""
-        with tempfile.TemporaryDirectory(prefix="fedpate-") as scratch:
-            path, mirror = Path(scratch) / LEDGER, Path(scratch) / "mirror"
-            copy_ledger(self._ledger_file(), path)
-            if self.mirror.exists():
-                copy_ledger(self.mirror, mirror)
-            with closing(Ledger(path, mirror=mirror)) as ledger:
-                yield ledger
+                f"The ledger's mirror {mirror} is missing or empty, so nothing shows whether "
+                "patients have spent more than the ledger says. If the mirror is on another "
+                f"machine or belongs to another user, move it there, or name its folder as `mirror` "
+                f"in {self.folder / CONFIG}. {without_mirror(path, mirror)}"
+            )
+        if scratch:
+            return closing(Ledger(path, mirrors=found, scratch=True))
+        return closing(self.mirrored(found))
 
     def study_folder(self, study_id: str) -> Path:
         return self.folder / "studies" / study_id
@@ -138,15 +141,47 @@ class Site:
             otherwise=f"`fedpate site run` is already running on {self.folder}. Stop it first.",
         )
 
-    def _ledger_file(self) -> Path:
+    @property
+    def _identity(self) -> str:
+        return hashlib.sha256((self.folder / PATIENT_KEY).read_bytes()).hexdigest()[:8]
+
+    def mirrors(self) -> list[Path]:
+        """Release 0.2 made a mirror for each name that the folder had, by default beside it."""
+        earlier = (self.folder / (self.config.mirror or BESIDE)).resolve()
+        found = [*sorted(earlier.glob(f"*.mirror-{self._identity}.db")), self.mirror]
+        with storage_errors(self.mirror):
+            return [each for each in found if each.exists() and each.stat().st_size]
+
+    def mirrored(self, found: list[Path]) -> Ledger:
+        """Open the ledger with its mirror, which takes over what any others that were `found` hold."""
+        path, mirror = self.ledger_file(), self.mirror
+        for each in (path, mirror):
+            check_local_disk(each)
+        try:
+            mirror.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if mirror not in found:  # Until it is whole, it would vouch for a ledger in error.
+                with replacing(mirror) as draft:
+                    Ledger(path, mirrors=[draft, *found]).close()
+        except OSError as error:
+            raise StorageError(
+                f"The ledger's mirror cannot be kept in {mirror.parent}: {error.strerror}. Put that "
+                f"right, or name another folder as `mirror` in {self.folder / CONFIG}."
+            ) from error
+        if earlier := [each for each in found if each != mirror]:
+            Ledger(path, mirrors=[mirror, *earlier]).close()
+            for each in earlier:
+                each.unlink()
+            log.warning("The ledger's mirror has moved to %s.", mirror)
+        return Ledger(path, mirrors=[mirror])
+
+    def ledger_file(self) -> Path:
         path = self.folder / LEDGER
         if not (path.exists() and path.stat().st_size):
-            remedy = (
-                f"Copy its mirror, {self.mirror}," if self.mirror.exists() else "Put the latest"
-            )
+            found = self.mirrors()
+            latest = f"its mirror, {found[-1]}," if found else "the latest backup of it"
             raise InputError(
                 f"{path} is missing or empty. A new ledger would forget what patients have spent, "
-                f"so none is made. {remedy} in its place."
+                f"so none is made. Copy {latest} in its place."
             )
         return path
 

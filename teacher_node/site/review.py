@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from protocols.disk.private_files import write_private
+from protocols.disk.atomic import write_private
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
 from protocols.privacy.secure_sum import Masks

@@ -61,7 +61,7 @@ def approval_screen(review: "Review") -> str:
 
 def ledger_record(site: Site) -> dict[str, Any]:
     """Everything in the ledger but the patients' hashes and the stored replies."""
-    with site.ledger_copy() as ledger:
+    with site.ledger(scratch=True) as ledger:
         spent = ledger.spent(delta=site.config.delta)
         return {
             "hospital": site.config.name,

@@ -160,6 +160,7 @@ def _fleet(site: Site, approved: Approved, known: list[Approved]) -> Fleet:
     return Fleet(
         own.address,
         study=approved.approval.id,
+        nonce=approved.approval.nonce or b"",
         key=site.node_key,
         authority=own.authority,
         other_authorities=others,

@@ -1,7 +1,6 @@
 """What a hospital refuses on its own machine, before anything connects."""
 
 import re
-import shutil
 from types import SimpleNamespace
 
 import pandas as pd
@@ -10,7 +9,6 @@ import pytest
 from benchmarks.loopback import command
 from protocols.errors import InputError
 from protocols.study.cards import card_fingerprint
-from protocols.study.request import RefusedError
 from protocols.study.study_file import read_study
 from teacher_node.site.approved import approved_studies
 from teacher_node.site.folder import Site
@@ -63,33 +61,6 @@ def test_a_lost_ledger_is_not_made_afresh(parties):
     (parties.site_folder("A") / "ledger.db").unlink()
     with pytest.raises(InputError, match="would forget"):
         parties.approve("A")
-
-
-def test_a_restored_folder_forgets_nothing(parties, caplog):
-    folder, backup = parties.site_folder("A"), parties.folder / "backup"
-    shutil.copytree(folder, backup)
-    parties.approve("A")
-    study = read_study(parties.study)
-    with Site(folder).ledger() as ledger:
-        ledger.begin(study.id, study.fingerprint, 0, b"request")
-        ledger.finish(study.id, 0, b"reply")
-    shutil.rmtree(folder)
-    shutil.copytree(backup, folder)
-    assert (spent(parties), parties.ledger("A")["studies"][0]["state"]) == (3, "missing")
-    assert "rolled back" in caplog.text
-    with Site(folder).ledger() as ledger:
-        assert ledger.begin(study.id, study.fingerprint, 0, b"request") == b"reply"
-        with pytest.raises(RefusedError):
-            ledger.begin(study.id, study.fingerprint, 0, b"another")
-    assert "nothing was charged" in parties.site(
-        "A", "approve", parties.study, parties.records("A")
-    )
-    assert (spent(parties), parties.ledger("A")["studies"][0]["state"]) == (3, "open")
-    Site(folder).mirror.unlink()  # It is made again from the ledger.
-    next_study(parties)
-    with pytest.raises(InputError, match="past their lifetime budget"):
-        parties.approve("A")
-    assert Site(folder).mirror.stat().st_mode & 0o077 == 0
 
 
 def test_the_ledger_is_shown_without_a_write(parties):

@@ -51,7 +51,9 @@ def troubled(tmp_path_factory):
     ):
         state = parties.study.with_suffix(".state") / read_study(parties.study).id
         for name in parties.names:
-            shutil.copytree(parties.site_folder(name), parties.folder / f"twin {name}")
+            twin = shutil.copytree(parties.folder / name, parties.folder / f"twin {name}")
+            config = twin / "site/site.toml"
+            config.write_text(config.read_text().replace(str(parties.folder / name), str(twin)))
 
         def start(name):
             start_probed(parties, name, **{"HTTPS_PROXY": proxy.url} if name == "A" else {})
@@ -101,7 +103,10 @@ def totals(site):
 
 def test_the_ledgers_are_those_of_an_undisturbed_run(troubled, monkeypatch):
     monkeypatch.setattr("teacher_node.kernel.responder.paced", lambda work, rehearsal: work())
-    study, twins = read_study(troubled.study), [Site(troubled.folder / f"twin {n}") for n in "AB"]
+    study, twins = (
+        read_study(troubled.study),
+        [Site(troubled.folder / f"twin {n}/site") for n in "AB"],
+    )
     with ExitStack() as stack:
         responders = []
         for twin in twins:

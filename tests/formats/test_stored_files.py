@@ -24,9 +24,9 @@ from aggregator.app import aggregate
 from aggregator.deployment.coordination import Coordination
 from aggregator.deployment.state import State
 from protocols import formats
-from protocols.disk.private_files import write_private
+from protocols.disk.atomic import write_private
+from protocols.disk.database import Database, stored_format
 from protocols.observer import Observer
-from protocols.privacy.noise import Entropy
 from protocols.study import study_file
 from protocols.study.cards import card_fingerprint, read_card, spoken
 from protocols.study.fingerprint import fingerprint
@@ -73,6 +73,7 @@ def hospital(cli, version, stored, monkeypatch):
     In format 2 it has also answered half of `begun.toml`, one release more than hospital `other`.
     """
     monkeypatch.chdir(stored / "deployed")
+    monkeypatch.setenv("XDG_STATE_HOME", str(stored / "state"))
     for name, key in json.loads(Path("made-up-keys.json").read_text()).items():
         write_private(Path("site" if version == 1 else "", name), bytes.fromhex(key))
     return cli
@@ -201,10 +202,7 @@ def finished(name):
 
 
 @pytest.mark.parametrize(("version", "name"), [(2, "study.toml"), (2, "begun.toml")])
-def test_a_study_that_hospitals_approved_runs_to_its_end_at_no_further_cost(
-    hospital, name, monkeypatch
-):
-    monkeypatch.setattr(Entropy, "from_system", lambda: Entropy(bytes(32)))
+def test_a_study_that_hospitals_approved_runs_to_its_end_at_no_further_cost(hospital, name):
     before, run = json.loads(Path("ledger.json").read_text()), finished(name)
     assert [each.lost for each in run.privacy.participation] == [False] * len(run.study.plan)
     assert run.privacy.epsilon <= run.study.privacy.epsilon
@@ -216,6 +214,35 @@ def test_a_study_that_hospitals_approved_runs_to_its_end_at_no_further_cost(
     assert after["most_spent"] == pytest.approx(before["most_spent"])
     for was, now in zip(before["studies"], after["studies"], strict=True):
         assert now["releases"][: len(was["releases"])] == was["releases"]
+
+
+@pytest.mark.parametrize("version", [2])
+def test_every_mirror_that_the_folder_had_under_any_name_is_carried_over(hospital):
+    """The folder is from before its last study, and was once used under its new name."""
+    shown, (mirror,) = json.loads(Path("ledger.json").read_text()), Path().glob("site.mirror-*")
+    Path("site").rename("restored")
+    with closing(sqlite3.connect("restored/ledger.db", isolation_level=None)) as database:
+        database.execute("DELETE FROM studies WHERE id = ?", [shown["studies"][-1]["id"]])
+    shutil.copy("restored/ledger.db", mirror.name.replace("site", "restored"))
+    shutil.copytree("restored", "elsewhere/site")
+    assert_holds(json.loads(hospital("site", "ledger", "--json", "--folder=restored")[1]), shown)
+    assert "mirror" in hospital("site", "ledger", "--folder=elsewhere/site")[2]
+    with Site(Path("restored")).ledger():
+        pass
+    assert [each.name[:5] for each in Path().glob("*.mirror-*")] == ["other"]
+    _, out, _ = hospital("site", "ledger", "--json", "--folder=elsewhere/site")
+    assert_holds(json.loads(out), shown)
+
+
+@pytest.mark.parametrize("version", [2])
+@pytest.mark.parametrize("damaged", ["site/ledger.db", "site.mirror-*"])
+def test_damage_from_before_there_were_checksums_shows_against_the_other_copy(hospital, damaged):
+    (path,) = Path().glob(damaged)
+    with closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.execute("UPDATE studies SET epsilon = 0.5 WHERE epsilon = 2")
+    status, _, err = hospital("site", "ledger")
+    assert status == 1
+    assert "disagree about study" in " ".join(err.split())
 
 
 @pytest.mark.parametrize("version", [2])
@@ -275,18 +302,17 @@ def test_an_edited_study_is_not_the_one_that_was_approved(hospital):
     assert "damaged" in hospital("study", "check", path)[2]
 
 
-def test_a_database_that_fails_to_migrate_is_left_as_it_was(stored):
-    def interrupted(database):
-        database.execute("DROP TABLE releases")
+def test_a_database_that_fails_to_migrate_is_left_as_it_was(stored, monkeypatch):
+    def interrupted(*_):
         raise KeyboardInterrupt
 
     before = (stored / "ledger.db").read_bytes()
-    with closing(sqlite3.connect(stored / "ledger.db", isolation_level=None)) as database:
-        with pytest.raises(KeyboardInterrupt):
-            formats.migrate_database(database, "", create=None, migrations={1: interrupted})
-        assert (stored / "ledger.db").read_bytes() == before
-        Ledger(stored / "ledger.db").close()
-        assert database.execute("PRAGMA user_version").fetchone() == (formats.FORMAT,)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Database, "rows", interrupted)
+        Ledger(stored / "ledger.db")
+    assert (stored / "ledger.db").read_bytes() == before
+    Ledger(stored / "ledger.db").close()
+    assert stored_format(stored / "ledger.db") == formats.FORMAT
 
 
 def test_the_canonical_form_is_sorted_json_without_paths_or_device():

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from protocols.disk.atomic import new_folder, replacing
-from protocols.disk.private_files import write_private
+from protocols.disk.atomic import new_folder, replacing, write_private
 from protocols.disk.storage import check_local_disk, storage_errors
 from protocols.errors import InputError
 

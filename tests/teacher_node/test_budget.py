@@ -12,7 +12,7 @@ from protocols.privacy.secure_sum import public_key
 from protocols.study.request import RefusedError
 from protocols.study.settings import validated
 from protocols.study.study import Study
-from teacher_node.kernel.budget import Budget
+from teacher_node.kernel.budget import Budget, Charge, most_spent
 from teacher_node.kernel.ledger import Approval, Ledger
 from teacher_node.kernel.policy import Policy, divergence, objections
 from tests.cohorts import Federation, simulation
@@ -77,6 +77,25 @@ def test_the_order_is_fixed_by_the_first_study_whatever_the_budget_becomes():
     admitted(ledger, 3, gaussian(3), Budget(8, 1e-4))
     assert admitted(ledger, 3, gaussian(3), Budget(16, 1e-4)) == 9
     assert len({each.order for each in ledger.approvals()}) == 1
+
+
+@pytest.mark.parametrize("raised", [Budget(9, 1e-4), Budget(16, 1e-4), Budget(16, 1e-3)])
+def test_a_raised_budget_covers_the_studies_from_before_it_too(raised):
+    ledger = Ledger()
+    count = admitted(ledger, 1, gaussian(1), Budget(4, 1e-4))
+    count += (later := admitted(ledger, 1, gaussian(1), raised))
+    exact = (gaussian_budget(raised.epsilon, raised.delta) / gaussian_budget(1, 1e-5)) ** 2
+    assert later
+    assert count <= exact
+    assert admitted(ledger, 1, gaussian(1), Budget(4, 1e-4)) == 0, "lowering it undoes nothing"
+
+
+def test_merged_copies_with_different_orders_are_judged_at_the_lowest():
+    def charge(order):
+        return Charge(cost=Budget(9, 1e-5), patients=None, order=order, divergence=1.0)
+
+    mixed = most_spent([charge(20.0), charge(3.0)], None, 1e-4)
+    assert mixed == most_spent([charge(3.0), charge(3.0)], None, 1e-4)
 
 
 def test_a_study_may_be_added_plainly_only_before_the_filter_has_begun():
