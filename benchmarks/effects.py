@@ -24,9 +24,9 @@ from protocols.study.settings import Settings
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 from simulations.preparing import draft_for_sizes
-from teacher_node.kernel import responder  # noqa: F401  (it registers how hospitals work out each step)
+from teacher_node.handlers import handle
 from teacher_node.kernel.cohort import Cohort
-from teacher_node.work import Context, prepare
+from teacher_node.kernel.work import Context, bounded_work
 
 WARDS = {"medical": 0, "surgical": -0.4, "cardiac": 0.6, "burns": 0.3}
 # What each column adds to the score. A gap adds nothing.
@@ -144,7 +144,7 @@ class OneHospital:
     def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal:
         study, payload = self._context.study, ask()
         step, request = study.plan[place], Request(study.fingerprint, place, payload.content)
-        exact = prepare(step, request, self._context)().total
+        exact = bounded_work(handle, step, request, self._context)().total
         noisy = step.noised(exact, 1, self._context.entropy.stream("noise", place))
         return NoisyTotal(step, request, *step.estimate(noisy, 1, 1), None, step.share_asked)
 

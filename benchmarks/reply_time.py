@@ -14,6 +14,7 @@ from protocols.study.request import Request
 from protocols.study.settings import Settings
 from simulations.federation import approved_hospital
 from simulations.preparing import Simulation, prepare
+from teacher_node.handlers import handle
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
 from teacher_node.kernel.responder import Responder
@@ -49,6 +50,7 @@ def reply_seconds(study: Simulation, request: bytes, selected: int, *, hide_time
         hospital = Responder(
             study.study,
             own,
+            handler=handle,
             key=study.key("A"),
             ledger=ledger,
             entropy=study.entropy,

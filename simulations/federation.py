@@ -15,11 +15,12 @@ from protocols.transport.forked_grid import ForkedGrid
 from protocols.transport.local_grid import LocalGrid
 from simulations.preparing import Simulation
 from teacher_node.app import client_app
+from teacher_node.handlers import handle
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
 from teacher_node.kernel.policy import Policy, approve
 from teacher_node.kernel.responder import Responder
-from teacher_node.work import Context
+from teacher_node.kernel.work import Context
 
 # isort: split
 from flwr.clientapp import ClientApp
@@ -82,7 +83,14 @@ def approved_hospital(simulation: Simulation, name: str, ledger: Ledger) -> Resp
     approve(study, cohort, data=b"", own_key=public_key(key), policy=policy, ledger=ledger)
     device = study.running.device
     return Responder(
-        study, cohort, key=key, ledger=ledger, entropy=entropy, device=device, hide_time=False
+        study,
+        cohort,
+        handler=handle,
+        key=key,
+        ledger=ledger,
+        entropy=entropy,
+        device=device,
+        hide_time=False,
     )
 
 

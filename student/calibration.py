@@ -9,7 +9,8 @@ from scipy import special
 
 from protocols.arrays import Floats, Ints
 from protocols.frozen import Frozen
-from student.counts import CountTable, band_of
+from protocols.study.steps import band_of
+from student.counts import CountTable
 from student.least_squares import least_squares
 
 BEND_WIDTH = 3.0

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from protocols.arrays import Floats, Ints
+from protocols.arrays import Floats
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,6 @@ def equal_edges(scores: Floats, bands: int, weights: Floats | None = None) -> Fl
     levels = np.arange(1, bands) / bands
     edges = np.quantile(scores, levels, axis=0, weights=weights, method="inverted_cdf")
     return np.asarray(edges.T, np.float32).reshape(scores.shape[1], bands - 1)
-
-
-def band_of(scores: Floats, edges: Floats) -> Ints:
-    """Return each row's band for each head, whether or not the edges are in order."""
-    return np.column_stack(
-        [np.searchsorted(np.sort(e), s) for e, s in zip(edges, scores.T, strict=True)]
-    )
 
 
 def matched_to_bands(scores: Floats, edges: Floats, sizes: Floats, deviation: float) -> Floats:

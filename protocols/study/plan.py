@@ -5,11 +5,29 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, SerializeAsAny
 
-import protocols.study.cohort_counts
-import protocols.study.methods  # noqa: F401  (these two define the other built-in steps)
 from protocols.privacy import accounting
 from protocols.privacy.releases import Release
-from protocols.study.steps import STEPS, Step
+from protocols.study.cohort_counts import CohortCounts
+from protocols.study.methods.ensemble import Training, Votes
+from protocols.study.methods.graded import GradedVotes, Histograms, Means
+from protocols.study.methods.networks import NetworkVotes
+from protocols.study.steps import Counts, Moments, Step
+
+STEPS: dict[str, type[Step]] = {
+    step.model_fields["kind"].default: step
+    for step in (
+        Counts,
+        CohortCounts,
+        Moments,
+        Histograms,
+        Means,
+        GradedVotes,
+        NetworkVotes,
+        Training,
+        Votes,
+    )
+}
+"""Every kind of step that a plan may hold."""
 
 
 def _known_step(given: object) -> Step:

@@ -6,7 +6,7 @@ A step derives its `release` from the fields that shape its reply, so the two ca
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, PositiveInt
@@ -26,13 +26,13 @@ from protocols.study.settings import Settings
 CLIP = 2**19
 """The norm, as an integer, of the most that one patient adds to a clipped sum."""
 
+USUAL_SQUARE = 0.4  # of a feature that is scaled to lie between −1 and 1
+
 Scale = Annotated[float, Field(ge=1e-4, le=1e12)]
-STEPS: dict[str, type["Step"]] = {}
-"""Every subclass of `Step`, by the default of its `kind`."""
 
 
 class Step(Frozen):
-    """One planned release. A subclass that gives `kind` a default can be part of a study."""
+    """One planned release. It owns its release, its reply's shape, its checks and its words."""
 
     kind: str
     is_round: ClassVar[bool] = False
@@ -46,11 +46,6 @@ class Step(Frozen):
 
     unit: ClassVar[int] = 1
     """The integer in a hospital's sum that stands for 1 in an `estimate`."""
-
-    @classmethod
-    def __pydantic_init_subclass__(cls, **options: Any) -> None:
-        if isinstance(kind := cls.model_fields["kind"].default, str):
-            STEPS[kind] = cls
 
     @property
     def release(self) -> Release:
@@ -299,3 +294,26 @@ class CountsRequest:
             request.section("student"),
             request.floats("baseline", step.heads, step.cells) if step.bands > 1 else None,
         )
+
+
+def band_of(scores: Floats, edges: Floats) -> Ints:
+    """Return each row's band for each head, whether or not the edges are in order."""
+    return np.column_stack(
+        [np.searchsorted(np.sort(e), s) for e, s in zip(edges, scores.T, strict=True)]
+    )
+
+
+def moment_rows(features: Floats, bounds: Floats) -> Floats:
+    """Return a constant and the features, each centred in its `bounds`, with a norm of about 1."""
+    centres, reach = moment_scales(bounds)
+    rows = np.column_stack([np.ones(len(features)), (features - centres) / reach])
+    return np.asarray(rows.clip(-1, 1) / math.sqrt(1 + USUAL_SQUARE * len(bounds)), float)
+
+
+def moment_scales(bounds: Floats) -> tuple[Floats, Floats]:
+    """Return each feature's centre, and its reach from there.
+
+    Most flags are 0, so a feature that starts there is left uncentred, and stays short.
+    """
+    centres = np.where(bounds[:, 0] == 0, 0, bounds.mean(axis=1))
+    return centres, (bounds[:, 1] - centres).clip(1e-9)

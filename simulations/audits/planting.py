@@ -27,9 +27,10 @@ from protocols.study.study import Hospital, Study
 from simulations.audits.canaries import CanaryBound, audit_faults, canary_bound
 from simulations.federation import approved_hospital
 from simulations.preparing import Simulation
+from teacher_node.handlers import handle
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
-from teacher_node.work import Context, prepare
+from teacher_node.kernel.work import Context, bounded_work
 
 CANARIES = 300
 Round = tuple[Step, Request, Ints]
@@ -129,7 +130,7 @@ class _Site:
         """Return, for each round, the real rows' exact sum and what each canary would add to it."""
         cohort, everyone = copy.copy(self.cohort), np.arange(len(self.cohort.truth))
         context = Context(self.study, self.hospital, cohort, "cpu", Entropy.from_system())
-        works = [prepare(step, request, context) for step, request, _ in rounds]
+        works = [bounded_work(handle, step, request, context) for step, request, _ in rounds]
 
         def only(rows: Ints) -> list[Ints]:
             cohort.held_out = self.cohort.held_out | ~np.isin(everyone, rows)

@@ -32,8 +32,8 @@ from simulations.comparison.cohorts import Cohorts
 from simulations.comparison.trial import Trial
 from student.calibration import Calibration
 from student.student import Student
-from teacher_node.kernel import responder  # noqa: F401  (it registers how hospitals work out each step)
-from teacher_node.work import Context, prepare
+from teacher_node.handlers import handle
+from teacher_node.kernel.work import Context, bounded_work
 
 SMALL_HOSPITAL = 200
 SUMS_OVER_PATIENTS = (Counts, GradedVotes, Histograms, Means, Moments)
@@ -94,7 +94,7 @@ class DirectSums:
             study, study.hospitals[0], self._cohorts.everyone, study.running.device, entropy
         )
         if isinstance(step, SUMS_OVER_PATIENTS):
-            return prepare(step, request, context)().total
+            return bounded_work(handle, step, request, context)().total
         if isinstance(step, Training) and not study.method.patients_per_teacher:
             for _, alike in groupby(sorted(study.hospitals, key=_size_class), _size_class):
                 self._train_together(list(alike), step, request, context)
@@ -108,7 +108,7 @@ class DirectSums:
                 entropy=entropy.child(hospital.name),
                 trained=self.trained.get(hospital.name),
             )
-            result = prepare(step, request, own)()
+            result = bounded_work(handle, step, request, own)()
             totals.append(result.total)
             if result.teachers is not None:
                 self.trained[hospital.name] = result.teachers
@@ -131,7 +131,7 @@ class DirectSums:
             cohort=self._cohorts.sharded(names),
             entropy=context.entropy.child(*names),
         )
-        arrays = load(prepare(step, request, together)().teachers or b"")
+        arrays = load(bounded_work(handle, step, request, together)().teachers or b"")
         for at, name in enumerate(names):
             self.trained[name] = save(nested("0", section(arrays, str(at))))
 

@@ -24,7 +24,8 @@ from simulations.preparing import Simulation
 from simulations.trusted.account import trusted_cost
 from simulations.trusted.mechanisms import UNANSWERED, noisy_labels, release_for_budget
 from simulations.trusted.sanitising import Sanitiser
-from teacher_node.work import prepare
+from teacher_node.handlers import handle
+from teacher_node.kernel.work import bounded_work
 
 
 def run_trusted(simulation: Simulation, observer: Observer) -> Run:
@@ -48,7 +49,7 @@ class TrustedSums:
         request = Request(self.study.fingerprint, place, payload.content)
         progress, exact = self._observer.progress(step_name(self.study, place)), 0
         for done, hospital in enumerate(self._hospitals, 1):
-            exact = exact + prepare(step, request, hospital)().total  # type: ignore[assignment]
+            exact = exact + bounded_work(handle, step, request, hospital)().total  # type: ignore[assignment]
             progress(done, len(self._hospitals))
         return self._released(place, request, payload, np.asarray(exact))
 

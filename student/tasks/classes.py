@@ -13,9 +13,10 @@ from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
 from protocols.outcomes.classes import Classes, Findings, SeveralClasses, TwoClasses
 from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets
+from protocols.study.steps import band_of
 from student import calibration as curves
 from student.calibration import Calibration
-from student.counts import CountTable, band_of, equal_edges
+from student.counts import CountTable, equal_edges
 from student.forecast import Forecast
 from student.quality.estimate import redrawn, renoised, resampled_estimate
 from student.quality.metrics import risk_scores

@@ -8,8 +8,9 @@ import numpy as np
 
 from protocols.arrays import Bools, Floats
 from protocols.outcomes.survival import Survival, hazard_ratios
+from protocols.study.steps import band_of
 from student.calibration import Calibration
-from student.counts import CountTable, band_of
+from student.counts import CountTable
 from student.least_squares import least_squares
 from student.tasks.tables import pooled_table
 

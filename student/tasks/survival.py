@@ -10,8 +10,9 @@ from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
 from protocols.outcomes.kind import ENOUGH_TO_JUDGE, Targets
 from protocols.outcomes.survival import LARGEST_LOG_RATIO, Survival, hazard_ratios, time_text
+from protocols.study.steps import band_of
 from student.calibration import Calibration
-from student.counts import CountTable, band_of
+from student.counts import CountTable
 from student.forecast import ConcordanceForecast
 from student.quality import metrics
 from student.quality.estimate import Estimate, redrawn, renoised, resampled_estimate

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from protocols.arrays import Floats
-from student.counts import CountTable, band_of, equal_edges
+from protocols.study.steps import band_of
+from student.counts import CountTable, equal_edges
 from student.quality.estimate import Estimate
 
 EXACT_BANDS = 10

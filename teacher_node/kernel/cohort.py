@@ -12,16 +12,14 @@ from numpy.typing import NDArray
 from learners.encoder import Encoder, Features
 from learners.specs import LINEAR
 from protocols.arrays import Bools, Ints, Rows
+from protocols.outcomes import Targets, outcome_kind
 from protocols.privacy.noise import Entropy
 from protocols.records.encode.features import Parsed
 from protocols.records.records import Records, patient_numbers
 from protocols.study.steps import Step
 from protocols.study.study import Study
-from student.tasks import task_of
-from student.tasks.task import Targets
 
 Hashes = NDArray[np.uint64]
-REHEARSED_ROWS = 64
 
 
 class Cohort:
@@ -30,15 +28,13 @@ class Cohort:
     A patient's teacher, and whether they are held out, follow from their own id alone.
     """
 
-    _always_asked = 0
-
     def __init__(
         self, records: Records, study: Study, secret: Entropy, *, truth: Targets | None = None
     ) -> None:
         """With `truth`, every row has those targets in place of its own."""
         labelled = np.ones(len(records), bool)
         if truth is None:
-            labelled, truth = task_of(study.outcome).read(records, study.label)
+            labelled, truth = outcome_kind(study.outcome).read(records, study.label)
         self.unlabelled = int((~labelled).sum())
         self.records = records.take(np.flatnonzero(labelled)) if self.unlabelled else records
         self.truth: Targets = truth[labelled]
@@ -48,6 +44,9 @@ class Cohort:
         self.patient: Ints = np.arange(len(self.truth))
         if study.data.patient:
             self.patient = patient_numbers([self.records], study.data.patient)
+
+    def __len__(self) -> int:
+        return len(self.truth)
 
     @property
     def patients(self) -> int:
@@ -70,9 +69,7 @@ class Cohort:
         """Return the rows that a step reads. A smaller sample is part of every larger one."""
         sample = step.share_asked
         sampled = sample == 1 or self._hashes[:, 0] < np.uint64(sample * 2**64)
-        asked = (self.held_out == step.held_out) & sampled
-        asked[: self._always_asked] = True
-        return np.flatnonzero(asked)
+        return np.flatnonzero((self.held_out == step.held_out) & sampled)
 
     def lifetime_ids(self) -> Hashes | None:
         """Names for the patients that are the same in every study, if they have ids.
@@ -85,16 +82,9 @@ class Cohort:
         names = (name.encode() for name in self._given.ids(column).unique().tolist())
         return _keyed(names, self._secret.child("lifetime"))[:, 0]
 
-    def stand_in(self) -> "Cohort":
-        """Return the whole file under made-up labels: as much work as any cohort drawn from it."""
-        task = task_of(self._study.outcome)
-        even = task.flat_baseline()
-        logits = np.tile(task.first_logits(even), (len(self._given), 1))
-        truth = task.sample(logits, even, self._secret.stream("stand-in"))
-        whole = Cohort(self._given, self._study, self._secret, truth=truth)
-        # Made-up labels draw another sample, which must not be empty where the real one is not.
-        whole._always_asked = REHEARSED_ROWS
-        return whole
+    def load(self) -> None:
+        """Parse and hash the records now, so that no reply waits for that."""
+        _ = self.cells, self._hashes
 
     def taught(self) -> Ints:
         """The rows that teachers learn from, in an order that no other patient can change."""

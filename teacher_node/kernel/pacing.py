@@ -1,9 +1,8 @@
-"""Holding a reply back, so that its time does not tell whom a study has selected.
+"""Holding a reply back, so that its time does not tell of the records.
 
 A study's formulas can narrow a cohort to one patient or none, and training on one takes longer than
-training on none. So the same work is first timed on the hospital's whole file, or on the sample of it
-that the step asks. No formula can change that, and no cohort exceeds it. The reply leaves at a power
-of two of seconds, well after that.
+training on none. So the same work is first timed on made-up rows of the hospital's declared size.
+The reply leaves at a power of two of seconds, well after that.
 """
 
 import math
@@ -11,14 +10,26 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-Result = TypeVar("Result")
+import numpy as np
+import pandas as pd
 
-#: The reply waits this many times the rehearsal: for it, for the real work, and for a busy machine.
-MARGIN = 2.5
+from protocols.outcomes import outcome_kind
+from protocols.privacy.noise import Entropy
+from protocols.records.made_up import made_up_records
+from protocols.study.study import Study
+from teacher_node.kernel.cohort import Cohort
+
+Value = TypeVar("Value")
+
+#: The reply waits this many times the rehearsal: for it, and for a cohort of up to twice its size.
+MARGIN = 3
 MIN_SECONDS = 0.25
+MIN_PATIENTS = 32
+#: The rows of a few more patients. A network takes a batch for each of these sizes that it meets.
+FREQUENT_ATTENDERS = (2, 4, 8, 16)
 
 
-def paced(work: Callable[[], Result], rehearsal: Callable[[], object]) -> Result:
+def paced(work: Callable[[], Value], rehearsal: Callable[[], object]) -> Value:
     """Return `work()`, or raise its error, at a moment set by the time that `rehearsal` takes."""
     started = time.monotonic()
     rehearsal()
@@ -28,3 +39,21 @@ def paced(work: Callable[[], Result], rehearsal: Callable[[], object]) -> Result
     finally:
         taken = time.monotonic() - started
         time.sleep(2 ** math.ceil(math.log2(max(due, taken))) - taken)
+
+
+def made_up_cohort(study: Study, *, patients: int, rows: int) -> Cohort:
+    """Return a cohort of at least these sizes, from public facts alone."""
+    entropy, kind = Entropy.for_simulation(0), outcome_kind(study.outcome)
+    generator, patients = entropy.stream("made-up rows"), max(patients, MIN_PATIENTS)
+    attenders = patients + np.arange(len(FREQUENT_ATTENDERS))
+    ids = np.r_[np.arange(max(rows, patients)) % patients, attenders.repeat(FREQUENT_ATTENDERS)]
+    columns = {
+        group.name: pd.Series(generator.choice(group.categories, len(ids)))
+        for group in study.groups
+    }
+    if study.data.patient:
+        columns[study.data.patient] = pd.Series(ids)
+    records = made_up_records(study.encoding, len(ids), generator).with_columns(columns)
+    even = kind.flat_baseline()
+    truth = kind.sample(np.tile(kind.first_logits(even), (len(ids), 1)), even, generator)
+    return Cohort(records, study, entropy, truth=truth)

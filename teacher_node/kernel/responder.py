@@ -1,29 +1,29 @@
-"""A hospital answers each planned release once: noised, masked, and in its ledger before it leaves."""
+"""A hospital answers each planned release once: clipped, noised, masked, and in its ledger first."""
 
 from dataclasses import replace
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-import teacher_node.counting
-import teacher_node.methods  # noqa: F401  (both register how a hospital works out their steps)
 from protocols.privacy.noise import Entropy
 from protocols.privacy.secure_sum import Masks, public_key
 from protocols.study.request import Refusal, RefusedError, Request, digest
 from protocols.study.study import Study
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
-from teacher_node.kernel.pacing import paced
-from teacher_node.work import Context, prepare
+from teacher_node.kernel.pacing import made_up_cohort, paced
+from teacher_node.kernel.work import Context, Handler, bounded_work
 
 
 class Responder:
     """One hospital in one approved study.
 
     Args:
+        handler: Works out each patient's part of a step. It is not trusted to bound them.
         entropy: What the noise is derived from. At a hospital it follows from the hospital's secret
             and the pinned data, so that it outlives the process and the ledger.
         hide_time: Hold each reply back, so that its time does not tell whom the study selects.
+        rows: About how many rows the hospital says that it has, if more than its declared patients.
     """
 
     def __init__(
@@ -31,19 +31,27 @@ class Responder:
         study: Study,
         cohort: Cohort,
         *,
+        handler: Handler | None = None,
         key: X25519PrivateKey,
         ledger: Ledger,
         entropy: Entropy,
         device: str,
         hide_time: bool = True,
+        rows: int | None = None,
     ) -> None:
+        if handler is None:
+            from teacher_node.handlers import handle as handler
+        self._handler = handler
         self._study, self._cohort, self._ledger, self._device = study, cohort, ledger, device
         self._masks = Masks(key, [each.key for each in study.hospitals], study.fingerprint)
         own = public_key(key)
         self._place = [each.key for each in study.hospitals].index(own)
         self._hospital = study.hospitals[self._place]
         self._entropy = entropy.child("hospital", self._hospital.name)
-        self._stand_in = cohort.stand_in() if hide_time else None
+        self._made_up = None
+        if hide_time:
+            self._made_up = made_up_cohort(study, patients=self._hospital.patients, rows=rows or 0)
+            cohort.load()
 
     def answer(self, data: bytes) -> bytes:
         """Return the masked reply to a request, or raise `RefusedError`."""
@@ -60,11 +68,12 @@ class Responder:
         trainings = [at for at, each in enumerate(study.plan[:place]) if each.trains_teachers]
         trained = self._ledger.teachers(study.id, trainings[0]) if trainings else None
         context = Context(study, self._hospital, self._cohort, self._device, entropy, trained)
-        work = prepare(step, request, context)
+        work = bounded_work(self._handler, step, request, context)
         if stored := self._ledger.begin(study.id, study.fingerprint, place, request_hash):
             return stored
-        if self._stand_in:
-            result = paced(work, prepare(step, request, replace(context, cohort=self._stand_in)))
+        if self._made_up is not None:
+            rehearsal = replace(context, cohort=self._made_up)
+            result = paced(work, bounded_work(self._handler, step, request, rehearsal))
         else:
             result = work()
         stream = self._bound(entropy, np.asarray(result.total, "<i8").tobytes()).stream()

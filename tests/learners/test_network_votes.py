@@ -3,15 +3,19 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from scipy import special
 from torch import nn
 
 from learners.networks.lookup import build
 from learners.networks.network import Batch
 from learners.networks.whitening import Whitening
 from learners.plugins import register_model
-from learners.teachers.networks import VOTE_LENGTH, batch_votes, network_votes
+from learners.teachers.networks import batch_gradients, patient_gradients
 from protocols.study.steps import CLIP
+from teacher_node.kernel.clipping import exact_sum
+from teacher_node.kernel.parts import Vectors
 from tests.learners.test_device_placement import META, OneDevice
+from tests.teacher_node.test_clipping import AnyShape
 
 CPU = torch.device("cpu")
 MODELS = ["mlp", "grud", "cnn1d", "cnn", "dropout", "mixing", "recurrent"]
@@ -31,16 +35,18 @@ def random_whitening(network, size=1.0):
 def votes(network, whitening, examples, rows):
     """Every row pulls its first logit up."""
     rows = np.asarray(rows, int)
-    return network_votes(
+    batches = patient_gradients(
         network,
         whitening,
         examples.inputs,
-        lambda logits, own: np.eye(3)[0] - torch.tensor(logits).sigmoid().numpy(),
+        lambda logits, own: np.eye(3)[0] - special.expit(logits),
         rows=rows,
         patient=PATIENT[rows],
         keys=KEYS[rows],
         declared=40,
     )
+    parts = Vectors((places[:, 0], blocks) for places, blocks in batches)
+    return exact_sum(AnyShape(sizes=network.start.shape), parts, rows, PATIENT)
 
 
 @pytest.mark.parametrize("name", ["mlp", "grud", "cnn1d", "cnn", "normalised", "recurrent"])
@@ -66,18 +72,20 @@ def test_the_sum_is_of_each_patients_own_whitened_and_clipped_gradient(task, nam
                 )
             ]
         )
-        clipped += vote.norm() > VOTE_LENGTH
-        expected += vote * min(1, VOTE_LENGTH / vote.norm())
+        clipped += vote.norm() > 1
+        expected += vote * min(1, 1 / vote.norm())
     found = votes(network, whitening, examples, range(26, len(PATIENT)))
     assert clipped
-    np.testing.assert_allclose(found / CLIP, expected, atol=1e-4)
+    # Each of the 8 patients' two factors is rounded, to steps of 1 / 1,024 and 1 / 512.
+    np.testing.assert_allclose(found / CLIP, expected, atol=8 / 512)
+    assert np.linalg.norm(found / CLIP - expected.numpy()) < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize(
     ("name", "size"), [*product(MODELS[:-1], [1, 1e4, 1e30]), ("recurrent", 1)]
 )
 def test_crafted_weights_cannot_make_one_patient_move_another(task, name, size):
-    """Every batch's make-up changes when a patient is removed. Only the last rounding may show."""
+    """Every batch's make-up changes when a patient is removed."""
     model, examples = task(name, rows=len(PATIENT))
     network = build(model, CPU)
     network.start = network.start * size
@@ -86,7 +94,7 @@ def test_crafted_weights_cannot_make_one_patient_move_another(task, name, size):
     for patient in (0, 31):
         moved = whole - votes(network, whitening, examples, everyone[patient != PATIENT])
         alone = votes(network, whitening, examples, everyone[patient == PATIENT])
-        assert np.abs(moved - alone).max() <= 1
+        assert (moved == alone).all()
         assert np.linalg.norm(moved) <= CLIP
         assert size > 1 or alone.any()
 
@@ -112,7 +120,7 @@ def test_a_row_on_which_a_module_fails_adds_nothing_and_spoils_no_other(task, mo
     network.module.__class__, examples.inputs[0, 0] = module, 9
     whitening = random_whitening(network)
     whole, rest = (votes(network, whitening, examples, range(first, 30)) for first in (0, 1))
-    assert rest.any() and np.abs(whole - rest).max() <= 1
+    assert rest.any() and (whole == rest).all()
 
 
 @pytest.mark.parametrize("patients", [4, 2])
@@ -122,8 +130,9 @@ def test_a_batch_of_votes_stays_on_the_device(task, name, patients):
     network, inputs = build(model, META), torch.zeros(1, 4, *model.input_shape, device=META)
     whitening = random_whitening(network)
     with OneDevice():
-        total = batch_votes(network, whitening, inputs, torch.sigmoid, patients=patients)
-    assert (total.device, total.shape) == (META, network.start.shape)
+        blocks = batch_gradients(network, whitening, inputs, torch.sigmoid, patients=patients)
+    assert {factor.device for block in blocks for factor in block} == {META}
+    assert sum(np.prod([each.shape[1] for each in block]) for block in blocks) == len(network.start)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -135,6 +144,6 @@ def test_cuda_votes_agree_with_the_cpu_and_keep_patients_apart(task, name):
     whole, rest, alone = (
         votes(on_gpu, whitening, examples, rows) for rows in (everyone, everyone[1:], [0])
     )
-    assert np.abs(whole - rest - alone).max() <= 1
+    assert (whole - rest == alone).all()
     expected = votes(on_cpu, random_whitening(on_cpu), examples, everyone)
-    np.testing.assert_allclose(whole / CLIP, expected / CLIP, atol=1e-3)
+    np.testing.assert_allclose(whole / CLIP, expected / CLIP, atol=1e-2)

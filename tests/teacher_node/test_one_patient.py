@@ -200,7 +200,6 @@ def test_crafted_weights_and_queries_cannot_make_one_patient_move_another(size, 
 
 @pytest.mark.parametrize("size", [3, 1e7, 3e38])
 def test_a_crafted_network_cannot_make_one_patient_move_another(size):
-    """Sums are rounded once, at the end, and the clip leaves room for that."""
     prepared = simulation(hospitals(), student_model="mlp", rounds=1)
     steps, rng = prepared.study.plan, np.random.default_rng(0)
     request = honest_requests(prepared)[max(at for at, step in enumerate(steps) if step.is_round)]
@@ -219,7 +218,7 @@ def test_a_crafted_network_cannot_make_one_patient_move_another(size):
         for each in (table, table[~first], table[first], table.head(1).assign(died=None))
     )
     assert (rest != none).any() or size > 1e38  # at which every vote overflows, and is dropped
-    assert np.abs((whole - rest) - (alone - none)).max() <= 1
+    assert (whole - rest == alone - none).all()
     assert_charged(prepared.study.rounds[-1].release, whole - rest)
 
 

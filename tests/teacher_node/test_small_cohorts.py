@@ -11,10 +11,12 @@ from sklearn.tree import DecisionTreeClassifier
 import fedpate
 from learners.engine import plain
 from learners.engine.optimizer import optimize
+from learners.networks.places import Places
 from protocols.observer import Observer
 from protocols.study.settings import Settings
 from simulations.preparing import prepare
 from teacher_node.data_checks import check_records, leaking_columns
+from teacher_node.handlers import handle
 from teacher_node.kernel import pacing
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.responder import Responder
@@ -105,7 +107,7 @@ def test_every_model_answers_for_a_cohort_of_none_and_of_one(
     federation = Federation(prepared)
     if not {"densenet121", "dp-sgd"} & set(map(str, options.values())):  # which would take long
         hospital = federation.hospitals["A"]
-        hospital._stand_in = hospital._cohort.stand_in()
+        hospital._made_up = pacing.made_up_cohort(study, patients=10, rows=0)
     participation = federation.run().privacy.participation
     assert [each.lost for each in participation] == [False] * len(study.plan)
 
@@ -117,6 +119,23 @@ def clock(monkeypatch):
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
     monkeypatch.setattr(pacing, "time", clock)
     return clock
+
+
+def timed(own, request, clock, hide_time):
+    """The seconds that hospital A takes to reply."""
+    hospital = Responder(
+        own.study,
+        Cohort(own.data.hospitals["A"], own.study, own.entropy),
+        handler=handle,
+        key=own.key("A"),
+        ledger=Federation(own).ledgers["A"],
+        entropy=own.entropy,
+        device="cpu",
+        hide_time=hide_time,
+    )
+    clock.now = 0.0
+    hospital.answer(request)
+    return round(clock.now, 6)
 
 
 def test_a_reply_leaves_at_the_same_moment_whoever_is_selected(clock):
@@ -131,23 +150,38 @@ def test_a_reply_leaves_at_the_same_moment_whoever_is_selected(clock):
     dead = prepared.data.hospitals["A"].table.died.to_numpy()
 
     def seconds(rows, hide_time):
-        own = selecting(prepared, A=rows, B=[])
-        hospital = Responder(
-            own.study,
-            Cohort(own.data.hospitals["A"], own.study, own.entropy),
-            key=own.key("A"),
-            ledger=Federation(own).ledgers["A"],
-            entropy=own.entropy,
-            device="cpu",
-            hide_time=hide_time,
-        )
-        clock.now = 0.0
-        hospital.answer(request)
-        return clock.now
+        return timed(selecting(prepared, A=rows, B=[]), request, clock, hide_time)
 
     selections = [[], [dead.argmax()], everyone[:30], everyone]
     assert len({seconds(rows, hide_time=False) for rows in selections}) > 2
     assert [seconds(rows, hide_time=True) for rows in selections] == pytest.approx([8] * 4)
+
+
+def test_a_reply_leaves_at_the_same_moment_whether_or_not_a_patient_is_in_the_file(
+    clock, monkeypatch
+):
+    """A patient who is alone in their group of row counts costs DP-SGD batches of their own."""
+    batches = Places.batches
+
+    def slow(*arguments, **options):
+        for batch in batches(*arguments, **options):
+            clock.sleep(0.01)
+            yield batch
+
+    monkeypatch.setattr(Places, "batches", slow)
+    others = cohorts.patients(12)
+    frequent = pd.concat([others.head(1).assign(patient="X")] * 9)
+    options = {"teachers": "dp-sgd", "recipe": "textbook", "rounds": 1}
+    prepared = cohorts.simulation({"A": others, "B": cohorts.patients(60, seed=1)}, **options)
+    request = cohorts.honest_requests(prepared)[0]
+
+    def seconds(records, hide_time):
+        own = cohorts.with_table(prepared, "A", records)
+        return timed(own, request, clock, hide_time)
+
+    files = others, pd.concat([others, frequent])
+    assert len({seconds(each, hide_time=False) for each in files}) == 2
+    assert len({seconds(each, hide_time=True) for each in files}) == 1
 
 
 def test_a_failure_and_an_overrun_are_held_back_too(clock):

@@ -8,10 +8,10 @@ import torch
 
 from aggregator.methods import graded as planning
 from learners.linear.queries import uploader
-from learners.teachers.graded import clipped_sum
-from teacher_node.methods import graded
+from teacher_node.handlers import graded
 from tests import cohorts
 from tests.cohorts import Federation, honest_requests, simulation
+from tests.teacher_node.test_clipping import total
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -42,8 +42,8 @@ def test_a_studys_sums_are_identical(upload, monkeypatch, visits, diagonal, opti
 
     monkeypatch.setattr(graded, "uploader", lambda device: watched)
     federation = Federation(prepared)
-    for request, total in zip(requests, expected, strict=True):
-        np.testing.assert_array_equal(federation.total(request), total)
+    for request, sums in zip(requests, expected, strict=True):
+        np.testing.assert_array_equal(federation.total(request), sums)
     assert len(uploaded) > 3 * len(prepared.study.rounds)
     assert prepared.study.rounds[-1].diagonal == diagonal
 
@@ -54,9 +54,5 @@ def test_wild_votes_are_clipped_alike(upload, norm):
     left, right = (rng.standard_cauchy((500, width)) for width in (3, 7))
     left[:3, 0], right[2:5, 1] = 2 * [[np.nan, np.inf, -np.inf]]
 
-    def total(place):
-        return clipped_sum(
-            lambda r: (place(left[r]), place(right[r])), rows, rows, (3, 7), norm=norm
-        )
-
-    np.testing.assert_array_equal(total(upload), total(np.asarray))
+    sums = (total(left, right, rows, rows, norm, place) for place in (upload, np.asarray))
+    np.testing.assert_array_equal(*sums)

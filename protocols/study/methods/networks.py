@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field, PositiveInt
 
 from protocols.arrays import Floats
+from protocols.outcomes import OutcomeKind, Targets
 from protocols.study.request import Content, Request, nested
 from protocols.study.steps import ClippedStep
 
@@ -85,3 +86,15 @@ class NetworkRequest:
         ]
         baseline = request.floats("baseline", heads, cells)
         return cls(request.section("student"), baseline, queries, request.floats("judging", CHECKS))
+
+
+def judge_votes(
+    kind: OutcomeKind, linear: Floats, correction: Floats, targets: Targets, baseline: Floats
+) -> Floats:
+    """Return (rows, heads, 2): the log likelihood's slope along `correction`, and that slope's fall.
+
+    The slope is taken at the `linear` logits, and the fall is from there to the corrected ones.
+    """
+    before = kind.residuals(linear, targets, baseline)
+    after = kind.residuals(linear + correction, targets, baseline)
+    return np.stack([before, before - after], axis=2) * correction[..., None]

@@ -5,17 +5,32 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from learners.teachers import graded
-from learners.teachers.graded import clipped_sum, clipped_table
 from protocols.privacy.copies import combine
 from protocols.privacy.noise import noise_share
 from protocols.privacy.releases import ClippedSum
-from protocols.study.steps import CLIP
+from protocols.study.steps import CLIP, ClippedStep
+from teacher_node.kernel import clipping
+from teacher_node.kernel.parts import Products, Table
 
 
-def total(left, right, patient, rows, norm=2):
-    shape = left.shape[1], right.shape[1]
-    return clipped_sum(lambda own: (left[own], right[own]), rows, patient[rows], shape, norm=norm)
+class AnyShape(ClippedStep):
+    kind: str = "any"
+    sizes: tuple[int, ...]
+
+    @property
+    def shape(self):
+        return self.sizes
+
+
+def total(left, right, patient, rows, norm=2, place=np.asarray):
+    step = AnyShape(sizes=(left.shape[1], right.shape[1]), norm=norm)
+    parts = Products(lambda own: (place(left[own]), place(right[own])))
+    return clipping.exact_sum(step, parts, rows, patient)
+
+
+def table(cell, value, patient, rows, size, norm=2):
+    parts = Table(lambda own: (np.arange(len(own))[:, None], cell[own], value[own]))
+    return clipping.exact_sum(AnyShape(sizes=(size,), norm=norm), parts, rows, patient)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=40)
@@ -33,7 +48,7 @@ def test_a_sum_is_exactly_that_of_its_patients_and_none_is_too_long(seed, size, 
     cell = rng.integers(9, size=left.shape)
     for summed in (
         lambda rows: total(left, right, patient, rows, norm),
-        lambda rows: clipped_table(patient[rows, None], cell[rows], left[rows], 9, norm=norm),
+        lambda rows: table(cell, left, patient, rows, 9, norm),
     ):
         each = [summed(np.flatnonzero(patient == one)) for one in range(25)]
         assert (summed(rng.permutation(60)) == np.sum(each, axis=0)).all()
@@ -46,13 +61,14 @@ def test_short_votes_are_summed_as_they_are_in_any_batches(monkeypatch):
     patient, rows = rng.integers(500, size=900), np.arange(900)
     whole = total(left, right, patient, rows)
     assert whole / CLIP == pytest.approx(left.T @ right, abs=0.01)
-    monkeypatch.setattr(graded, "VALUES_AT_ONCE", 1)
+    monkeypatch.setattr(clipping, "VALUES_AT_ONCE", 1)
     assert (total(left, right, patient, rows) == whole).all()
 
 
 def test_a_frequent_attenders_weight_is_spread_over_all_their_rows():
-    table = clipped_table(np.zeros(70, int), np.repeat([0, 1], [30, 40]), np.full(70, 0.1), 2)
-    assert table / CLIP == pytest.approx([0.6, 0.8], abs=1e-5)
+    cell = np.repeat([[0], [1]], [30, 40], axis=0)
+    found = table(cell, np.full((70, 1), 0.1), np.zeros(70, int), np.arange(70), 2)
+    assert found / CLIP == pytest.approx([0.6, 0.8], abs=1e-5)
 
 
 @pytest.mark.parametrize(("hospitals", "gain"), [(10, 1.35), (2, 1.05)])

@@ -21,7 +21,7 @@ from protocols.arrays import Floats
 from protocols.batches import Subset
 from protocols.study.methods.ensemble import Training, VotesRequest
 from protocols.study.request import nested, section
-from teacher_node.work import Context
+from teacher_node.kernel.work import Context
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,32 @@
+"""How a hospital works out each patient's part of a step. The kernel bounds and sums the parts."""
+
+from collections.abc import Callable
+from typing import Any
+
+from protocols.study.cohort_counts import CohortCounts
+from protocols.study.methods.ensemble import Training, Votes
+from protocols.study.methods.graded import GradedVotes, Histograms, Means
+from protocols.study.methods.networks import NetworkVotes
+from protocols.study.request import Refusal, RefusedError, Request
+from protocols.study.steps import Counts, Moments, Step
+from teacher_node.handlers import counting, ensemble, graded, networks
+from teacher_node.kernel.work import Context, Work
+
+HANDLERS: dict[type[Step], Callable[[Any, Request, Context], Work]] = {
+    Counts: counting.counts,
+    CohortCounts: counting.cohort_counts,
+    Moments: counting.moments,
+    Histograms: counting.histograms,
+    Means: graded.means,
+    GradedVotes: graded.graded_votes,
+    NetworkVotes: networks.network_votes,
+    Training: ensemble.training,
+    Votes: ensemble.votes,
+}
+
+
+def handle(step: Step, request: Request, context: Context) -> Work:
+    """Return the work for a step, or refuse a request that does not fit it."""
+    if type(step) not in HANDLERS:
+        raise RefusedError(Refusal.NOT_PLANNED)
+    return HANDLERS[type(step)](step, request, context)
