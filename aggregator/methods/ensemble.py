@@ -7,11 +7,10 @@ from aggregator.budget import Facts, Shared
 from aggregator.learning import Learning
 from aggregator.methods.stage import Released, Stage
 from learners.settings import private_training
-from learners.specs import StackedSpec
 from protocols.errors import InputError, raise_problems
 from protocols.limits import MAX_MESSAGE_BYTES
 from protocols.study.formatting import counted
-from protocols.study.methods.ensemble import Training, Votes
+from protocols.study.methods.ensemble import Training, Votes, ballot_shape
 from protocols.study.settings import MethodSettings
 from protocols.study.steps import Step, of_kind
 from protocols.study.study import Study
@@ -35,12 +34,12 @@ class Ensemble(Stage):
     def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
         method, outcome = facts.settings.method, facts.task.outcome
         assert method.rounds and method.queries_per_round
-        by_head = method.votes == "rank" or outcome.multi_label
+        heads, answers = ballot_shape(method.votes, outcome)
         votes = Votes(
             question="rank" if method.votes == "rank" else "class",
             queries=method.queries_per_round,
-            heads=facts.heads if by_head else 1,
-            answers=2 if by_head else len(outcome.classes),
+            heads=heads,
+            answers=answers,
             noise="skellam" if method.mechanism == "skellam" else "discrete_laplace",
         )
         return [(votes, 1 / method.rounds)] * method.rounds
@@ -89,11 +88,11 @@ class Ensemble(Stage):
 
 def with_defaults(facts: Facts) -> MethodSettings:
     """Return the settings of an ensemble with its sizes filled in, or refuse what cannot work."""
-    method, outcome = facts.settings.method, facts.task.outcome
+    method = facts.settings.method
     raise_problems(_problems(facts))
     votes = method.votes
     if votes == "auto":
-        ranked = outcome.multi_label or len(outcome.classes) <= MAX_RANKED_CLASSES
+        ranked = _answers(facts) <= MAX_RANKED_CLASSES
         hard = method.recipe or method.mechanism not in ("laplace", "skellam")
         votes = "rank" if ranked and not hard else "class"
     each, rounds, queries = _sizes(facts, votes)
@@ -139,12 +138,17 @@ def with_training(steps: Shared, facts: Facts) -> list[Step]:
     return [*plan[:first], Training(training=training.release), *plan[first:]]
 
 
+def _answers(facts: Facts) -> int:
+    """Return how many answers a class vote chooses among."""
+    return ballot_shape("class", facts.task.outcome)[1]
+
+
 def _warm_rounds(facts: Facts, votes: str) -> int:
     """Return how many graded rounds come first, or refuse a warm start that cannot work."""
     method, spec = facts.settings.method, facts.teacher.spec
     possible = (
         votes == "rank"
-        and isinstance(spec, StackedSpec)
+        and spec.stacked
         and method.mechanism in ("laplace", "skellam")
         and facts.delta > 0
     )
@@ -160,15 +164,15 @@ def _warm_rounds(facts: Facts, votes: str) -> int:
 
 def _sizes(facts: Facts, votes: str) -> tuple[int | None, int, int]:
     """Return the default patients a teacher, rounds, and queries a round."""
-    method, outcome, spec = facts.settings.method, facts.task.outcome, facts.teacher.spec
+    method, spec = facts.settings.method, facts.teacher.spec
     if method.recipe == "textbook":
         return None, 1, 100
     if method.teachers == "dp-sgd":
         return None, 1, 10_000
-    each = max(6 * (2 if outcome.multi_label else len(outcome.classes)), 12 if spec.linear else 24)
+    each = max(6 * _answers(facts), 12 if spec.linear else 24)
     each = max(each, math.ceil(facts.patients / spec.max_teachers))
     rounds, noise_share = (spec.rank_rounds if votes == "rank" else 1), 1 / 8
-    if facts.encoding.images and facts.heads > 1 and not outcome.multi_label and votes == "class":
+    if facts.encoding.images and _answers(facts) > 2 and votes == "class":
         rounds, noise_share = (4 if spec.flat else 2), 1 / 11
     # As many queries as leave the noise at that share of the teachers.
     reach = noise_share * facts.patients / (method.patients_per_teacher or each)
@@ -180,7 +184,7 @@ def _sizes(facts: Facts, votes: str) -> tuple[int | None, int, int]:
 
 def _problems(facts: Facts) -> list[str]:
     method, found = facts.settings.method, []
-    if not facts.task.has_classes:
+    if not facts.task.kind.has_classes:
         found.append(
             "The ensemble's teachers vote on classes, and this outcome has none. Use graded votes: "
             "leave out --votes, --teachers, --teacher-model, --patients-per-teacher and --recipe."

@@ -123,7 +123,9 @@ def dp_sgd_for_budget(
     if (spent := epsilon(beside, delta)) >= target:
         raise InputError(f"The other releases leave nothing of ε = {target:g} for DP-SGD.")
     # Central limit approximation: Bu, Dong, Long and Su 2020, section 3.
-    left = gaussian_budget(target, delta) ** 2 - bool(beside) * gaussian_budget(spent, delta) ** 2
+    left = gaussian_budget(target, delta) ** 2
+    if beside:
+        left -= gaussian_budget(spent, delta) ** 2
     spread = max(left, 1e-12) / (sampling_rate**2 * steps)
     guess = 1 / math.sqrt(math.log1p(spread))
     return training(

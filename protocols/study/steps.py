@@ -189,8 +189,9 @@ class SampledStep(ClippedStep):
         return self.sample
 
     def _described(self, what: str) -> str:
-        whom = f", from {100 * self.sample:.3g}% of the patients" * (self.sample < 1)
-        return super()._described(what + whom)
+        if self.sample < 1:
+            what += f", from {100 * self.sample:.3g}% of the patients"
+        return super()._described(what)
 
 
 class Counts(SampledStep):
@@ -226,13 +227,15 @@ class Counts(SampledStep):
     @property
     def description(self) -> str:
         by = f" by {self.group.name!r}" if self.group else ""
-        alone = ", which name the hospital and carry its whole noise" * self.stands_alone
+        alone = ", which name the hospital and carry its whole noise" if self.stands_alone else ""
         return self._described(f"outcome counts{by} for {self.what}{alone}")
 
     def problems(
         self, settings: Settings, outcome: Outcome, encoding: Encoding, earlier: Sequence[Step]
     ) -> list[str]:
-        found = ["The plan's counts do not fit the outcome."] * (self.heads != len(outcome.heads))
+        found = []
+        if self.heads != len(outcome.heads):
+            found.append("The plan's counts do not fit the outcome.")
         if self.stands_alone and not settings.method.by_hospital:
             found.append("The plan names each hospital's results, but `by_hospital` is not set.")
         return found
@@ -255,9 +258,8 @@ class Moments(ClippedStep):
     def problems(
         self, settings: Settings, outcome: Outcome, encoding: Encoding, earlier: Sequence[Step]
     ) -> list[str]:
-        return ["The plan's moments do not fit the encoding."] * (
-            self.features != len(encoding.names)
-        )
+        fits = self.features == len(encoding.names) and not (encoding.events or encoding.images)
+        return [] if fits else ["The plan's moments do not fit the encoding."]
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def _problems(study: Study) -> list[str]:
     needs = {
         "plain teachers": method.teachers == "plain",
         "class votes or graded votes, not rank votes": method.votes == "class",
-        "one class a record, not findings": not study.outcome.multi_label,
+        "one class a record, not findings": not study.outcome.separate_outputs,
         "a δ above 0": study.delta > 0,
         "a study without --validation": not method.validation,
     }

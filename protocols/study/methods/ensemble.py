@@ -20,6 +20,13 @@ from protocols.study.steps import Scale, Step
 TRAINING_ORDER = "DP-SGD teachers need one training before any vote; plain ones none."
 
 
+def ballot_shape(question: str, outcome: Outcome) -> tuple[int, int]:
+    """Return how many questions a teacher is asked of each query, and how many answers each has."""
+    if question == "rank" or outcome.separate_outputs:
+        return len(outcome.heads), 2
+    return 1, len(outcome.classes)
+
+
 class Votes(Step):
     """One round. Each query is put for `heads` heads, and a teacher picks one answer or abstains."""
 
@@ -59,8 +66,8 @@ class Votes(Step):
     def problems(
         self, settings: Settings, outcome: Outcome, encoding: Encoding, earlier: Sequence[Step]
     ) -> list[str]:
-        found, by_head = [], self.question == "rank" or outcome.multi_label
-        if self.shape[1:] != ((len(outcome.heads), 2) if by_head else (1, len(outcome.classes))):
+        found = []
+        if self.shape[1:] != ballot_shape(self.question, outcome):
             found.append("The plan's votes do not fit the outcome.")
         if any(step.trains_teachers for step in earlier) != (settings.method.teachers == "dp-sgd"):
             found.append(TRAINING_ORDER)
@@ -105,7 +112,7 @@ class Training(Step):
         self, settings: Settings, outcome: Outcome, encoding: Encoding, earlier: Sequence[Step]
     ) -> list[str]:
         late = any(step.trains_teachers or step.polls_teachers for step in earlier)
-        return [TRAINING_ORDER] * (late or settings.method.teachers != "dp-sgd")
+        return [TRAINING_ORDER] if late or settings.method.teachers != "dp-sgd" else []
 
     def noised(self, exact: Ints, shares: float, stream: np.random.Generator) -> Ints:
         return np.zeros(0, np.int64)

@@ -18,7 +18,7 @@ from protocols.study.settings import Settings
 from protocols.study.steps import SampledStep, Step
 
 MAX_ADDED_FEATURES = 1_024
-MAX_VOTE_SIZE = 2**18  # keeps a vote's squared norm within 64 bits
+MAX_VOTE_SIZE = 2**18
 
 
 class Histograms(SampledStep):
@@ -86,7 +86,7 @@ class GradedVotes(SampledStep):
         self, settings: Settings, outcome: Outcome, encoding: Encoding, earlier: Sequence[Step]
     ) -> list[str]:
         fits = self.heads == len(outcome.heads) and self.heads * self.queries <= MAX_VOTE_SIZE
-        return ["The plan's graded votes do not fit the outcome, or are too many."] * (not fits)
+        return [] if fits else ["The plan's graded votes do not fit the outcome, or are too many."]
 
 
 @dataclass(frozen=True)
