@@ -1,14 +1,15 @@
 """DP-SGD steps against Opacus's fastest mode: python -m benchmarks.dp_sgd [--device cuda]
 
 Both sides get the same first weights, Poisson batches, ChaCha20 noise and optimiser. A mode counts
-only if it ends at our weights. Batches are drawn beforehand; gathering rows and drawing noise are
-timed.
+only if it ends at our weights. Samples are drawn and placed beforehand; gathering
+rows and drawing noise are timed.
 """
 
 import contextlib
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -21,11 +22,11 @@ from benchmarks.reference_models import as_flat, as_parameters, reference_module
 from benchmarks.timing import chosen_device, describe, least_seconds
 from learners.architecture import Architecture
 from learners.engine.loader import Loader
-from learners.engine.private import noisy_descent
-from learners.examples import Examples, no_progress
+from learners.engine.private import noisy_descent, samples
+from learners.examples import Examples
 from learners.networks.built_in import BuiltIn
 from learners.settings import OptimizerSettings, PrivateTraining
-from protocols.privacy.noise import Entropy, gradient_noise, poisson_sample
+from protocols.privacy.noise import Entropy, gradient_noise
 from protocols.privacy.releases import DpSgd
 
 PATIENTS, BATCH = 4096, 256
@@ -54,24 +55,17 @@ class Case:
             release=self.release,
             patients=PATIENTS,
             optimizer=OptimizerSettings(algorithm="sgd", learning_rate=0.02),
+            physical_batch=model.physical_batch,
         )
         self.network = BuiltIn(model, device, 0, None)
         self.loader = Loader(model, Examples(inputs=inputs, targets=labels), device)
         self.labels = torch.from_numpy(labels).to(device)
-        stream = ENTROPY.stream("sampling")
-        self.batches = [poisson_sample(self.release, PATIENTS, stream) for _ in range(steps)]
+        drawn = samples(self.network, None, np.arange(PATIENTS), self.training, ENTROPY)
+        self.samples = list(islice(drawn, steps))
+        self.batches = [np.concatenate([t[t >= 0] for t in sample]) for sample in self.samples]
 
     def ours(self) -> Tensor:
-        most = self.network.architecture.physical_batch
-
-        def parts(rows: np.ndarray) -> list:
-            split = (rows[None, first : first + most] for first in range(0, len(rows), most))
-            return (self.loader.batch(part, np.ones(part.shape, bool), []) for part in split)
-
-        steps = map(parts, self.batches)
-        return noisy_descent(
-            self.network, steps, self.training, entropies=[ENTROPY], progress=no_progress
-        )[0]
+        return noisy_descent(self.network, self.loader, iter(self.samples), self.training, ENTROPY)
 
     def opacus(self, mode: str) -> Callable[[], Tensor]:
         """Set Opacus up, and return its training loop."""

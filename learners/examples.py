@@ -19,13 +19,16 @@ class Examples:
     """What models learn from. Every array has one entry a row.
 
     `targets` holds class indices, or a matrix: each class's probability, or each finding's 0 to 1.
+    For another loss than the cross-entropy, give `residuals` instead. From some rows' numbers and
+    (rows, outputs) logits, it returns each one's derivative of the log likelihood at those logits.
     Without `patient` each row is a patient, and without `teacher` all rows are teacher 0's.
     `augment` alters a batch of inputs, each row on its own, with the generator that it is given.
     `offsets` are (rows, outputs) logits, to which a differentiable model learns to add its own.
     """
 
     inputs: Rows
-    targets: Ints | Floats
+    targets: Ints | Floats | None = None
+    residuals: Callable[[Ints, Floats], Floats] | None = None
     row_weights: Floats | None = None
     patient: Ints | None = None
     teacher: Ints | None = None

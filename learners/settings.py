@@ -47,15 +47,14 @@ class PrivateTraining(Frozen):
     """DP-SGD or DP-Adam. The guarantee is `release`'s alone.
 
     `patients` is the declared number for each model, and with the sampling rate gives the divisor.
-    A sampled patient gives up to `most_rows` of their rows, drawn afresh at each step. Memory
-    holds `physical_batch` rows at a time, or one patient's if those are more.
+    A sampled patient gives up to 16 of their rows, drawn afresh at each step. Memory holds
+    `physical_batch` rows at a time, or one patient's if those are more.
     """
 
     release: DpSgd
     patients: PositiveInt
     optimizer: OptimizerSettings
-    most_rows: PositiveInt = 16
-    physical_batch: PositiveInt = 128
+    physical_batch: PositiveInt = Field(default=128, le=2048)
 
     @property
     def expected_batch(self) -> float:

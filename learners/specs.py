@@ -65,6 +65,7 @@ class ModelSpec(ABC):
         augments: It trains on mirrored and rotated images unless the study says otherwise.
         batch_size: The largest batch in training without noise.
         physical_batch: The most rows that go through it at once.
+        private_width: The rows in a batch of DP-SGD on a CPU. A wider one holds more padding.
         preset_optimizer: The optimiser and learning rate of Suriyakumar et al. 2021.
         max_teachers: How many plain teachers a study affords by default.
         rank_rounds: The default number of rounds of rank votes.
@@ -81,6 +82,7 @@ class ModelSpec(ABC):
     augments = False
     batch_size = 64
     physical_batch = 64
+    private_width = 32
     preset_optimizer: tuple[Literal["sgd", "adam"], float] = ("adam", 1e-3)
     max_teachers = 400
     rank_rounds = 1
@@ -168,6 +170,7 @@ class FlatSpec(StackedSpec):
 
     flat = True
     physical_batch = 2048
+    private_width = 128  # Batches that lie end to end are then aligned alike in memory.
     private_learning_rate: float
 
     def private_defaults(self, architecture: "Architecture") -> PrivateDefaults:

@@ -8,17 +8,15 @@ import torch
 from learners.architecture import Architecture, Weights
 from learners.engine.loader import Loader
 from learners.engine.plain import train_stack
-from learners.engine.private import train_private_stack
+from learners.engine.private import train_privately
 from learners.estimators import Estimator, training_set
-from learners.examples import Examples, Progress, no_progress
+from learners.examples import Examples
 from learners.networks.lookup import build
 from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PlainTraining, PrivateTraining
 from protocols.errors import InputError
 from protocols.privacy.noise import Entropy
 from protocols.privacy.releases import DpSgd
-
-MAX_STACKED_TEACHERS = 16
 
 
 def train(
@@ -29,7 +27,6 @@ def train(
     device: torch.device,
     start: Weights | None = None,
     entropy: Entropy | None = None,
-    progress: Progress = no_progress,
 ) -> Weights:
     """One model on all the rows. Private training draws on `entropy`, by default the system's.
 
@@ -50,7 +47,6 @@ def train(
             entropy=entropy or Entropy.from_system(),
             device=device,
             start=start,
-            progress=progress,
         )[0]
     if not examples.weights.any():
         raise InputError("There are no rows to train on.")
@@ -59,9 +55,7 @@ def train(
     if isinstance(model, Estimator):
         return training_set(examples, examples.target_matrix(architecture), rows, seed)
     loader = Loader(architecture, examples, device)
-    weights = model.export(
-        train_stack(model, loader, [rows], training, first=0, progress=progress)[0]
-    )
+    weights = model.export(train_stack(model, loader, [rows], training, first=0)[0])
     if not all(np.isfinite(each).all() for each in weights.values()):
         raise InputError(
             "Training gave weights that are not finite. Check the inputs for missing or enormous "
@@ -79,34 +73,21 @@ def train_private_teachers(
     entropy: Entropy,
     device: torch.device,
     start: Weights | None = None,
-    progress: Progress = no_progress,
 ) -> list[Weights]:
     """One DP-SGD model for each shard. Together they cost `training.release` once.
 
     An empty teacher trains on noise. Never pass the same `entropy` to two trainings.
     """
-    network = build(architecture, device, seed=training.optimizer.seed, start=start)
-    if isinstance(network, Estimator):
-        raise InputError(
-            f"{architecture.name!r} is a scikit-learn estimator, and DP-SGD needs gradients. "
-            "Use plain teachers, or a torch model."
-        )
-    loader, shards = Loader(architecture, examples, device), examples.shards(teachers)
-    entropies = [entropy.child("teacher", teacher) for teacher in range(teachers)]
-    size = MAX_STACKED_TEACHERS if network.stackable else 1
-    if device.type == "cpu":  # Stacking pays there only while a step is mostly overhead.
-        size = min(size, max(1, int(training.physical_batch / training.expected_batch)))
-    firsts, weights = range(0, teachers, size), list[Weights]()
-    for done, first in enumerate(firsts):
-
-        def report(step: int, steps: int, done: int = done) -> None:
-            progress(done * steps + step, len(firsts) * steps)
-
-        chunk = slice(first, first + size)
-        stack = train_private_stack(
-            network, loader, shards[chunk], training, entropies=entropies[chunk], progress=report
-        )
-        weights += [network.export(row) for row in stack]
+    loader, weights = Loader(architecture, examples, device), []
+    for teacher, shard in enumerate(examples.shards(teachers)):
+        network = build(architecture, device, seed=training.optimizer.seed, start=start)
+        if isinstance(network, Estimator):
+            raise InputError(
+                f"{architecture.name!r} is a scikit-learn estimator, and DP-SGD needs gradients. "
+                "Use plain teachers, or a torch model."
+            )
+        own = entropy.child("teacher", teacher)
+        weights.append(network.export(train_privately(network, loader, shard, training, own)))
     return weights
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from learners.architecture import Architecture
 from learners.devices import upload as upload
-from learners.examples import Examples
+from learners.examples import Examples, check_inputs
 from learners.networks.network import Batch
 from protocols.arrays import Bools, Ints
 
@@ -19,8 +19,13 @@ class Loader:
     """Makes batches. An array of modest size moves to the device once; the rest is streamed."""
 
     def __init__(self, architecture: Architecture, examples: Examples, device: torch.device):
+        check_inputs(architecture, examples.inputs)
         self.examples, self.device = examples, device
-        self.targets = upload(examples.target_matrix(architecture), device)
+        self.loss_gradient = self._given_loss_gradient if examples.residuals else None
+        if examples.residuals:  # A row's target is then its own number.
+            self.targets = torch.arange(len(examples.inputs), device=device)[:, None]
+        else:
+            self.targets = upload(examples.target_matrix(architecture), device)
         self.offsets = None if examples.offsets is None else upload(examples.offsets, device)
         self.weights = examples.weights
         inputs, self.resident = examples.inputs, None
@@ -29,13 +34,7 @@ class Loader:
             self.resident = upload(np.asarray(inputs), device)
 
     def batch(
-        self,
-        rows: Ints,
-        real: Bools,
-        streams: Sequence[np.random.Generator],
-        *,
-        rows_each: int = 1,
-        mean: bool = False,
+        self, rows: Ints, real: Bools, streams: Sequence[np.random.Generator], *, mean: bool
     ) -> Batch:
         """The (models, width) `rows`, of which those not `real` are padding.
 
@@ -52,13 +51,30 @@ class Loader:
                 *rows.shape, *self.resident.shape[1:]
             )
         targets = self.targets.index_select(0, index).view(*rows.shape, -1)
-        offsets = None if self.offsets is None else self.offsets[index].view_as(targets)
-        return Batch(inputs, targets, upload(weights, self.device), rows_each, offsets)
+        offsets = None if self.offsets is None else self.offsets[index].view(*rows.shape, -1)
+        return Batch(inputs, targets, upload(weights, self.device), 1, offsets, self.loss_gradient)
+
+    def by_patient(self, table: Ints, stream: np.random.Generator) -> list[Batch]:
+        """One model's batches, from (batches, places, slots) rows with −1 for padding."""
+        # A patient is padded with a row of their own, since zero times another's NaN is NaN.
+        rows = np.where(table >= 0, table, table[..., :1].clip(0)).reshape(len(table), -1)
+        real = table.reshape(rows.shape) >= 0
+        whole = self.batch(rows, real, [stream] * len(table), mean=False)
+        offsets = [None] * len(table) if whole.offsets is None else whole.offsets.split(1)
+        own = zip(*(each.split(1) for each in whole[:3]), offsets, strict=True)
+        return [Batch(x, y, w, table.shape[2], o, self.loss_gradient) for x, y, w, o in own]
 
     def _read(self, rows: Ints, real: Bools, streams: Sequence[np.random.Generator]) -> Tensor:
+        """Padding is augmented too, so that a row's rounding depends on its place alone."""
         inputs = np.zeros((*rows.shape, *self.examples.inputs.shape[1:]), np.float32)
         for model in np.flatnonzero(real.any(1)).tolist():
-            own = self.examples.inputs[rows[model, real[model]]]
-            augment = self.examples.augment
-            inputs[model, real[model]] = augment(own, streams[model]) if augment else own
+            inputs[model, real[model]] = self.examples.inputs[rows[model, real[model]]]
+            if augment := self.examples.augment:
+                inputs[model] = augment(inputs[model], streams[model])
         return upload(inputs, self.device)
+
+    def _given_loss_gradient(self, logits: Tensor, rows: Tensor) -> Tensor:
+        assert self.examples.residuals
+        own = logits.flatten(0, 1).cpu().numpy().astype(float)
+        found = self.examples.residuals(rows.cpu().numpy().ravel(), own)
+        return upload(-found, self.device).view_as(logits)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from learners.examples import Progress
 from learners.networks.network import Network
 from learners.settings import OptimizerSettings
 
@@ -21,7 +20,6 @@ def optimize(
     *,
     models: int,
     steps: int,
-    progress: Progress,
 ) -> Tensor:
     """Run `steps` steps of SGD with momentum, or Adam, on `models` copies of the network.
 
@@ -51,5 +49,4 @@ def optimize(
                 stack.sub_(velocity, alpha=optimizer.learning_rate)
             if step > unaveraged:
                 mean.lerp_(stack, 1 / (step - unaveraged))
-            progress(step, steps)
         return mean

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from learners.engine.loader import Loader
 from learners.engine.optimizer import optimize
-from learners.examples import Progress
 from learners.networks.modules import seeded
 from learners.networks.network import Batch, Network
 from learners.settings import PlainTraining
@@ -27,7 +26,6 @@ def train_stack(
     training: PlainTraining,
     *,
     first: int,
-    progress: Progress,
 ) -> Tensor:
     """The weights of teachers `first`, `first` + 1, ..., one for each of `shards`."""
     seed = training.optimizer.seed
@@ -40,7 +38,6 @@ def train_stack(
             training.optimizer,
             models=len(shards),
             steps=training.steps,
-            progress=progress,
         )
 
 

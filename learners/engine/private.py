@@ -1,144 +1,139 @@
-"""DP-SGD on a stack of models, with the patient as the unit: Abadi et al. 2016, algorithm 1."""
+"""DP-SGD with the patient as the unit: Abadi et al. 2016, algorithm 1.
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+A network's arithmetic is not exact, so two things keep one patient's effect on a step within the
+clip C, times the 1 + 2^−10 that the noise allows for.
+
+- `Places` deals the sample into batches of public shape. So a patient's float32 gradient has the same
+  bits whoever else is there, however much the network magnifies rounding.
+- Those gradients are clipped and summed in float64. Say that n patients are sampled, and that each
+  one's gradient is held as d numbers. Their norm errs by under (d / 2 + 8) 2^−53 of itself. No term
+  goes through more than 2^14 additions: 2,048 in a partial sum, `SUMS_IN_A_BLOCK` in a block, and
+  2^13 between blocks. So the sum errs by under n C (d / 2 + 2^14) 2^−53 (Higham 2002, section 4.2).
+  With and without the patient, that comes to under 2^−10 C for n ≤ 2^25 and n d ≤ 2^42.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
 from learners.devices import full_precision, upload
 from learners.engine.loader import Loader
 from learners.engine.optimizer import optimize
-from learners.examples import Progress
+from learners.networks.clipping import clipped_sums, gathered
 from learners.networks.modules import seeded
-from learners.networks.network import Batch, Network
+from learners.networks.network import Network
+from learners.networks.places import Places
 from learners.settings import PrivateTraining
-from protocols.arrays import Bools, Ints
+from protocols.arrays import Ints
 from protocols.privacy.noise import Entropy, gradient_grid, gradient_noise, poisson_sample
 from protocols.privacy.releases import DpSgd
 
 NOISE_DRAWN_AHEAD = 2**18
+SUMS_IN_A_BLOCK = 2**12
+
+Sample = Iterable[Ints]
+"""One step's rows, as (batches, places, slots) tables with −1 for padding."""
 
 
-class Sampler:
-    """Draws one model's patients, and lays out their rows."""
-
-    def __init__(
-        self, shard: Ints, patient: Ints | None, training: PrivateTraining, entropy: Entropy
-    ) -> None:
-        owners = shard if patient is None else patient[shard]
-        order = np.argsort(owners, kind="stable")
-        self.rows = shard[order]
-        _, self.starts, self.counts = np.unique(
-            owners[order], return_index=True, return_counts=True
-        )
-        # Patients are batched by their number of rows, padded to a power of two.
-        self.slots = np.minimum(2 ** np.ceil(np.log2(self.counts)).astype(int), training.most_rows)
-        self.slot_sizes = np.unique(self.slots).tolist()
-        self.release = training.release
-        self.sampling, self.choices = entropy.stream("sampling"), entropy.stream("rows")
-
-    def draw(self) -> dict[int, tuple[Ints, Bools]]:
-        """For each number of slots, the (patients, slots) rows, and which of them are real."""
-        sampled = poisson_sample(self.release, len(self.starts), self.sampling)
-        if len(self.starts) == len(self.rows) > 0:  # Each patient has one row.
-            return {1: (self.rows[sampled, None], np.ones((len(sampled), 1), bool))}
-        groups = {}
-        for slots in self.slot_sizes:
-            group = sampled[self.slots[sampled] == slots]
-            counts, offsets = self.counts[group, None], np.tile(np.arange(slots), (len(group), 1))
-            real = offsets < counts
-            for crowded in np.flatnonzero(counts > slots):
-                offsets[crowded] = self.choices.choice(counts[crowded, 0], slots, replace=False)
-            groups[slots] = self.rows[self.starts[group, None] + offsets * real], real
-        return groups
-
-
-def train_private_stack(
-    network: Network,
-    loader: Loader,
-    shards: Sequence[Ints],
-    training: PrivateTraining,
-    *,
-    entropies: Sequence[Entropy],
-    progress: Progress,
+def train_privately(
+    network: Network, loader: Loader, shard: Ints, training: PrivateTraining, entropy: Entropy
 ) -> Tensor:
-    """The weights of one model for each of `shards`, each with randomness of its own."""
-    samplers = [
-        Sampler(shard, loader.examples.patient, training, entropy)
-        for shard, entropy in zip(shards, entropies, strict=True)
-    ]
-    steps = (physical_batches(loader, samplers, training) for _ in range(training.release.steps))
-    with seeded(int(entropies[0].stream("dropout").integers(2**63)), network.device):
-        return noisy_descent(network, iter(steps), training, entropies=entropies, progress=progress)
+    """Return the weights of a model that learns from the rows in `shard`."""
+    drawn = samples(network, loader.examples.patient, shard, training, entropy)
+    with seeded(int(entropy.stream("dropout").integers(2**63)), network.device):
+        return noisy_descent(network, loader, drawn, training, entropy)
+
+
+def samples(
+    network: Network, patient: Ints | None, shard: Ints, training: PrivateTraining, entropy: Entropy
+) -> Iterator[Sample]:
+    """Yield each step's Poisson sample of the patients in `shard`, given every row's `patient`."""
+    owners = np.arange(len(shard)) if patient is None else patient[shard]
+    width = min(network.private_width, training.physical_batch)
+    places, rows = Places(owners, _keys(owners, entropy), width), np.append(shard, -1)
+    # A flat model's batch takes less time than clipping it, so several are clipped at once.
+    together = training.physical_batch // width if network.architecture.spec.flat else 1
+    sampling, choices = entropy.stream("sampling"), entropy.stream("rows")
+    while True:
+        tables = places.tables(poisson_sample(training.release, len(places), sampling), choices)
+        yield [
+            rows[table[first : first + together]]
+            for table in tables
+            for first in range(0, len(table), together)
+        ]
 
 
 @full_precision()
 def noisy_descent(
     network: Network,
-    steps: Iterator[Iterable[Batch]],
+    loader: Loader,
+    drawn: Iterator[Sample],
     training: PrivateTraining,
-    *,
-    entropies: Sequence[Entropy],
-    progress: Progress,
+    entropy: Entropy,
 ) -> Tensor:
-    """Descend along noisy sums of clipped gradients. A step without a batch is noise alone.
+    """Descend along noisy sums of clipped gradients. A step without patients is noise alone.
 
     Each sum is noised in float64, and the optimiser sees it only as rounded to a public grid.
     """
     release, grid = training.release, gradient_grid(training.release)
-    noises = _noises(release, len(network.start), entropies, network.device)
+    noises = _noises(release, len(network.start), entropy.stream("noise"), network.device)
+    augmenting = entropy.stream("augmentation")
 
     def gradient_at(stack: Tensor) -> Tensor:
-        total = next(noises)
-        for batch in next(steps):
-            total += network.gradient(stack, batch, release.clip)
+        total = clipped_total(network, stack, loader, next(drawn), release.clip, augmenting)
+        total += next(noises)
         return total.div_(grid).round_().float().mul_(grid / training.expected_batch)
 
-    return optimize(
-        network,
-        gradient_at,
-        training.optimizer,
-        models=len(entropies),
-        steps=release.steps,
-        progress=progress,
-    )
+    return optimize(network, gradient_at, training.optimizer, models=1, steps=release.steps)[0]
 
 
-def physical_batches(
-    loader: Loader, samplers: Sequence[Sampler], training: PrivateTraining
-) -> Iterator[Batch]:
-    """One step's sample, in parts that fit memory and never split a patient.
+def clipped_total(
+    network: Network,
+    stack: Tensor,
+    loader: Loader,
+    sample: Sample,
+    clip: float,
+    augmenting: np.random.Generator,
+) -> Tensor:
+    """Return the (1, weights) float64 sum of the sampled patients' clipped gradients at `stack`."""
 
-    A stack's parts have a public width, so that one model's sample cannot alter another's rounding.
+    def partial_sum(table: Ints) -> Tensor:
+        batches = loader.by_patient(table, augmenting)
+        present = upload(np.flatnonzero(table[..., 0] >= 0), network.device, np.int64)
+        parts = gathered([network.patient_gradients(stack, each) for each in batches], present)
+        return torch.cat([each.flatten(1) for each in clipped_sums(parts, len(present), clip)], 1)
+
+    total, sums = torch.zeros_like(stack, dtype=torch.float64), map(partial_sum, sample)
+    for block in sums:
+        for each in islice(sums, SUMS_IN_A_BLOCK - 1):
+            block += each
+        total += block
+    return total
+
+
+def _keys(patient: Ints, entropy: Entropy) -> Ints:
+    """Return a keyed hash of each number: AES of one block, as a pseudorandom function.
+
+    So places are independent draws, even if adding a patient renumbers the others.
     """
-    draws = [sampler.draw() for sampler in samplers]
-    streams = [sampler.choices for sampler in samplers]
-    most = training.physical_batch
-    if len(samplers) > 1:
-        most = min(most, math.ceil(training.expected_batch + 3 * training.expected_batch**0.5))
-    for slots in sorted({slots for draw in draws for slots in draw}):
-        width = max(1, most // slots)
-        longest = max(len(draw[slots][0]) for draw in draws if slots in draw)
-        for first in range(0, longest, width):
-            shape = len(draws), width if len(draws) > 1 else min(width, longest - first), slots
-            rows, real = np.zeros(shape, np.int64), np.zeros(shape, bool)
-            for model, draw in enumerate(draws):
-                if slots in draw:
-                    own_rows, own_real = (each[first : first + width] for each in draw[slots])
-                    rows[model, : len(own_rows)], real[model, : len(own_real)] = own_rows, own_real
-            flat = len(draws), -1
-            yield loader.batch(rows.reshape(flat), real.reshape(flat), streams, rows_each=slots)
+    blocks = np.column_stack([patient, patient]).astype("<i8").tobytes()
+    cipher = Cipher(algorithms.AES(entropy.child("places").key), modes.ECB())
+    return np.frombuffer(cipher.encryptor().update(blocks), "<i8")[::2]
 
 
 def _noises(
-    release: DpSgd, size: int, entropies: Sequence[Entropy], device: torch.device
+    release: DpSgd, size: int, stream: np.random.Generator, device: torch.device
 ) -> Iterator[Tensor]:
-    """Each step's (models, size) noise, drawn on the host many steps at a time."""
-    streams = [entropy.stream("noise") for entropy in entropies]
+    """Yield each step's noise, which is drawn on the host many steps at a time."""
     ahead = max(1, NOISE_DRAWN_AHEAD // size)
     for first in range(0, release.steps, ahead):
         shape = min(ahead, release.steps - first), size
-        drawn = [gradient_noise(release, shape, stream) for stream in streams]
-        yield from upload(np.stack(drawn, 1), device, np.float64)
+        yield from upload(gradient_noise(release, shape, stream), device, np.float64)
+
+
+def train_private_stack(network, loader, shards, training, *, entropies, progress):  # type: ignore[no-untyped-def]
+    return train_privately(network, loader, shards[0], training, entropies[0])[None]

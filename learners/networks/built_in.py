@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from learners.architecture import Architecture, Weights
-from learners.networks.clipping import clipped_sums
+from learners.networks.clipping import Activations, Part, patient_parts
 from learners.networks.network import Backward, Batch, Network
 from learners.networks.tape import Tape
 from learners.specs import StackedSpec, check_weights
@@ -65,18 +65,20 @@ class BuiltIn(Network):
     def logits(self, stack: Tensor, inputs: Tensor) -> Tensor:
         return self._forward(stack, inputs, recording=False)[0]
 
-    def gradient(self, stack: Tensor, batch: Batch, clip: float | None = None) -> Tensor:
-        logits, tape = self._forward(stack, batch.inputs, recording=True)
-        layers = tape.backward(self.residuals(logits, batch))
-        if clip is None:
-            sums = [each for layer in layers for each in layer.sums()]
-        else:
-            sums = clipped_sums(layers, logits.shape[1] // batch.rows_each, clip)
+    def gradient(self, stack: Tensor, batch: Batch) -> Tensor:
+        sums = (each for layer in self._layers(stack, batch) for each in layer.sums())
         return torch.cat([each.flatten(1) for each in sums], 1)
+
+    def patient_gradients(self, stack: Tensor, batch: Batch) -> list[Part]:
+        return patient_parts(self._layers(stack, batch), batch.inputs.shape[1] // batch.rows_each)
 
     def differentiated(self, inputs: Tensor) -> tuple[Tensor, Backward]:
         logits, tape = self._forward(self.start[None].clone(), inputs, recording=True)
         return logits, tape.backward
+
+    def _layers(self, stack: Tensor, batch: Batch) -> list[Activations]:
+        logits, tape = self._forward(stack, batch.inputs, recording=True)
+        return tape.backward(self.residuals(logits, batch))
 
     def _forward(self, stack: Tensor, inputs: Tensor, *, recording: bool) -> tuple[Tensor, Tape]:
         if stack is not self._viewed:

@@ -10,11 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Above this ratio of Gram-matrix work to weights, it is quicker to form each patient's gradient.
-GRAM_LIMIT = 8
-# Covers rounding when a patient's rows cancel, so that a norm is never understated.
-GRAM_MARGIN = 1e-6
-
 
 class Activations(NamedTuple):
     """A layer's inputs and errors, each (models, rows × positions, features)."""
@@ -38,14 +33,48 @@ class Activations(NamedTuple):
         )
 
 
-def clipped_sums(parts: Sequence[Activations | Tensor], patients: int, clip: float) -> list[Tensor]:
+Part = Activations | Tensor
+"""Each patient's gradient of a layer as one outer product, or of a weight as (1, patients, values)."""
+
+
+def patient_parts(layers: Sequence[Activations], patients: int) -> list[Part]:
+    """Return each patient's gradient, for one model's `patients` who each have as many rows.
+
+    Only a single outer product is left in factors. Several can cancel, and a norm that is taken
+    from their factors could then be far too small.
+    """
+    parts: list[Part] = []
+    for layer in layers:
+        if layer.inputs.shape[1] == patients and not layer.diagonal:
+            parts.append(layer)
+        else:
+            parts += [own.reshape(1, patients, -1) for own in layer.by_patient(patients).sums()]
+    return parts
+
+
+def gathered(batches: Sequence[Sequence[Part]], patients: Tensor) -> list[Part]:
+    """Return some patients' parts in float64. They are numbered through all the `batches`."""
+
+    def chosen(tensors: Sequence[Tensor]) -> Tensor:
+        joined = torch.cat(list(tensors), 1) if len(tensors) > 1 else tensors[0]
+        return joined[0].index_select(0, patients).double()[None]
+
+    parts: list[Part] = []
+    for same in zip(*batches, strict=True):
+        if isinstance(same[0], Activations):
+            inputs, errors, *_ = zip(*same, strict=True)
+            parts.append(Activations(chosen(inputs), chosen(errors), same[0].bias))
+        else:
+            parts.append(chosen(same))
+    return parts
+
+
+def clipped_sums(parts: Sequence[Part], patients: int, clip: float) -> list[Tensor]:
     """Sum the patients' gradients, each first scaled down to an L2 norm of at most `clip`.
 
-    Each of `parts` is a layer's activations, or one weight's (models, patients, values) gradients.
-    Returns a (models, ...) sum for each weight. A patient whose norm is not finite adds zero.
+    Returns a (1, ...) sum for each weight. A patient whose norm is not finite adds zero.
     """
-    parts = [each for part in parts for each in _quickest_form(part, patients)]
-    first, *others = (_squared_norms(part, patients) for part in parts)
+    first, *others = map(_squared_norms, parts)
     factors = sum(others, first).rsqrt_().mul_(clip).clamp_max_(1).nan_to_num_(0)
     # Zero times NaN is NaN. Only on a CPU is it free to look before clearing them.
     if not (factors.is_cpu and factors.numpy().all()):
@@ -53,43 +82,22 @@ def clipped_sums(parts: Sequence[Activations | Tensor], patients: int, clip: flo
     sums = []
     for part in parts:
         if isinstance(part, Activations):
-            positions = part.errors.shape[1] // patients
-            scale = factors if positions == 1 else factors.repeat_interleave(positions, 1)
-            sums += Activations(part.inputs, part.errors * scale, part.bias).sums()
+            sums += Activations(part.inputs, part.errors * factors, part.bias).sums()
         else:
             sums.append(factors.mT.bmm(part))
     return sums
 
 
-def _quickest_form(part: Activations | Tensor, patients: int) -> Sequence[Activations | Tensor]:
-    if isinstance(part, Activations):
-        (models, rows, fan_in), fan_out = part.inputs.shape, part.errors.shape[2]
-        gram_work = (rows // patients) ** 2 * (fan_in + fan_out)
-        if part.diagonal or gram_work > GRAM_LIMIT * fan_in * fan_out:
-            return [own.reshape(models, patients, -1) for own in part.by_patient(patients).sums()]
-    return [part]
-
-
-def _squared_norms(part: Activations | Tensor, patients: int) -> Tensor:
-    """(models, patients, 1)."""
+def _squared_norms(part: Part) -> Tensor:
+    """(1, patients, 1)."""
     if not isinstance(part, Activations):
-        return _squares(part)
-    if part.inputs.shape[1] == patients:
-        inputs, errors = _squares(part.inputs), _squares(part.errors)
-        return errors.addcmul_(errors, inputs) if part.bias else errors.mul_(inputs)
-    inputs, errors, bias, _ = part.by_patient(patients)
-    terms = inputs.bmm(inputs.mT).add_(float(bias)).mul_(errors.bmm(errors.mT))
-    return terms.add_(terms.abs(), alpha=GRAM_MARGIN).sum((1, 2)).view(-1, patients, 1)
+        norms: Tensor = torch.linalg.vector_norm(part, dim=2, keepdim=True)
+        return norms.mul_(norms)
+    inputs, errors = _squared_norms(part.inputs), _squared_norms(part.errors)
+    return errors.addcmul_(errors, inputs) if part.bias else errors.mul_(inputs)
 
 
-def _squares(values: Tensor) -> Tensor:
-    if values.stride(2) != 1:  # The norm is quick only along a contiguous axis.
-        return (values * values).sum(2, keepdim=True)
-    norms: Tensor = torch.linalg.vector_norm(values, dim=2, keepdim=True)
-    return norms.mul_(norms)
-
-
-def _cleared(part: Activations | Tensor) -> Activations | Tensor:
+def _cleared(part: Part) -> Part:
     if isinstance(part, Activations):
         return part._replace(inputs=part.inputs.nan_to_num(0), errors=part.errors.nan_to_num(0))
     return part.nan_to_num(0)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from learners.architecture import Architecture, Weights
-from learners.networks.clipping import Activations
+from learners.networks.clipping import Activations, Part
 
 Backward = Callable[[Tensor], Sequence[Activations | Tensor]]
 """From the gradient at the logits to each layer's activations, or each weight's gradient by row."""
@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     """Rows for a stack of models: each tensor starts with (models, rows).
 
     Each run of `rows_each` rows is one patient's. Padding has weight zero. Any `offsets` are added
-    to the logits.
+    to the logits. A `loss_gradient` of the logits and targets replaces that of the model's link.
     """
 
     inputs: Tensor
@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     weights: Tensor
     rows_each: int = 1
     offsets: Tensor | None = None
+    loss_gradient: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 class Network(ABC):
@@ -51,10 +52,14 @@ class Network(ABC):
         """(models, rows, outputs), from inputs that start with (models, rows)."""
 
     @abstractmethod
-    def gradient(self, stack: Tensor, batch: Batch, clip: float | None = None) -> Tensor:
-        """Each model's gradient of its weighted sum of cross-entropies.
+    def gradient(self, stack: Tensor, batch: Batch) -> Tensor:
+        """Each model's gradient of its weighted sum of losses."""
 
-        With `clip`, each patient's part is first cut to that norm, or to zero if not finite.
+    @abstractmethod
+    def patient_gradients(self, stack: Tensor, batch: Batch) -> list[Part]:
+        """Each patient's part of one model's `gradient`. One on whom the model fails gets NaN.
+
+        A part depends on that patient's rows, their place and the batch's shape, and on no other row.
         """
 
     @abstractmethod
@@ -63,6 +68,12 @@ class Network(ABC):
 
         A row's results depend on that row, its place and the batch's shape, and on no other row.
         """
+
+    @property
+    def private_width(self) -> int:
+        """How many rows a batch of DP-SGD has. A GPU loses little on padding."""
+        spec = self.architecture.spec
+        return spec.physical_batch if self.device.type == "cuda" else spec.private_width
 
     @property
     def matrices(self) -> list[tuple[int, int]]:
@@ -85,8 +96,8 @@ class Network(ABC):
         return torch.from_numpy(flat).to(self.device)
 
     def residuals(self, logits: Tensor, batch: Batch) -> Tensor:
-        """The gradient of the weighted cross-entropy with respect to the logits."""
+        """The gradient of the weighted loss with respect to the logits."""
         if batch.offsets is not None:
             logits = logits + batch.offsets
-        errors = self.link.loss_gradient(logits, batch.targets)
+        errors = (batch.loss_gradient or self.link.loss_gradient)(logits, batch.targets)
         return errors.mul_(batch.weights.unsqueeze(-1))

@@ -39,23 +39,27 @@ class Places:
         place = keys[self._rows[starts]] % (width // slots).clip(1)
         order = np.lexsort((place, slots))
         self._patients = np.stack([slots, place.astype(int), starts, counts])[:, order]
+        self._position = np.argsort(order)
         self._slot_counts = np.unique(slots).tolist()
 
     def __len__(self) -> int:
         """Return how many patients there are."""
         return self._patients.shape[1]
 
-    def batches(
-        self, chosen: Ints | None = None, generator: np.random.Generator | None = None
-    ) -> Iterator[Ints]:
-        """Yield (places, slots) indices of rows, with −1 for padding.
+    def batches(self) -> Iterator[Ints]:
+        """Yield every patient's rows, as (places, slots) indices with −1 for padding."""
+        for table in self.tables(np.arange(len(self))):
+            yield from table
+
+    def tables(self, chosen: Ints, generator: np.random.Generator | None = None) -> Iterator[Ints]:
+        """Yield the (batches, places, slots) rows of some patients, for each number of slots.
 
         Args:
-            chosen: The patients to deal, as rising numbers below `len(self)`. By default, all.
+            chosen: The patients to deal, numbered from 0 in the order of `patient`'s values.
             generator: Draws the rows of a patient who has over `MAX_ROWS_EACH`. Without it, they
                 give their first.
         """
-        patients = self._patients if chosen is None else self._patients[:, chosen]
+        patients = self._patients[:, np.sort(self._position[chosen])]
         ends = np.searchsorted(patients[0], self._slot_counts, side="right")
         for slots, group in zip(self._slot_counts, np.split(patients, ends, 1), strict=False):
             _, place, starts, counts = group
@@ -69,7 +73,7 @@ class Places:
             turn = np.arange(len(place)) - np.searchsorted(place, place)
             table = np.full((turn.max() + 1, max(1, self._width // slots), slots), -1)
             table[turn, place] = np.where(real, self._rows[starts[:, None] + visits * real], -1)
-            yield from table
+            yield table
 
 
 def turns(groups: Ints) -> Ints:

@@ -155,6 +155,7 @@ class Plugin(ModuleSpec):
 
     builder = "learners.networks.lookup:build_plugin"
     built_in = False
+    private_width = 64
 
     def __init__(self, name: str) -> None:
         self.name = name

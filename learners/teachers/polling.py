@@ -12,7 +12,7 @@ from learners.architecture import Architecture, Weights
 from learners.engine.loader import Loader
 from learners.engine.plain import train_stack
 from learners.estimators import Estimator, training_set
-from learners.examples import Examples, check_inputs, no_progress
+from learners.examples import Examples, check_inputs
 from learners.networks.lookup import build
 from learners.networks.network import Network
 from learners.prediction import stack_logits
@@ -59,7 +59,7 @@ def poll_teachers(
             targets = loader.targets.cpu().numpy()
             fitted = training_set(examples, targets, own[0], training.optimizer.seed + first)
             return model.logits(fitted, queries[np.arange(len(queries))])[None]
-        stack = train_stack(model, loader, own, training, first=first, progress=no_progress)
+        stack = train_stack(model, loader, own, training, first=first)
         return stack_logits(model, stack, queries)
 
     if isinstance(model, Network) and model.stackable:

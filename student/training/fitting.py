@@ -2,7 +2,7 @@
 
 from learners.architecture import Architecture, Weights
 from learners.devices import choose_device
-from learners.examples import Augment, Examples, Progress, no_progress
+from learners.examples import Augment, Examples
 from learners.model import Model
 from learners.settings import plain_training
 from learners.training import train
@@ -19,13 +19,12 @@ def fit_model(
     start: Weights | None = None,
     row_weights: Floats | None = None,
     augment: Augment | None = None,
-    progress: Progress = no_progress,
 ) -> Model:
     """Train without noise on `targets`, the (rows, classes) probabilities to learn."""
     examples = Examples(inputs=inputs, targets=targets, row_weights=row_weights, augment=augment)
     training = plain_training(architecture, rows=len(inputs), seed=seed)
     where = choose_device(device)
-    weights = train(architecture, examples, training, device=where, start=start, progress=progress)
+    weights = train(architecture, examples, training, device=where, start=start)
     return Model(architecture, weights)
 
 

@@ -5,8 +5,11 @@ from torch.nn import functional
 
 from benchmarks.reference_models import MODULES, as_flat, reference_module
 from learners.architecture import Architecture
+from learners.networks.clipping import clipped_sums, gathered
 from learners.networks.lookup import build
+from learners.networks.modules import seeded
 from learners.networks.network import Batch
+from learners.plugins import register_model
 
 CPU = torch.device("cpu")
 PLUGINS = ["normalised", "recurrent", "mixing"]
@@ -42,6 +45,12 @@ def one_patient_at_a_time(network, stack, batch):
     return torch.stack(gradients)
 
 
+def clipped_sum(network, stack, batch, clip):
+    patients = batch.weights.shape[1] // batch.rows_each
+    parts = gathered([network.patient_gradients(stack, batch)], torch.arange(patients))
+    return torch.cat([each.flatten() for each in clipped_sums(parts, patients, clip)]).float()
+
+
 def clipped(gradients, clip):
     return (clip / gradients.norm(dim=1)).clamp(max=1) @ gradients
 
@@ -52,7 +61,7 @@ def test_clipped_sum_equals_a_loop_over_patients(task, name, rows_each, multi_la
     network, stack, batch = setting(task, name, rows_each, multi_label)
     gradients = one_patient_at_a_time(network, stack, batch)
     clip = 0.99 * float(gradients.norm(dim=1).median())
-    ours = network.gradient(stack, batch, clip)[0]
+    ours = clipped_sum(network, stack, batch, clip)
     torch.testing.assert_close(ours, clipped(gradients, clip), atol=2e-5, rtol=1e-3)
 
 
@@ -67,8 +76,10 @@ def test_fast_path_equals_opacus(task, name):
     rows = torch.stack(
         [as_flat([p.grad_sample[i] for p in module.parameters()]) for i in range(12)]
     )
-    for clip, expected in ((0.5, clipped(rows, 0.5)), (None, rows.sum(0))):
-        ours = network.gradient(stack, batch, clip)[0]
+    for ours, expected in (
+        (clipped_sum(network, stack, batch, 0.5), clipped(rows, 0.5)),
+        (network.gradient(stack, batch)[0], rows.sum(0)),
+    ):
         torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-3)
 
 
@@ -84,15 +95,31 @@ def test_stacked_convolutions_equal_torchs_by_either_kernel(monkeypatch, name, s
     stack = network.start + 0.05 * torch.randn(2, len(network.start), generator=generator)
     inputs = torch.rand(2, 12, *shape, generator=generator)
     batch = Batch(inputs, torch.eye(3).repeat(2, 4, 1), torch.ones(2, 12), 4)
-    for at, ours in enumerate(network.gradient(stack, batch, 0.5)):
+    for at, ours in enumerate(network.gradient(stack, batch)):
         own = Batch(*(each[at, None] for each in batch[:3]), 4)
-        expected = clipped(one_patient_at_a_time(network, stack[at, None], own), 0.5)
-        torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-3)
+        gradients = one_patient_at_a_time(network, stack[at, None], own)
+        torch.testing.assert_close(ours, gradients.sum(0), atol=2e-5, rtol=1e-3)
+        ours = clipped_sum(network, stack[at, None], own, 0.5)
+        torch.testing.assert_close(ours, clipped(gradients, 0.5), atol=2e-5, rtol=1e-3)
 
 
-def test_opacus_serves_the_modules_that_it_gets_right(task):
-    served = {name: setting(task, name)[0]._opacus_is_exact for name in [*PLUGINS, "dropout"]}
-    assert served == {"normalised": True, "dropout": True, "recurrent": False, "mixing": False}
+def test_patients_share_a_batch_only_where_vmap_keeps_them_apart(task):
+    widths = {name: setting(task, name)[0].private_width for name in [*PLUGINS, "dropout"]}
+    assert widths == {"normalised": 64, "dropout": 64, "recurrent": 1, "mixing": 64}
+
+
+def test_a_module_drops_out_alike_in_both_passes_and_afresh_for_each_patient(task):
+    register_model(
+        "halved", lambda model: torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(12, 3))
+    )
+    network, stack, batch = setting(task, "halved")
+    with seeded(0, CPU):
+        (gradients,) = network.patient_gradients(stack, batch)
+    weight, bias = gradients[0, :, :36].view(12, 3, 12), gradients[0, :, 36:]
+    kept = weight.any(1)
+    assert len(kept.unique(dim=0)) == 12
+    logits = network.logits(stack, 2 * kept * batch.inputs)
+    torch.testing.assert_close(bias, network.residuals(logits, batch)[0])
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf, 3e38])
@@ -102,7 +129,7 @@ def test_a_wild_row_moves_the_sum_by_the_clip_at_most(task, name, rows_each, fau
     network, stack, batch = setting(task, name, rows_each)
     others = Batch(*(each[:, rows_each:] for each in batch[:3]), rows_each)
     batch.inputs[0, 0] = fault
-    shift = network.gradient(stack, batch, 0.5) - network.gradient(stack, others, 0.5)
+    shift = clipped_sum(network, stack, batch, 0.5) - clipped_sum(network, stack, others, 0.5)
     assert shift.norm() <= (1e-5 if np.isnan(fault) else 0.5001)
 
 
@@ -112,4 +139,4 @@ def test_rows_that_nearly_cancel_are_still_clipped(task):
     for _ in range(20):
         rows = 1e5 + 10 * torch.randn(1, 2, 12, generator=generator)
         batch = Batch(rows, targets, torch.ones(1, 2), 2)
-        assert network.gradient(network.start[None], batch, 1.0).norm() <= 1.001
+        assert clipped_sum(network, network.start[None], batch, 1.0).norm() <= 1.001

@@ -6,8 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 from learners.engine.loader import Loader
 from learners.engine.plain import train_stack
-from learners.engine.private import train_private_stack
-from learners.examples import no_progress
+from learners.engine.private import train_privately
 from learners.networks.lookup import build
 from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PlainTraining, PrivateTraining
@@ -48,17 +47,11 @@ def test_the_check_catches_a_stray_tensor_and_a_sync():
 def test_training_stays_on_the_device_and_never_waits_for_it(task, name, augment):
     model, examples = task(name, augment=augment, **COLUMNS)
     network, loader = build(model, META), Loader(model, examples, META)
-    network._opacus_is_exact = True  # Its one check, before the loop, reads values.
     shards = examples.shards(2)[: 1 + network.stackable]
-    entropies = [Entropy.for_simulation(seed) for seed in range(len(shards))]
     with OneDevice():
-        plain = train_stack(network, loader, shards, PLAIN, first=0, progress=no_progress)
-        private = train_private_stack(
-            network, loader, shards, PRIVATE, entropies=entropies, progress=no_progress
-        )
-        logits = network.logits(
-            private, torch.zeros(len(shards), 2, *model.input_shape, device=META)
-        )
+        plain = train_stack(network, loader, shards, PLAIN, first=0)
+        private = train_privately(network, loader, shards[0], PRIVATE, Entropy.for_simulation(0))
+        logits = network.logits(plain, torch.zeros(len(shards), 2, *model.input_shape, device=META))
     assert plain.device == private.device == logits.device == META
 
 

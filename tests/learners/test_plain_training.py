@@ -105,12 +105,10 @@ def test_descent_equals_torchs_optimisers(task, algorithm):
 
 def test_streamed_rows_are_read_a_batch_at_a_time(task):
     model, examples = task("mlp", rows=60)
-    streamed, calls = Streamed(examples.inputs), []
-    options = {"device": CPU, "progress": lambda *counts: calls.append(counts)}
-    weights = train(model, replace(examples, inputs=streamed), QUICK, **options)
+    streamed = Streamed(examples.inputs)
+    weights = train(model, replace(examples, inputs=streamed), QUICK, device=CPU)
     np.testing.assert_equal(weights, train(model, examples, QUICK, device=CPU))
     assert streamed.largest_read == 16
-    assert calls == [(step, 80) for step in range(1, 81)]
 
 
 def test_an_installed_entry_point_is_a_model(task, tmp_path, monkeypatch):

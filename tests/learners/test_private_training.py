@@ -3,9 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy import special
 
 from learners.architecture import Architecture
-from learners.engine.private import Sampler
+from learners.engine.private import samples
 from learners.examples import Examples
 from learners.networks.lookup import build
 from learners.plugins import register_model
@@ -61,17 +62,23 @@ def test_the_weights_lie_on_one_grid_with_a_patient_and_without(rows):
 
 def test_private_training_turns_tf32_off_and_puts_it_back(task):
     convolutions, seen = torch.backends.cudnn.conv, set()
-    train(*task("cnn"), sgd(), progress=lambda *_: seen.add(convolutions.fp32_precision), **SEEDED)
+
+    def watching(images, generator):
+        seen.add(convolutions.fp32_precision)
+        return images
+
+    train(*task("cnn", augment=watching), sgd(), **SEEDED)
     assert seen == {"ieee"}
     assert convolutions.fp32_precision == "tf32", "which is torch's default"
 
 
-def test_patients_are_sampled_whole_and_independently_at_the_accounted_rate():
+def test_patients_are_sampled_whole_and_independently_at_the_accounted_rate(task):
     patient = np.repeat(np.arange(100), np.arange(100) % 5 + 1)
-    sampler = Sampler(np.arange(len(patient)), patient, sgd(rate=0.64), SEEDED["entropy"])
+    network, shard = build(task("mlp")[0], CPU), np.arange(len(patient))
+    drawn = samples(network, patient, shard, sgd(rate=0.64), SEEDED["entropy"])
     sizes = []
     for _ in range(400):
-        rows = np.concatenate([rows[real] for rows, real in sampler.draw().values()])
+        rows = np.concatenate([table[table >= 0] for table in next(drawn)])
         assert sorted(rows) == list(np.flatnonzero(np.isin(patient, patient[rows])))
         sizes.append(len(set(patient[rows])))
     assert np.mean(sizes) == pytest.approx(64, abs=1)
@@ -197,3 +204,23 @@ def test_a_model_learns_only_what_its_offsets_miss(task):
         for each in (examples, known)
     )
     assert np.abs(offset["output.weight"]).max() < 0.01 * np.abs(plain["output.weight"]).max()
+
+
+@pytest.mark.parametrize("name", ["mlp", "normalised", "recurrent"])
+def test_given_residuals_replace_the_cross_entropys(task, name):
+    model, examples = task(name, patient=np.arange(24) // 3)
+
+    def residuals(rows, logits):
+        return np.eye(3)[examples.targets[rows]] - special.softmax(logits, axis=1)
+
+    own = replace(examples, targets=None, residuals=residuals)
+    given, usual = (flat(train(model, each, sgd(noise=1e-3), **SEEDED)) for each in (own, examples))
+    np.testing.assert_allclose(given, usual, atol=1e-6)
+
+
+def test_a_patient_with_many_rows_gives_sixteen_drawn_afresh(task):
+    network, patient = build(task("mlp")[0], CPU), np.zeros(40, int)
+    drawn = samples(network, patient, np.arange(40), sgd(rate=1), SEEDED["entropy"])
+    given = [set(table[table >= 0]) for _ in range(30) for table in next(drawn)]
+    assert {len(rows) for rows in given} == {16}
+    assert set.union(*given) == set(range(40))
