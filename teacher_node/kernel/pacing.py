@@ -25,6 +25,7 @@ Value = TypeVar("Value")
 MARGIN = 3
 MIN_SECONDS = 0.25
 MIN_PATIENTS = 32
+MAX_ROWS_EACH = 4  # A study cannot make a hospital rehearse more, unless it states its own `rows`.
 #: The rows of a few more patients. A network takes a batch for each of these sizes that it meets.
 FREQUENT_ATTENDERS = (2, 4, 8, 16)
 
@@ -45,8 +46,9 @@ def made_up_cohort(study: Study, *, patients: int, rows: int) -> Cohort:
     """Return a cohort of at least these sizes, from public facts alone."""
     entropy, kind = Entropy.for_simulation(0), outcome_kind(study.outcome)
     generator, patients = entropy.stream("made-up rows"), max(patients, MIN_PATIENTS)
+    rows = max(rows, patients * min(study.data.most_rows or 1, MAX_ROWS_EACH))
     attenders = patients + np.arange(len(FREQUENT_ATTENDERS))
-    ids = np.r_[np.arange(max(rows, patients)) % patients, attenders.repeat(FREQUENT_ATTENDERS)]
+    ids = np.r_[np.arange(rows) % patients, attenders.repeat(FREQUENT_ATTENDERS)]
     columns = {
         group.name: pd.Series(generator.choice(group.categories, len(ids)))
         for group in study.groups
