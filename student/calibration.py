@@ -74,8 +74,9 @@ class Calibration(Frozen):
 def calibrate(scores: Floats, table: CountTable, *, fitted: bool) -> Calibration:
     """Return the curves under which typical records' `scores` best explain the noisy counts."""
     prior = (FITTED_CURVE, FITTED_DEVIATIONS) if fitted else (USUAL_CURVE, CURVE_DEVIATIONS)
-    bands, freedom = band_of(scores, table.edges), np.broadcast_to(table.freedom, scores.shape[1])
-    heads = zip(scores.T, bands.T, table.counts, table.variance, freedom, strict=True)
+    bands = band_of(scores, table.edges)
+    degrees = np.broadcast_to(table.degrees_of_freedom, scores.shape[1])
+    heads = zip(scores.T, bands.T, table.counts, table.variance, degrees, strict=True)
     return Calibration.of(np.array([_curve(*head, *prior) for head in heads]), scores)
 
 
@@ -111,7 +112,7 @@ def _curve(
     band: Ints,
     counts: Floats,
     noise: Floats,
-    freedom: float,
+    degrees_of_freedom: float,
     prior: Floats,
     spread: Floats,
 ) -> Floats:
@@ -126,7 +127,7 @@ def _curve(
         # freedom adds 1 to the sum of residual times score.
         weights = risks * (1 - risks) + 1e-9
         tilt = weights * (centred - np.average(centred, weights=weights))
-        risks += tilt * min(freedom / (sizes.sum() * (tilt * centred).mean() + 1e-9), 1)
+        risks += tilt * min(degrees_of_freedom / (sizes.sum() * (tilt * centred).mean() + 1e-9), 1)
         return np.asarray(np.bincount(band, risks, len(counts)) / in_pool.clip(1))
 
     def misfit(curve: Floats, deviations: Floats) -> Floats:

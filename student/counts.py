@@ -15,13 +15,13 @@ class CountTable:
         counts: (heads, bands, cells), sums of the outcome's `counts`.
         variance: (heads, cells), of the noise on each count.
         edges: (heads, bands − 1), the scores between the bands.
-        freedom: Each head's effective number of weights that were fitted to these very rows.
+        degrees_of_freedom: Each head's effective number of weights that were fitted to these very rows.
     """
 
     counts: Floats
     variance: Floats
     edges: Floats
-    freedom: Floats | float = 0.0
+    degrees_of_freedom: Floats | float = 0.0
 
 
 def rows_in(counts: Floats) -> float:

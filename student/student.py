@@ -74,7 +74,7 @@ class Student:
     @property
     def classes_(self) -> NDArray[Any]:
         """The classes in sorted order, as whole numbers or booleans if they all are."""
-        return np.sort(self._classifier.labels)
+        return np.sort(self.task.labels)
 
     def predict_proba(self, records: Source, *, events: Events | None = None) -> Floats:
         """The calibrated probabilities, of shape (records, classes), in the order of `classes_`.
@@ -84,7 +84,7 @@ class Student:
             events: Their measurements over time, if the study had some.
         """
         scores = self._warned_scores(records, events)
-        return self.probabilities(scores)[:, np.argsort(self._classifier.labels)]
+        return self.probabilities(scores)[:, np.argsort(self.task.labels)]
 
     def predict(self, records: Source, *, events: Events | None = None) -> NDArray[Any]:
         """The class at the operating point; for findings, a 0 or 1 for each of `classes_`.

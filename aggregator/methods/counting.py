@@ -100,7 +100,8 @@ class Calibrating(Stage):
             scores, trend = _matched(learning, banded), task.trend(banded)
             learning.count_tables.append(_scaled_up(banded, total))
         learning.count_tables = [
-            replace(table, freedom=student.degrees_of_freedom) for table in learning.count_tables
+            replace(table, degrees_of_freedom=student.degrees_of_freedom)
+            for table in learning.count_tables
         ]
         learning.calibration = task.calibrate(scores, learning.count_tables, fitted=student.fitted)
         learning.warnings += _chance_warnings(trend, student.shows_signal)

@@ -74,15 +74,6 @@ class ClassTask(Task):
     effect_name = "odds ratio"
     rule = "a class when its probability is above"
 
-    @property
-    def labels(self) -> NDArray[Any]:
-        """The outcome's classes, as whole numbers or booleans if they all are."""
-        names = self.outcome.classes
-        if set(names) == {"False", "True"}:
-            return np.array([name == "True" for name in names])
-        whole = all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names)
-        return np.array(names).astype(int if whole else object)
-
     def count_weights(self, baseline: Floats | None, *, repeated: bool) -> tuple[Floats, Floats]:
         """A rate depends less on its commoner count, so that gets less of a patient's weight."""
         if (heads := len(self.outcome.heads)) > 1:

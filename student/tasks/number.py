@@ -19,8 +19,7 @@ from student.forecast import VarianceForecast
 from student.quality.estimate import Estimate, Limits, renoised, variance_by_patient
 from student.quality.metrics import tenths
 from student.quality.quality import Measure, Quality, calibration_figures
-from student.tasks.errors import Errors, occupied
-from student.tasks.number_curves import fitted_lines, interactions
+from student.tasks.errors import Errors, fitted_lines, interactions, occupied
 from student.tasks.tables import Statistic, band_means, exact_table, quartiles
 from student.tasks.task import Evidence, OutcomeModel, Outputs, Task
 

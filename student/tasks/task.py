@@ -84,6 +84,15 @@ class Task(ABC):
         """What a guess scores on the headline measure."""
         return self.measures[0].chance or 0.0
 
+    @property
+    def labels(self) -> NDArray[Any]:
+        """The outcome's classes, as whole numbers or booleans if they all are."""
+        names = self.outcome.classes
+        if set(names) == {"False", "True"}:
+            return np.array([name == "True" for name in names])
+        whole = all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names)
+        return np.array(names).astype(int if whole else object)
+
     # Counts
 
     def count_weights(self, baseline: Floats | None, *, repeated: bool) -> tuple[Floats, Floats]:
