@@ -9,7 +9,7 @@ from scipy import special
 
 from protocols.arrays import Floats, Ints
 from protocols.frozen import Frozen
-from protocols.study.steps import band_of
+from protocols.outcomes.kind import band_of
 from student.counts import CountTable
 from student.least_squares import least_squares
 

@@ -8,15 +8,13 @@ its privacy noise and its sampling error. What survives sets the outcome's headl
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
-from scipy import special
 
-from protocols.outcomes.number import HUBER
 from protocols.privacy.accounting import gaussian_budget
 from protocols.search import first_true
 from student.graded.aiming import water_filling
+from student.quality.signals import Signal
 
 USEFUL = 0.93
 MOST_KEPT = 1.05
@@ -29,8 +27,7 @@ DECAYS = (0.3, 1.0, 2.0)  # a signal spread over every column, a usual one, and 
 class Forecast:
     """`kept` is the student's headline measure above chance, as a share of a non-private model's.
 
-    A `quality` is that measure for a model that knew the truth. Here it is an AUROC, as of two
-    normal classes. A subclass gives another measure's `signal` and `gain`.
+    A `quality` is that measure for a model that knew the truth.
 
     Attributes:
         columns: The table's feature columns.
@@ -39,6 +36,7 @@ class Forecast:
             length 1.
     """
 
+    signal: Signal
     patients: float
     columns: int
     epsilon: float
@@ -47,40 +45,23 @@ class Forecast:
     prevalence: float = ASSUMED_PREVALENCE
     heads: int = 1
 
-    weak: ClassVar[float] = 0.68
-    typical: ClassVar[float] = 0.8
-    strong: ClassVar[float] = 0.88
-
-    def signal(self, quality: float) -> float:
-        """Return the information that one patient gives of the true score, in all directions."""
-        return 2 * self.curvature * float(special.ndtri(quality)) ** 2
-
-    def gain(self, quality: float, explained: float) -> float:
-        """Return the measure above chance, for a score that explains this share of the true one."""
-        return float(special.ndtr(math.sqrt(explained) * special.ndtri(quality))) - 0.5
-
-    @property
-    def curvature(self) -> float:
-        """The variance of a residual, as a share of the square of the largest."""
-        return self.prevalence * (1 - self.prevalence)
-
     def kept(self, quality: float | None = None, decay: float = DECAYS[1]) -> float:
-        quality = quality or self.typical
+        quality, curvature = quality or self.signal.typical, self.signal.curvature(self.prevalence)
         signal = np.arange(1, round(DIRECTIONS_A_COLUMN * self.columns) + 1) ** -decay
-        signal *= self.signal(quality) / signal.sum()
-        information = self.patients**2 * self.curvature * self.precision / math.sqrt(self.heads)
+        signal *= self.signal.information(quality, self.prevalence) / signal.sum()
+        information = self.patients**2 * curvature * self.precision / math.sqrt(self.heads)
         noise = 1 / (information * water_filling(1 / signal, information))
         private, plain = (
-            self.gain(quality, (signal**2 / (signal + errors)).sum() / signal.sum())
+            self.signal.gain(quality, (signal**2 / (signal + errors)).sum() / signal.sum())
             for errors in (noise + 1 / self.patients, 1 / self.patients)
         )
         return private / plain
 
     def kept_range(self, quality: float | None = None) -> tuple[float, float]:
         """Return it from a weak signal spread over every column to a strong one in a few."""
-        sampling_error = 0.5 / math.sqrt(self.patients * self.curvature)
-        low = self.kept(quality or self.weak, DECAYS[0])
-        high = self.kept(quality or self.strong, DECAYS[2])
+        sampling_error = 0.5 / math.sqrt(self.patients * self.signal.curvature(self.prevalence))
+        low = self.kept(quality or self.signal.weak, DECAYS[0])
+        high = self.kept(quality or self.signal.strong, DECAYS[2])
         return max(0.0, low - sampling_error), min(MOST_KEPT, high + sampling_error)
 
     def patients_for(self, kept: float, quality: float | None = None) -> int | None:
@@ -112,30 +93,6 @@ class Forecast:
             f"{', or '.join([*helps, 'fewer, well-chosen columns (--features)'])}. "
             "`fedpate plan` explores these."
         )
-
-
-class ConcordanceForecast(Forecast):
-    """For Harrell's C, as for a yes-or-no outcome with as many events, which errs low."""
-
-    @property
-    def curvature(self) -> float:
-        return 0.25 if self.prevalence > 0.5 else super().curvature
-
-
-class VarianceForecast(Forecast):
-    """For an R², or any share of the outcome's variation that is explained."""
-
-    weak, typical, strong = 0.1, 0.3, 0.6
-
-    @property
-    def curvature(self) -> float:
-        return 1 / HUBER**2
-
-    def signal(self, quality: float) -> float:
-        return quality / (1 - quality)
-
-    def gain(self, quality: float, explained: float) -> float:
-        return quality * explained
 
 
 def _least(surplus: Callable[[float], float], low: float, high: float) -> float | None:

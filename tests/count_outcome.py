@@ -11,9 +11,9 @@ from protocols.outcomes import OutcomeKind
 from protocols.records import cells
 from protocols.records.outcome import Outcome
 from protocols.sections import ColumnName, Flag, Section
-from student.forecast import VarianceForecast
 from student.quality.estimate import Estimate
 from student.quality.quality import Measure, Quality
+from student.quality.signals import VarianceSignal
 from student.tasks import Task
 
 
@@ -82,7 +82,7 @@ class Count(OutcomeKind):
 class CountTask(Task):
     Kind = Count
     measures = (Measure("d2", "D²", "The share of the deviance that is explained.", chance=0),)
-    forecast = VarianceForecast
+    signal = VarianceSignal()
     linear_name = "Poisson"
     effect = "the log rate"
 

@@ -138,7 +138,8 @@ def forecast(facts: Facts, plan: Sequence[Step], **assumed: float) -> Forecast:
     hospitals = len(facts.sizes)
     shares = honest_hospitals(hospitals, facts.settings.privacy.colluding_sites)
     rounds = of_kind(plan, GradedVotes).values()
-    return facts.task.forecast(
+    return Forecast(
+        signal=facts.task.signal,
         patients=facts.patients,
         columns=len(facts.encoding.columns),
         heads=facts.heads,

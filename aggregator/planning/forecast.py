@@ -106,9 +106,9 @@ def plan_forecast(
     )
     delta, taught = facts.delta, 1 - settings.method.validation
     rounds = [step for step in steps if isinstance(step, GradedVotes)]
-    expected = task.forecast(**vars(forecast(facts, steps, prevalence=prevalence)))
+    expected = forecast(facts, steps, prevalence=prevalence)
     low, high = expected.kept_range(auroc)
-    auroc = auroc or expected.typical
+    auroc = auroc or task.signal.typical
     needed = expected.patients_for(target, auroc)
     return PlanForecast(
         hospitals=len(sizes),

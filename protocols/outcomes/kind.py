@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from protocols.arrays import Bools, Floats
+from protocols.arrays import Bools, Floats, Ints
 from protocols.records.faults import Fault
 from protocols.records.outcome import Outcome
 from protocols.records.records import Records
@@ -126,3 +126,10 @@ class OutcomeKind(ABC):
     @abstractmethod
     def sample(self, logits: Floats, baseline: Floats, generator: np.random.Generator) -> Targets:
         """Return targets drawn as the model expects them."""
+
+
+def band_of(scores: Floats, edges: Floats) -> Ints:
+    """Return each row's band for each head, whether or not the edges are in order."""
+    return np.column_stack(
+        [np.searchsorted(np.sort(e), s) for e, s in zip(edges, scores.T, strict=True)]
+    )

@@ -298,13 +298,6 @@ class CountsRequest:
         )
 
 
-def band_of(scores: Floats, edges: Floats) -> Ints:
-    """Return each row's band for each head, whether or not the edges are in order."""
-    return np.column_stack(
-        [np.searchsorted(np.sort(e), s) for e, s in zip(edges, scores.T, strict=True)]
-    )
-
-
 def moment_rows(features: Floats, bounds: Floats) -> Floats:
     """Return a constant and the features, each centred in its `bounds`, with a norm of about 1."""
     centres, reach = moment_scales(bounds)

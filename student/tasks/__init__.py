@@ -35,7 +35,7 @@ def register_outcome(task: type[Task]) -> None:
     """
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise InputError(f"Register a subclass of `student.tasks.Task`, not {task!r}.")
-    if missing := [name for name in ("Kind", "measures", "forecast") if not hasattr(task, name)]:
+    if missing := [name for name in ("Kind", "measures", "signal") if not hasattr(task, name)]:
         raise InputError(f"{task.__name__} needs {' and '.join(missing)}.")
     added_options(task.Kind)
     register_kind(task.Kind)

@@ -12,16 +12,15 @@ from scipy import special
 from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
 from protocols.outcomes.classes import Classes, Findings, SeveralClasses, TwoClasses
-from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets
-from protocols.study.steps import band_of
+from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets, band_of
 from student import calibration as curves
 from student.calibration import Calibration
 from student.counts import CountTable, equal_edges
-from student.forecast import Forecast
 from student.quality.estimate import redrawn, renoised, resampled_estimate
 from student.quality.metrics import risk_scores
 from student.quality.quality import Measure, Quality, enough
 from student.quality.risk_table import BandRisks, RecordRisks
+from student.quality.signals import RankSignal
 from student.tasks.tables import Statistic, pooled_table
 from student.tasks.task import MAX_NAMED, Evidence, OutcomeModel, Outputs, Task
 
@@ -68,7 +67,7 @@ class ClassTask(Task):
     Kind: ClassVar[type[OutcomeKind]] = TwoClasses
     kind: Classes
     measures = (AUROC, AUPRC, ACCURACY, BRIER, CALIBRATION_ERROR)
-    forecast = Forecast
+    signal = RankSignal()
     linear_name = "logistic"
     effect = "the log odds"
     effect_name = "odds ratio"

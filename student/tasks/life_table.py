@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from protocols.arrays import Bools, Floats
+from protocols.outcomes.kind import band_of
 from protocols.outcomes.survival import Survival, hazard_ratios
-from protocols.study.steps import band_of
 from student.calibration import Calibration
 from student.counts import CountTable
 from student.least_squares import least_squares

@@ -15,10 +15,10 @@ from protocols.outcomes.number import CELLS, HUBER, Number, error_counts
 from protocols.outcomes.number import ERROR_MIDDLES as MIDDLES
 from student.calibration import Calibration
 from student.counts import CountTable
-from student.forecast import VarianceForecast
 from student.quality.estimate import Estimate, Limits, renoised, variance_by_patient
 from student.quality.metrics import tenths
 from student.quality.quality import Measure, Quality, calibration_figures
+from student.quality.signals import VarianceSignal
 from student.tasks.errors import Errors, fitted_lines, interactions, occupied
 from student.tasks.tables import Statistic, band_means, exact_table, quartiles
 from student.tasks.task import Evidence, OutcomeModel, Outputs, Task
@@ -90,7 +90,7 @@ class NumberTask(Task):
     Kind = Number
     kind: Number
     measures = (R2, MAE, COVERAGE)
-    forecast = VarianceForecast
+    signal = VarianceSignal()
     effect = "the prediction, in standard deviations of the outcome"
     effect_name = "difference"
 

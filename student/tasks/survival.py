@@ -8,16 +8,15 @@ import scipy  # which loads `optimize` only for a study that uses it
 
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
-from protocols.outcomes.kind import ENOUGH_TO_JUDGE, Targets
+from protocols.outcomes.kind import ENOUGH_TO_JUDGE, Targets, band_of
 from protocols.outcomes.survival import LARGEST_LOG_RATIO, Survival, hazard_ratios, time_text
-from protocols.study.steps import band_of
 from student.calibration import Calibration
 from student.counts import CountTable
-from student.forecast import ConcordanceForecast
 from student.quality import metrics
 from student.quality.estimate import Estimate, redrawn, renoised, resampled_estimate
 from student.quality.quality import Quality, calibration_figures, enough
 from student.quality.risk_table import BandRisks, RecordRisks, RiskTable
+from student.quality.signals import ConcordanceSignal
 from student.tasks.classes import AUROC, BRIER, CALIBRATION_ERROR
 from student.tasks.life_table import believed, concordance, ending, fitted_hazards, status, totals
 from student.tasks.tables import Statistic, pooled_table
@@ -39,7 +38,7 @@ class SurvivalTask(Task):
         BRIER._replace(key="brier_score"),
         CALIBRATION_ERROR,
     )
-    forecast = ConcordanceForecast
+    signal = ConcordanceSignal()
     linear_name = "proportional hazards"
     effect = "the log hazard"
     effect_name = "hazard ratio"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from protocols.arrays import Floats
-from protocols.study.steps import band_of
+from protocols.outcomes.kind import band_of
 from student.counts import CountTable, equal_edges
 from student.quality.estimate import Estimate
 

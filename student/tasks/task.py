@@ -14,8 +14,8 @@ from protocols.outcomes import OutcomeKind
 from protocols.outcomes import Targets as Targets
 from student.calibration import Calibration
 from student.counts import CountTable, equal_edges, rows_in
-from student.forecast import Forecast
 from student.quality.quality import Measure, Quality
+from student.quality.signals import Signal
 from student.tasks.tables import Statistic, exact_table
 
 MAX_NAMED = 30
@@ -49,14 +49,14 @@ class Evidence(NamedTuple):
 class Task(ABC):
     """The half of an outcome that works from releases and from one's own labelled records.
 
-    It holds the half that hospitals run as `kind`. A subclass gives `Kind`, `measures`, `forecast`,
+    It holds the half that hospitals run as `kind`. A subclass gives `Kind`, `measures`, `signal`,
     `outputs` and `evaluate`. All else is optional.
     """
 
     Kind: ClassVar[type[OutcomeKind]]
     measures: ClassVar[tuple[Measure, ...]]
     """What `compare` reports. The first is the headline: it has a `chance`, and higher is better."""
-    forecast: ClassVar[type[Forecast]]
+    signal: ClassVar[Signal]
     """How `plan` forecasts the headline measure."""
     linear_name: ClassVar[str] = "linear"
     """What the linear model is called when it predicts this outcome."""

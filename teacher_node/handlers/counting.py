@@ -9,10 +9,11 @@ from learners.model import Model
 from protocols.arrays import Floats, Ints
 from protocols.batches import Subset
 from protocols.outcomes import outcome_kind
+from protocols.outcomes.kind import band_of
 from protocols.study.cohort_counts import CELLS, CohortCounts, CohortRequest, cells_of
 from protocols.study.methods.graded import HistogramRequest, Histograms
 from protocols.study.request import Request
-from protocols.study.steps import Counts, CountsRequest, Moments, band_of, moment_rows
+from protocols.study.steps import Counts, CountsRequest, Moments, moment_rows
 from teacher_node.handlers.checks import checked_encoder, checked_student, require
 from teacher_node.kernel.parts import Products, Table
 from teacher_node.kernel.work import Context, Work
