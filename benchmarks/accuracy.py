@@ -17,7 +17,7 @@ from learners.training import train
 from protocols.observer import Observer
 from protocols.study.settings import Settings
 from simulations.audits.utility import utility
-from simulations.comparison.fitting import fit_arm
+from simulations.comparison.arms import ARMS
 from simulations.comparison.trial import Trial
 from simulations.federation import federate
 from simulations.preparing import prepare
@@ -90,7 +90,7 @@ def tables(names: list[str], seeds: range) -> None:
         for each in (trial(table, options, seed, lambda pool: pool) for seed in seeds):
 
             def auroc(arm: str, epsilon: float, each: Trial = each) -> float:
-                return utility(each.test.outcome, fit_arm(arm, epsilon, each).risk(each.test))[
+                return utility(each.test.outcome, ARMS[arm].fit(each, epsilon).risk(each.test))[
                     "auroc"
                 ]
 
@@ -125,7 +125,7 @@ def poor_pools(seeds: range, epsilons: list[float]) -> None:
     table, options = tasks.stroke(), TASKS["stroke"][1]
     good = [trial(table, options, seed, lambda pool: pool) for seed in seeds]
     best = [
-        utility(t.test.outcome, fit_arm("pooled", np.inf, t).risk(t.test))["auroc"] for t in good
+        utility(t.test.outcome, ARMS["pooled"].fit(t, np.inf).risk(t.test))["auroc"] for t in good
     ]
     for name, narrow in POOR_POOLS.items():
         trials = [trial(table, options, seed, narrow) for seed in seeds]

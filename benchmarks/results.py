@@ -19,6 +19,7 @@ from simulations.comparison.report.robustness import drift
 from simulations.comparison.results import Results
 from simulations.comparison.trial import Trial
 from simulations.preparing import prepare
+from student.tasks.classes import ClassTask
 
 COLUMNS = ["pooled", "paper-low", "paper-high", "central-dp-sgd", "fedpate"]
 
@@ -27,7 +28,7 @@ def read(folder: Path, name: str) -> Results:
     """Return a comparison's results, at the ε of its audits."""
     table = pd.read_csv(folder / f"{name}-report/results.csv", dtype={"period": "str"})
     table = table.fillna({"group": "", "period": ""})
-    return Results(table, SimpleNamespace(epsilon=3 if name == "stroke" else 3.54))
+    return Results(table, SimpleNamespace(epsilon=3 if name == "stroke" else 3.54, task=ClassTask))
 
 
 def show(title: str, table: pd.DataFrame | pd.Series, decimals: int = 3) -> None:
@@ -95,7 +96,7 @@ def tails(icu: Results) -> None:
 def shift(runs: dict[str, Results]) -> None:
     for name in ("stroke", "synthetic"):
         gaps = runs[name].summary("time", "gap").groupby("arm")["mean"]
-        found = runs[name].means("time", ["pearson_r", "pearson_p"]).set_index("arm")
+        found = runs[name].means("time", "pearson_r", "pearson_p").set_index("arm")
         found = found.assign(change=-gaps.mean(), years=gaps.size())
         show(f"Shift in {name}", found.drop(columns=["group", "period"]))
     for name in ("synthetic", "shuffled"):
@@ -118,7 +119,7 @@ def groups(runs: dict[str, Results]) -> None:
 
 def attacks(runs: dict[str, Results]) -> None:
     best = {
-        name: runs[name].means("membership", ["auroc", "auroc_low"])[["auroc", "auroc_low"]].max()
+        name: runs[name].means("membership", "auroc", "auroc_low")[["auroc", "auroc_low"]].max()
         for name in ("stroke", "icu", "diabetes")
     }
     show("The highest AUROC of a membership attack, and lower limit", pd.DataFrame(best).T)

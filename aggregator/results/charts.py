@@ -18,7 +18,7 @@ INK, QUIET, GRID, ACCENT = "#1c2530", "#55616e", "#e1e6eb", "#1f6f8b"
 # Sizes are in pixels. A chart of the usual width can be read on a phone.
 WIDTH, FONT_SIZE, LINE_HEIGHT, AXIS_HEIGHT = 420, 13, 16, 48
 LETTER_WIDTH = 0.54 * FONT_SIZE
-DODGE = 3  # between the intervals of series that share an x
+DODGE = 5  # between the intervals of series that share an x
 MAX_TICKS = 6
 MARKERS = {
     "square": "M-3.5-3.5h7v7h-7z",
@@ -69,12 +69,12 @@ class Axis:
         return cls(title, first, last, ticks, logarithmic=True)
 
     @classmethod
-    def of_sizes(cls, title: str, values: Iterable[float]) -> Self:
-        """Return a logarithmic axis with a tick at each finite value."""
-        sizes = sorted({each for each in values if math.isfinite(each)}) or [1]
-        margin = max(sizes[-1] / sizes[0], 2) ** 0.08
-        ticks = [(each, number_text(each)) for each in sizes]
-        return cls(title, sizes[0] / margin, sizes[-1] * margin, ticks, logarithmic=True)
+    def of_sizes(cls, title: str, values: Iterable[float], marked: Iterable[float]) -> Self:
+        """Return a logarithmic axis that holds the finite `values`, with ticks at those `marked`."""
+        ticks = [(each, number_text(each)) for each in sorted(set(marked))]
+        sizes = [*filter(math.isfinite, values), *dict(ticks)]
+        margin = max(max(sizes) / min(sizes), 2) ** 0.1
+        return cls(title, min(sizes) / margin, max(sizes) * margin, ticks, logarithmic=True)
 
     @classmethod
     def of_names(cls, title: str, names: Sequence[str]) -> Self:
@@ -156,8 +156,8 @@ def line_chart(
     return plot.svg(f"{y.title} against {x.title}", WIDTH, [each.style for each in series])
 
 
-def forest_plot(rows: Sequence[Row], x: Axis, reference: float | None, width: int = WIDTH) -> str:
-    """Return a line for each row, and a rule at `reference`. Neighbours of one label share it."""
+def forest_plot(rows: Sequence[Row], x: Axis, reference: float, width: int = WIDTH) -> str:
+    """Return a line for each row, and any rule at `reference`. Neighbours share a label."""
     letters = int(0.37 * width / LETTER_WIDTH)
     groups = [
         (textwrap.wrap(_printable(label), letters, max_lines=2, placeholder="…"), list(own))
@@ -166,12 +166,12 @@ def forest_plot(rows: Sequence[Row], x: Axis, reference: float | None, width: in
     heights = [8 + LINE_HEIGHT * max(len(lines), len(own)) for lines, own in groups]
     left = 22 + _text_width(line for lines, _ in groups for line in lines)
     right = 22 + _text_width(row.words for row in rows)
-    total = sum(heights)
-    plot = _Plot(x, Axis("", 0, total, ()), left=left, size=(width - left - right, total))
-    if reference is not None:
-        plot.draw(RULE, [plot.pixel(reference, 0), plot.pixel(reference, total)])
-    middles = total - np.cumsum(heights) + np.divide(heights, 2)
-    for (lines, own), middle in zip(groups, middles, strict=True):
+    edges = sum(heights) - np.cumsum([0, *heights])
+    y = Axis("", 0, edges[0], [(edge, "") for edge in edges] if len(groups) < len(rows) else ())
+    plot = _Plot(x, y, left=left, size=(width - left - right, y.high))
+    if not math.isnan(reference):
+        plot.draw(RULE, [plot.pixel(reference, 0), plot.pixel(reference, y.high)])
+    for (lines, own), middle in zip(groups, (edges[1:] + edges[:-1]) / 2, strict=True):
         for line, up in zip(lines, _stacked(middle, len(lines)), strict=True):
             plot.text(plot.pixel(x.low, up, -12), line, INK, anchor="end")
         for row, up in zip(own, _stacked(middle, len(own)), strict=True):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from aggregator.methods.method import methods_text
 from aggregator.results.privacy_record import rounded_up
 from protocols.study.formatting import counted
 from protocols.study.study import Study
@@ -95,18 +96,18 @@ def methods_paragraph(run: "Report") -> str:
         f"Together, all releases satisfy differential privacy with ε = "
         f"{rounded_up(privacy.epsilon)} and δ = {privacy.delta:.3g} for each {study.unit} at one "
         "hospital; the unlabeled records are not covered.",
-        "The noise was drawn from a known seed, so this run carries no guarantee." * privacy.seeded,
-        *privacy.caveats,
-        _encoding(study),
-        _MISSING,
-        _evaluation(run),
-        _measures(run),
-        f"Each column's adjusted {run.student.task.effect_name} is that of an additive model, fitted "
-        "to the same releases by indirect inference, with a 95% interval that covers sampling error "
-        "and privacy noise." * ("effects" in run.figures),
-        "The patients' characteristics were estimated from noisy counts."
-        * (run.cohort is not None),
     ]
+    if privacy.seeded:
+        sentences.append("The noise was drawn from a known seed, so this run carries no guarantee.")
+    sentences += [*privacy.caveats, _encoding(study), _MISSING, _evaluation(run), _measures(run)]
+    if "effects" in run.figures:
+        sentences.append(
+            f"Each column's adjusted {run.student.task.effect_name} is that of an additive model, "
+            "fitted to the same releases by indirect inference, with a 95% interval that covers "
+            "sampling error and privacy noise."
+        )
+    if run.cohort is not None:
+        sentences.append("The patients' characteristics were estimated from noisy counts.")
     return " ".join(filter(None, sentences))
 
 
@@ -128,14 +129,16 @@ _MISSING = (
 def _answers(run: "Report") -> dict[str, str]:
     study, rules, scored = run.study, run.study.cohort, (*run.validation, *run.test)
     columns = [each.name for each in study.encoding.static.columns]
-    columns += (
-        [each.name for each in study.encoding.events.variables] if study.encoding.events else []
+    if study.encoding.events:
+        columns += [each.name for each in study.encoding.events.variables]
+    if study.encoding.images:
+        columns.append("the image")
+    named = (
+        columns if len(columns) <= MAX_NAMED else [*columns[:MAX_NAMED], "and others in study.toml"]
     )
-    columns += ["the image"] * bool(study.encoding.images)
-    named = ", ".join(columns[:MAX_NAMED]) + ", and others in study.toml" * bool(
-        columns[MAX_NAMED:]
+    eligible = (
+        [*rules.require, f"first stay by {rules.first_stay}"] if rules.first_stay else rules.require
     )
-    eligible = [*rules.require, *[f"first stay by {rules.first_stay}"] * bool(rules.first_stay)]
     groups = list(dict.fromkeys(each.group.partition(": ")[0] for each in scored if each.group))
     student = run.student
     blank = np.zeros((1, len(study.outcome.heads)))
@@ -145,19 +148,19 @@ def _answers(run: "Report") -> dict[str, str]:
         for name, each in (("held-out", run.validation), ("test", run.test))
         if each
     ]
-    table = "See “The patients”. Its figures carry privacy noise." * (run.cohort is not None)
+    table = "See “The patients”. Its figures carry privacy noise." if run.cohort is not None else ""
     return {
         "1": f"A multivariable model that predicts {_outcome(run)}.",
         "4": "Development and evaluation." if scored else "Development only.",
         "5a": f"The records of {_sample(study)}. Unlabeled records set the encoding.",
         "6a": f"{counted(len(study.hospitals), 'centre')}: see “The hospitals”."
-        + " They were simulated on one machine." * run.privacy.simulated,
-        "6b": f"Every hospital applied these rules: {'; '.join(eligible)}." * bool(eligible),
+        + (" They were simulated on one machine." if run.privacy.simulated else ""),
+        "6b": f"Every hospital applied these rules: {'; '.join(eligible)}." if eligible else "",
         "7": "Each hospital's data were checked locally against the study's columns, categories and "
         "ranges before approval, by rules that were the same for all patients.",
         "8a": f"The outcome is {_outcome(run)}.",
         "9a": f"All {counted(len(columns), 'predictor')} were fixed before any outcome was released.",
-        "9b": f"{named}.",
+        "9b": f"{', '.join(named)}.",
         "10": f"About {study.patients:,} {study.unit}s. Privacy noise adds to the sampling error; "
         "`fedpate plan` forecasts its cost.",
         "11": _MISSING,
@@ -174,14 +177,16 @@ def _answers(run: "Report") -> dict[str, str]:
         "12e": _measures(run),
         "12f": "None in this run.",
         "12g": "By the saved student, with the calibration that was fixed before evaluation."
-        * bool(scored),
+        if scored
+        else "",
         "13": "No class was resampled.",
         "14": f"Performance is reported by {', '.join(groups)}. No constraint was applied."
         if groups
         else "No constraint was applied, and no groups were compared.",
         "15": f"It outputs {outputs}. {run.operating_point}",
         "16": "The held-out patients are a random share of the same hospitals'."
-        * bool(run.validation),
+        if run.validation
+        else "",
         "18c": f"study.toml fixed every setting and release in advance (study {study.id}).",
         "18e": "labels.csv and privacy.json hold the released labels and their cost.",
         "18f": f"fedpate {version('fedpate')}, under the Apache 2.0 licence, with study.toml.",
@@ -208,11 +213,11 @@ def _outcome(run: "Report") -> str:
 def _model(run: "Report") -> str:
     model, effect = run.student.model, run.student.task.effect
     if not model.is_linear:
-        added = ", added to a linear model" * bool(model.base)
+        added = ", added to a linear model" if model.base else ""
         return f"The model is of the kind “{model.architecture.name}”{added}."
-    expansion = model.expansion
-    terms = ["linear splines"] * bool(expansion.splines) + ["interactions"] * bool(expansion.pairs)
-    return f"It is a linear model of {effect}{', with ' * bool(terms)}{' and '.join(terms)}."
+    terms = {"linear splines": model.expansion.splines, "interactions": model.expansion.pairs}
+    added = " and ".join(name for name, own in terms.items() if own)
+    return f"It is a linear model of {effect}" + (f", with {added}." if added else ".")
 
 
 def _sample(study: Study) -> str:
@@ -220,25 +225,14 @@ def _sample(study: Study) -> str:
 
 
 def _training(run: "Report") -> str:
-    study, method = run.study, run.study.method
-    teachers = f"{counted(study.teachers, 'teacher')} ({method.teacher_model}, {method.teachers})"
-    votes = f"At the hospitals, {teachers} cast {method.votes} votes"
-    if method.votes == "graded":
-        votes = (
-            f"Each {study.unit}'s gradient of the loss was projected on a set of queries and "
-            "clipped to a fixed norm, and these votes were summed"
-        )
-    noise = "Skellam" if method.mechanism == "skellam" else "discrete Laplace"
+    mechanism = run.study.method.mechanism
+    noise = "Skellam" if mechanism == "skellam" else "discrete Laplace"
     release = (
-        f"The hospitals added {noise} noise, and secure summation hid all but the noisy total."
+        f"The hospitals added {noise} noise, and secure summation hid all but the noisy totals."
     )
     if run.privacy.trusted_aggregator:
-        release = f"A trusted aggregator added the noise ({method.mechanism})."
-    calibrated = any(step.release.what == "calibration" for step in study.plan)
-    return (
-        f"{votes}, in {counted(len(study.rounds), 'round')}. {release} The model was fitted to "
-        f"these releases{', and calibrated on noisy counts of the outcome' * calibrated}."
-    )
+        release = f"A trusted aggregator added the noise ({mechanism})."
+    return f"{methods_text(run.study)} {release}"
 
 
 def _encoding(study: Study) -> str:
@@ -265,10 +259,11 @@ def _evaluation(run: "Report") -> str:
 def _measures(run: "Report") -> str:
     if not (judged := [each for each in (*run.validation, *run.test) if each.judged]):
         return ""
-    names = [*["AUROC"] * bool(judged[0].auroc), *judged[0].measures]
-    use = ", sensitivity, specificity and predictive values at thresholds, and net benefit"
-    return (
-        f"We report {', '.join(names)}, a calibration plot with its slope and intercept"
-        f"{use * bool(judged[0].risks)}. The 95% intervals cover sampling error"
-        f"{' and, in validation, the privacy noise' * bool(run.validation)}."
-    )
+    names = ["AUROC", *judged[0].measures] if judged[0].auroc else [*judged[0].measures]
+    names.append("a calibration plot with its slope and intercept")
+    if judged[0].risks:
+        names.append(
+            "sensitivity, specificity and predictive values at thresholds, and net benefit"
+        )
+    noise = " and, in validation, the privacy noise" if run.validation else ""
+    return f"We report {', '.join(names)}. The 95% intervals cover sampling error{noise}."

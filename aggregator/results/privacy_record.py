@@ -8,6 +8,7 @@ from protocols.formats import Kind, Stored
 from protocols.frozen import Frozen
 from protocols.privacy import accounting
 from protocols.study import plan
+from protocols.study.formatting import counted
 from protocols.study.study import Study
 
 Described = tuple[dict[str, Any], ...]
@@ -112,7 +113,7 @@ def _promise(record: PrivacyRecord) -> str:
     if record.trusted_aggregator:
         against = "provided that the aggregator is trusted with the exact votes"
     elif allies:
-        against += f" together with {allies} hospital{'s' * (allies > 1)}"
+        against += f" together with {counted(allies, 'hospital')}"
     sentences = [
         f"Adding or removing {whose} at one hospital changes everything that leaves the hospitals "
         f"by at most ε = {rounded_up(record.epsilon)}, δ = {record.delta:.3g}, {against}.",

@@ -110,9 +110,7 @@ class Report:
         if self.cohort is not None and len(
             curve_rows := self.cohort.query("statistic == 'survival'")
         ):
-            drawn["kaplan-meier"] = figures.survival_plot(
-                curve_rows, self.study.data.duration or ""
-            )
+            drawn["kaplan-meier"] = figures.survival_plot(curve_rows, self.study.outcome.columns[0])
         return drawn
 
     def html(self) -> str:

@@ -23,10 +23,11 @@ def demo(
     from aggregator.results.privacy_record import rounded_up
     from protocols.disk.atomic import check_free
     from simulations import support2
-    from simulations.comparison.fitting import auroc_without_privacy
+    from simulations.comparison.baselines import pooled
     from simulations.comparison.options import Options
-    from simulations.comparison.report.utility import verdicts
+    from simulations.comparison.report.page import verdicts
     from simulations.comparison.running import run_comparison
+    from simulations.comparison.trial import Trial
     from simulations.preparing import prepare
     from simulations.running import run_simulation
 
@@ -44,9 +45,11 @@ def demo(
     run.save(out)
     summarise(run, out)
     assert run.test[0].auroc
+    trial = Trial.of(simulation)
+    without_privacy = trial.test.headline(pooled(trial).outputs(trial.test))
     say(
         f"\nAUROC on the same test patients: {run.test[0].auroc.value:.3f} for the student at ε = "
-        f"{rounded_up(run.privacy.epsilon)}, and {auroc_without_privacy(simulation):.3f} with all "
+        f"{rounded_up(run.privacy.epsilon)}, and {without_privacy:.3f} with all "
         "records pooled and no privacy.\n\nNow a small comparison, on three splits.\n"
     )
     small = Options(

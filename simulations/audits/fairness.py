@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
 from simulations.audits import predictions as shared
-from student.quality.metrics import auroc_with_terms, variance_by_patient
+from student.quality.estimate import variance_by_patient
+from student.quality.metrics import auroc_with_terms
 
 GAPS = ("auroc", "parity", "recall", "specificity")
 MIN_PATIENTS = 10

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.metrics import roc_curve
 
+from protocols.arrays import Floats
 from protocols.errors import InputError
 from simulations.audits.predictions import codes, half_width, predictions
 from student.quality.metrics import auroc_with_terms
@@ -30,14 +31,25 @@ def membership_inference(
         >>> membership_inference([1, 1, 1, 1], [0.9, 0.8, 0.5, 0.4], [1, 1, 0, 0])["auroc"]
         1.0
     """
-    score = -predictions(outcome, risk).log_loss()
+    losses = predictions(outcome, risk).log_loss()
     if reference_risk is not None:
-        score += predictions(outcome, reference_risk).log_loss()
+        losses -= predictions(outcome, reference_risk).log_loss()
+    return loss_attack(losses, member, patients=patients, confidence=confidence)
+
+
+def loss_attack(
+    losses: Floats,
+    member: ArrayLike,
+    *,
+    patients: ArrayLike | None = None,
+    confidence: float = 0.95,
+) -> dict[str, float]:
+    """Return what `membership_inference` does, from each record's loss on any kind of outcome."""
     inside = np.asarray(member, dtype=bool)
-    if inside.shape != score.shape or inside.all() or not inside.any():
+    if inside.shape != losses.shape or inside.all() or not inside.any():
         raise InputError("Say for each record whether it was trained on, and give both kinds.")
-    people = codes(patients, len(score))
-    score = np.bincount(people, weights=score) / np.bincount(people)
+    people = codes(patients, len(losses))
+    score = -np.bincount(people, weights=losses) / np.bincount(people)
     inside = np.bincount(people, weights=inside) > 0
     auroc, terms = auroc_with_terms(inside, score)
     half = half_width(float(terms @ terms), confidence)

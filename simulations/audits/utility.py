@@ -1,12 +1,10 @@
 """How good the predictions are: section 5 and appendix H.1."""
 
-import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from protocols.arrays import Bools, Floats
 from simulations.audits.predictions import one_question, predictions
-from student.quality.metrics import auroc_with_terms, calibration_error, risk_bands
+from student.quality.metrics import risk_bands, risk_scores
 
 
 def utility(outcome: ArrayLike, risk: ArrayLike) -> dict[str, float]:
@@ -30,23 +28,10 @@ def utility(outcome: ArrayLike, risk: ArrayLike) -> dict[str, float]:
 def utility_by_finding(outcome: ArrayLike, risk: ArrayLike) -> pd.DataFrame:
     """One row for each finding or class. One that no record has, or all have, gets no AUROC."""
     given = predictions(outcome, risk)
-    return pd.DataFrame(map(_scores, given.truth.T, given.risk.T))
+    return pd.DataFrame(map(risk_scores, given.truth.T, given.risk.T))
 
 
 def calibration_curve(outcome: ArrayLike, risk: ArrayLike) -> pd.DataFrame:
     """The `predicted` and `observed` rate in each tenth of the records, by risk."""
     predicted, observed, records = risk_bands(*one_question(outcome, risk))
     return pd.DataFrame({"predicted": predicted, "observed": observed, "records": records})
-
-
-def _scores(truth: Bools, risk: Floats) -> dict[str, float]:
-    from sklearn.metrics import average_precision_score  # slow, and not needed to write a report
-
-    auroc = auroc_with_terms(truth, risk)[0]
-    return {
-        "auroc": auroc,
-        "auprc": np.nan if np.isnan(auroc) else float(average_precision_score(truth, risk)),
-        "brier": float(np.mean((risk - truth) ** 2)),
-        "calibration_error": calibration_error(truth, risk),
-        "prevalence": float(truth.mean()),
-    }

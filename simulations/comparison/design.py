@@ -1,212 +1,186 @@
 """What a comparison will run: its options checked against the data, and the jobs they make."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self, get_args
+from typing import get_args
 
-import numpy as np
-import pandas as pd
-
-from learners.plugins import plugin_factory
+from learners.plugins import Factory, plugin_factory
 from learners.specs import model_spec
-from protocols.arrays import Floats
-from protocols.errors import InputError, raise_problems
-from protocols.records import cells
-from protocols.records.read.headers import matching
-from protocols.records.records import Records
-from protocols.study.settings import Settings
-from simulations.audits.predictions import BLANK
+from protocols.errors import raise_problems
+from protocols.observer import Observer
+from protocols.records.encode.study import Encoding
+from protocols.study.settings import MethodSettings, Settings
 from simulations.comparison import scenarios
-from simulations.comparison.arms import ARMS, CENTRAL, CLASSLESS_ARMS, FEDPATE, METHODS, POOLED
-from simulations.comparison.jobs import CANARY, CONTROL_NOISE, RERUN, Job
+from simulations.comparison.arms import ARMS, FEDPATE, POOLED
 from simulations.comparison.options import Audit, Options
 from simulations.comparison.results import Setup
-from simulations.comparison.scenarios import Grouping, Scenario, Variations
-from simulations.comparison.trial import reusable_encoding
+from simulations.comparison.scenarios import CANARY, MAIN, RERUN, Grouping, Scenario, Variations
+from simulations.comparison.trial import patients_of, reusable_encoding, truth_of
 from simulations.preparing import Simulation
-from student.tasks import task_of
+from student.tasks import Task, registered_outcomes, task_of
 
 OTHER_EPSILONS = (1.0, 8.0)
-MAX_GROUPS = 60
-CLASSLESS_AUDITS = ("size", "time", "hospital")
+CLASS_AUDITS = ("rarity", RERUN, CANARY)  # those that need an outcome with classes
+CONTROL_NOISE = 0.01
 
 
-def resolve(options: Options, settings: Settings) -> tuple[Options, Settings]:
-    """Fill in the arms and budgets, and return the settings that every job shares.
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Some arms on one scenario, at the budget `epsilon`: what a worker runs, and a resume skips.
 
-    A setting that defines another arm, such as --recipe textbook, adds that arm instead of changing
-    fedpate's own.
+    Attributes:
+        settings: They hold the seed, and the ε at which the audits run.
+        models: The user's own, which a worker must register, as it must their `outcomes`.
+        swept: The arms for which this split is also a point on the curves of rarity and size.
+        ranked: Whether to keep the influence on single test patients.
     """
-    raise_problems(
-        [
-            f"There is no arm {name!r}. Choose from {', '.join(ARMS)}."
-            for name in (*options.arms, *options.audit_arms)
-            if name not in ARMS
-        ]
-    )
-    method = dict(settings.method)
-    asked = [arm for arm, own in METHODS.items() if own.items() <= method.items()]
-    for option in (option for arm in asked for option in METHODS[arm]):
-        del method[option]
-    chosen = {*(options.arms or (name for name, arm in ARMS.items() if arm.default)), *asked}
-    chosen |= {POOLED, *options.audit_arms}
-    if options.grid_search:
-        chosen |= {f"{name}-tuned" for name in chosen}
-    arms = tuple(name for name in ARMS if name in chosen)
-    audited = {POOLED, FEDPATE, CENTRAL, *options.audit_arms}
-    epsilons = tuple(dict.fromkeys(options.epsilon or (settings.privacy.epsilon, *OTHER_EPSILONS)))
-    update = {
-        "arms": arms,
-        "audit_arms": tuple(a for a in arms if a in audited),
-        "epsilon": epsilons,
-    }
-    settings = settings.model_copy(update={"method": type(settings.method)(**method)})
-    ignored = (*settings.data.ignore, *filter(None, [options.time]))
-    settings = settings.with_options(
-        epsilon=epsilons[0], ignore=ignored, seed=settings.running.seed or 0, engine="local"
-    )
-    return options.model_copy(update=update), settings
 
-
-@dataclass(frozen=True)
-class Design:
-    """The plan of a comparison. Its groups, periods and left-out hospitals come from split one."""
-
-    options: Options
     settings: Settings
-    groupings: tuple[Grouping, ...]
-    periods: Floats
-    left_out: list[str]
-    setup: Setup
+    scenario: Scenario
+    arms: tuple[str, ...]
+    epsilon: float
+    groupings: list[Grouping]
+    models: dict[str, Factory]
+    outcomes: list[type[Task]]
+    encoding: Encoding | None = None
+    swept: tuple[str, ...] = ()
+    ranked: bool = False
 
-    @classmethod
-    def of(cls, options: Options, settings: Settings, first: Simulation) -> Self:
-        study, data = first.study, first.data
-        settings = settings.model_copy(update={"data": study.data}).with_options(delta=study.delta)
-        main = Variations(study, first.entropy.stream("scenarios")).main(data).data
-        records = main.records
-        assert main.test is not None
-        groupings = tuple(_grouping(records, main.test, n, settings) for n in study.method.groups)
-        periods = _periods(records, options.time) if options.time else np.zeros(0)
-        dealt = not study.data.site and all(name.startswith("hospital ") for name in data.hospitals)
-        sizes = sorted(main.names, key=lambda name: -len(main.rows[name]))
-        left_out = [] if dealt or len(sizes) < 3 else sizes[: scenarios.MAX_LEFT_OUT]
-        heads, binary = study.outcome.heads, study.outcome.binary
-        if not (task := task_of(study.outcome)).has_classes:
-            options = _without_classes(options)
-        setup = Setup(
-            label=study.label,
-            outcome=f"{study.label} = {heads[0]}" if binary and heads[0] != "1" else study.label,
-            findings=heads if len(heads) > 1 else (),
-            records=len(records),
-            patients=int(scenarios.patients_of(records, study).max()) + 1,
-            tested=len(main.test),
-            hospitals=len(main.names),
-            prevalence=float(scenarios.truth_of(records, study).mean()),
-            unit=study.unit,
-            model=study.student_model,
-            epsilons=options.epsilon,
-            delta=study.delta,
-            seeds=options.seeds,
-            audit_seeds=min(options.seeds, options.audit_seeds),
-            groups=tuple(grouping.column for grouping in groupings),
-            time=options.time,
-            periods=tuple(map(scenarios.period_name, periods)),
-            measures=task.compared,
-            chance=task.chance,
-            sources=tuple(path.name for path in study.files.records),
+    @property
+    def seed(self) -> int:
+        return self.settings.running.seed or 0
+
+    @property
+    def name(self) -> str:
+        scenario, audited = self.scenario, self.settings.privacy.epsilon
+        facts = scenario.group, scenario.period, self.arms, self.epsilon, audited, self.swept
+        digest = hashlib.sha256(repr((*facts, self.ranked)).encode()).hexdigest()
+        return f"{scenario.audit}-{self.seed}-{digest[:16]}"
+
+
+class Design:
+    """The plan of a comparison. Its groups, periods and left-out hospitals come from split one.
+
+    `prepare` splits the records under some settings. A setting that asks for another arm, such as
+    --recipe textbook, adds that arm instead of changing fedpate's own.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        settings: Settings,
+        observer: Observer,
+        prepare: Callable[[Settings, Observer], Simulation],
+    ) -> None:
+        raise_problems(
+            [
+                f"There is no arm {name!r}. Choose from {', '.join(ARMS)}."
+                for name in (*options.arms, *options.audit_arms)
+                if name not in ARMS
+            ]
         )
-        return cls(options, settings, groupings, periods, left_out, setup)
+        method = dict(settings.method)
+        asked = [
+            arm for arm in ARMS.values() if arm.options and arm.options.items() <= method.items()
+        ]
+        for option in (option for arm in asked for option in arm.options):
+            del method[option]
+        epsilons = options.epsilon or (settings.privacy.epsilon, *OTHER_EPSILONS)
+        self._prepare, self.options = prepare, options
+        self._given = settings.model_copy(update={"method": MethodSettings(**method)}).with_options(
+            epsilon=epsilons[0],
+            ignore=(*settings.data.ignore, *filter(None, [options.time])),
+            seed=settings.running.seed or 0,
+            engine="local",
+        )
+        self.first = prepare(self._given, observer)
+        study, self._task = self.first.study, task_of(self.first.study.outcome)
+        resolved = self._given.model_copy(update={"data": study.data})
+        self.settings = resolved.with_options(delta=study.delta)
+        self.arms = self._chosen_arms([arm.name for arm in asked])
+        unsuited = () if self._task.kind.has_classes else CLASS_AUDITS
+        self.audits = [name for name in get_args(Audit) if name not in (*options.skip, *unsuited)]
 
-    def jobs(self, simulation: Simulation) -> Iterator[Job]:
-        """The jobs of one split."""
-        options, seed = self.options, simulation.study.running.seed
-        before, audited = (seed or 0) - (self.settings.running.seed or 0), options.epsilon[0]
-        first, retrained = before == 0, get_args(Audit) if before < options.audit_seeds else ()
-        vary = self._variations(simulation, "scenarios")
-        main = vary.main(simulation.data)
-        models = {simulation.study.method.teacher_model, simulation.study.student_model}
-        encoding = reusable_encoding(simulation.study)
+        main = Variations(self.first, "scenarios").main().data
+        assert main.test is not None
+        self._groupings = [Grouping.of_column(name, main, study) for name in study.method.groups]
+        self._periods = scenarios.all_periods(main.records, options.time)
+        dealt = not study.data.site and all(name.startswith("hospital ") for name in main.names)
+        sizes = sorted(main.names, key=lambda name: -len(main.rows[name]))
+        self.left_out = [] if dealt or len(sizes) < 3 else sizes[: scenarios.MAX_LEFT_OUT]
+        self.setup = Setup(
+            study=study,
+            task=self._task,
+            options=options,
+            epsilons=tuple(dict.fromkeys(epsilons)),
+            periods=tuple(map(scenarios.period_name, self._periods)),
+            records=len(main.records),
+            patients=int(patients_of(main.records, study).max()) + 1,
+            tested=len(main.test),
+            prevalence=float(truth_of(main.records, study).mean()),
+        )
+
+    def jobs(self, split: int) -> Iterator[Job]:
+        """Yield the jobs of one split, numbered from 0. Only now is a later one loaded."""
+        seed, simulation = (self._given.running.seed or 0) + split, self.first
+        if split:
+            simulation = self._prepare(self._given.with_options(seed=seed), Observer())
+        study, main = simulation.study, Variations(simulation, "scenarios").main()
+        models = {study.method.teacher_model, study.student_model}
+        audited = tuple(a for a in self.arms if ARMS[a].audited or a in self.options.audit_arms)
         job = Job(
             settings=self.settings.with_options(seed=seed),
             scenario=main,
-            arms=options.audit_arms,
-            epsilon=audited,
-            groupings=self.groupings,
-            encoding=encoding,
-            plugins={
-                name: plugin_factory(name) for name in models if not model_spec(name).built_in
-            },
+            arms=audited,
+            epsilon=self.setup.epsilon,
+            groupings=self._groupings,
+            encoding=reusable_encoding(study),
+            models={name: plugin_factory(name) for name in models if not model_spec(name).built_in},
+            outcomes=registered_outcomes(),
         )
-        swept = options.audit_arms if retrained else ()
-        for epsilon in options.epsilon:
-            arms = tuple(arm for arm in options.arms if epsilon == audited or ARMS[arm].budgeted)
-            yield replace(job, arms=arms, epsilon=epsilon, swept=swept, ranked=first)
-        for audit in (name for name in retrained if name not in options.skip):
-            if audit not in (RERUN, CANARY):
-                for scenario in self._scenarios(audit, self._variations(simulation, audit), main):
-                    same_pool = scenario.data.pool is main.data.pool
-                    yield replace(job, scenario=scenario, encoding=encoding if same_pool else None)
-            elif FEDPATE not in options.arms:
-                continue
-            elif audit == RERUN and (self.groupings or simulation.study.outcome.binary):
-                yield replace(job, scenario=Scenario(RERUN, main.data), arms=(FEDPATE,))
-            elif audit == CANARY and first:
-                for control in ("", f"noise={CONTROL_NOISE:g}"):
-                    yield replace(
-                        job, scenario=Scenario(CANARY, main.data, control), arms=(FEDPATE,)
-                    )
+        retrained = split < self.options.audit_seeds
+        for epsilon in self.setup.epsilons:
+            arms = tuple(arm for arm in self.arms if epsilon == job.epsilon or ARMS[arm].budgeted)
+            swept = audited if retrained else ()
+            yield replace(job, arms=arms, epsilon=epsilon, swept=swept, ranked=not split)
+        for audit in self.audits if retrained else ():
+            for scenario in self._scenarios(audit, Variations(simulation, audit), main, split):
+                yield replace(
+                    job,
+                    scenario=scenario,
+                    arms=(FEDPATE,) if audit in (RERUN, CANARY) else audited,
+                    encoding=job.encoding if scenario.data.pool is main.data.pool else None,
+                )
 
-    def _variations(self, simulation: Simulation, name: str) -> Variations:
-        return Variations(simulation.study, simulation.entropy.stream(name))
+    def expected_jobs(self) -> int:
+        """Return how many jobs there are, if each split is like the first."""
+        seeds = self.options.seeds
+        splits, audited = {MAIN: seeds, CANARY: 1}, min(seeds, self.options.audit_seeds)
+        return sum(splits.get(job.scenario.audit, audited) for job in self.jobs(0))
 
-    def _scenarios(self, audit: str, vary: Variations, main: Scenario) -> Iterator[Scenario]:
-        if audit == "time":
-            return (
-                vary.later(main.data, self.options.time, self.periods)
-                if self.options.time
-                else iter(())
-            )
-        if audit == "hospital":
-            return vary.left_out(main.data, self.left_out)
-        return vary.rarer(main.data) if audit == "rarity" else vary.smaller(main.data)
+    def _chosen_arms(self, asked: list[str]) -> tuple[str, ...]:
+        """One that was named is kept even if it does not suit the outcome, so that it leaves a note."""
+        options, kind = self.options, self._task.kind
+        defaults = [arm.name for arm in ARMS.values() if arm.default and arm.suits(kind)]
+        chosen = {POOLED, *asked, *options.audit_arms, *(options.arms or defaults)}
+        if options.grid_search:
+            chosen |= {arm.name for arm in ARMS.values() if arm.tunes in chosen}
+        return tuple(name for name in ARMS if name in chosen)
 
-
-def _without_classes(options: Options) -> Options:
-    """Drop the default arms and the audits that need classes. Any other such arm leaves a note."""
-    update = {
-        name: tuple(arm for arm in arms if arm in CLASSLESS_ARMS or not ARMS[arm].default)
-        for name, arms in (("arms", options.arms), ("audit_arms", options.audit_arms))
-    }
-    skip = [
-        name for name in get_args(Audit) if name in options.skip or name not in CLASSLESS_AUDITS
-    ]
-    return options.model_copy(update=update | {"skip": tuple(skip)})
-
-
-def _grouping(records: Records, test: Records, column: str, settings: Settings) -> Grouping:
-    test.column(column)
-    spelt = cells.distinct(records.column(column))
-    counted = pd.DataFrame({"name": spelt.spellings, "rows": spelt.counts}).query("rows > 0")
-    by_key = counted.groupby(counted["name"].map(cells.key))
-    groups = by_key.agg({"name": "first", "rows": "sum"}).sort_values("rows", ascending=False)
-    if matching([column], filter(None, (settings.label, settings.data.patient))):
-        raise InputError(f"--group {column!r} is the label or the patient id. Name another column.")
-    if not 2 <= len(groups) <= MAX_GROUPS:
-        raise InputError(
-            f"--group {column!r} has {len(groups):,} different values, and needs from 2 to "
-            f"{MAX_GROUPS}. Name a column of categories, or cut a measurement into bands first."
-        )
-    names = {str(key): name if key else BLANK for key, name in groups["name"].items()}
-    return Grouping(column=column, names=names)
-
-
-def _periods(records: Records, column: str) -> Floats:
-    found = np.unique(scenarios.periods_of(records, column))
-    found = found[np.isfinite(found)]
-    if not 2 <= len(found) <= scenarios.MAX_PERIODS:
-        raise InputError(
-            f"--time {column!r} gives {len(found):,} periods, and needs from 2 to "
-            f"{scenarios.MAX_PERIODS}. Name a column of years, of period numbers or of dates."
-        )
-    return found
+    def _scenarios(
+        self, audit: str, vary: Variations, main: Scenario, split: int
+    ) -> Iterator[Scenario]:
+        data, federated = main.data, FEDPATE in self.arms
+        if audit == "rarity":
+            yield from vary.rarer(data)
+        elif audit == "size":
+            yield from vary.smaller(data)
+        elif audit == "time" and self.options.time:
+            yield from vary.later(data, self.options.time, self._periods)
+        elif audit == "hospital":
+            yield from vary.left_out(data, self.left_out)
+        elif audit == RERUN and federated and (self._groupings or vary.study.outcome.binary):
+            yield Scenario(RERUN, data)
+        elif audit == CANARY and federated and not split:
+            yield from (Scenario(CANARY, data, each) for each in ("", f"noise={CONTROL_NOISE:g}"))

@@ -1,79 +1,64 @@
 """The long table of results, and its summaries across seeds."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict
 from scipy import special
 
-from protocols.frozen import Frozen
+from protocols.study.study import Study
 from simulations.comparison.arms import ARMS
+from simulations.comparison.options import Options
+from student.quality.quality import Measure
+from student.tasks import Task
 
 COLUMNS = ["arm", "epsilon", "seed", "audit", "metric", "group", "period", "value"]
+KEYS = ["arm", "group", "period"]
 ALPHA = 0.05
-SHARES = (
-    "auroc",
-    "best_auroc",
-    "worst_auroc",
-    "auprc",
-    "brier",
-    "calibration_error",
-    "prevalence",
-    "accuracy",
-    "domain_accuracy",
-    "malignancy",
-)
+SHARES = ("auroc", "best_auroc", "worst_auroc", "prevalence", "domain_accuracy", "malignancy")
+LEAST_LEAD, LEAST_RELATIVE_LEAD = 0.02, 0.1  # over what a guess scores, for a model to be of use
 
 
-class Measure(NamedTuple):
-    """One value of one trained model. A `group` reads `column=value`."""
+class JobResult(BaseModel):
+    """A job's rows of the results table, and a note for each arm that it had to leave out."""
 
-    audit: str
-    metric: str
-    value: float
-    group: str = ""
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    name: str
+    rows: list[tuple[str, float, int, str, str, str, str, float]] = []
+    notes: list[str] = []
 
 
-class Setup(Frozen):
-    """The facts that the report states beside the results. Audits run at `epsilons[0]`.
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The facts that the report states beside the results. The study and sizes are split one's."""
 
-    An outcome without classes has `measures`: the name of each metric, with the headline first.
-    `chance` is what a guess scores on that one.
-    """
-
-    label: str
-    outcome: str
-    findings: tuple[str, ...] = ()
+    study: Study
+    task: Task
+    options: Options
+    epsilons: tuple[float, ...]
+    periods: tuple[str, ...]
     records: int
     patients: int
     tested: int
-    hospitals: int
     prevalence: float
-    unit: str
-    model: str
-    epsilons: tuple[float, ...]
-    delta: float
-    seeds: int
-    audit_seeds: int
-    groups: tuple[str, ...] = ()
-    time: str | None = None
-    periods: tuple[str, ...] = ()
-    sources: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    measures: dict[str, str] = Field(default_factory=dict)
-    chance: float = 0.5
 
     @property
     def epsilon(self) -> float:
+        """The budget at which the audits run."""
         return self.epsilons[0]
 
-    def span(self, periods: Iterable[str]) -> list[str]:
-        """Every period from the first of these to the last."""
-        places = [self.periods.index(period) for period in periods]
-        return list(self.periods[min(places) : max(places) + 1])
+    @property
+    def headline(self) -> Measure:
+        """The measure by which arms are ranked."""
+        return self.task.measures[0]
+
+    @property
+    def near_chance(self) -> float:
+        """The headline score below which a model is little better than a guess."""
+        return self.task.chance + max(LEAST_LEAD, LEAST_RELATIVE_LEAD * self.task.chance)
 
 
 @dataclass(frozen=True)
@@ -83,9 +68,9 @@ class Results:
     table: pd.DataFrame
     setup: Setup
 
-    def rows(self, audit: str, metric: str, *, every_epsilon: bool = False) -> pd.DataFrame:
-        """One metric's rows, at the audits' ε unless `every_epsilon`."""
-        rows = self.table[(self.table["audit"] == audit) & (self.table["metric"] == metric)]
+    def rows(self, audit: str, *metrics: str, every_epsilon: bool = False) -> pd.DataFrame:
+        """Some metrics' rows, at the audits' ε unless `every_epsilon`."""
+        rows = self.table[(self.table["audit"] == audit) & self.table["metric"].isin(metrics)]
         budgeted = rows["arm"].isin([name for name, arm in ARMS.items() if arm.budgeted])
         # A preset's ε follows the number of patients, which differs a little between splits.
         largest = rows.groupby("arm")["epsilon"].transform("max")
@@ -93,10 +78,18 @@ class Results:
         return rows if every_epsilon else rows[~budgeted | (rows["epsilon"] == self.setup.epsilon)]
 
     def summary(self, audit: str, metric: str, *, every_epsilon: bool = False) -> pd.DataFrame:
-        """The `mean` across seeds, with its interval from `low` to `high`."""
+        """The `mean` across seeds, with its interval from `low` to `high`.
+
+        The interval is across seeds too, unless the audit gave that of one test set.
+        """
         found = across_seeds(self.rows(audit, metric, every_epsilon=every_epsilon))
-        if metric in SHARES:
-            found[["low", "high"]] = found[["low", "high"]].clip(0, 1)
+        if (self.table["metric"][self.table["audit"] == audit] == f"{metric}_low").any():
+            own = found[KEYS].merge(self.means(audit, f"{metric}_low", f"{metric}_high"))
+            found[["low", "high"]] = own.drop(columns=KEYS).to_numpy()
+        limits = dict.fromkeys(SHARES, (0.0, 1.0)) | {
+            m.key: m.limits for m in self.setup.task.measures
+        }
+        found[["low", "high"]] = found[["low", "high"]].clip(*limits.get(metric, (None, None)))
         return found
 
     def overall(self, audit: str, metric: str) -> pd.DataFrame:
@@ -104,21 +97,17 @@ class Results:
         rows = self.summary(audit, metric)
         return rows[(rows["group"] == "") & (rows["period"] == "")].set_index("arm", drop=False)
 
-    def less(
-        self, arm: str, audit: str, metric: str, *, every_epsilon: bool = False
-    ) -> pd.DataFrame:
+    def less(self, arm: str, audit: str, metric: str) -> pd.DataFrame:
         """The summary of each other arm's value less `arm`'s, paired on the same splits."""
-        rows = self.rows(audit, metric, every_epsilon=every_epsilon)
-        keys = ["seed", "group", "period", *(["epsilon"] if ARMS[arm].budgeted else [])]
+        rows, keys = self.rows(audit, metric), ["seed", "group", "period"]
         base = rows.loc[rows["arm"] == arm, [*keys, "value"]]
         paired = rows[rows["arm"] != arm].merge(base, on=keys, suffixes=("", "_base"))
         return across_seeds(paired.assign(value=paired["value"] - paired["value_base"]))
 
-    def means(self, audit: str, metrics: Sequence[str]) -> pd.DataFrame:
+    def means(self, audit: str, *metrics: str) -> pd.DataFrame:
         """One column a metric, each the mean across seeds, beside `arm`, `group` and `period`."""
-        keys = ["arm", "group", "period"]
-        columns = {name: self.summary(audit, name).set_index(keys)["mean"] for name in metrics}
-        return in_arm_order(pd.DataFrame(columns).reset_index())
+        means = self.rows(audit, *metrics).groupby([*KEYS, "metric"], sort=False)["value"].mean()
+        return in_arm_order(means.unstack(sort=False).reindex(columns=list(metrics)).reset_index())
 
 
 def across_seeds(rows: pd.DataFrame) -> pd.DataFrame:

@@ -1,14 +1,14 @@
 """Running a comparison through joblib, and keeping each finished job so that it can resume."""
 
-import multiprocessing
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import joblib
 import pandas as pd
 
-from protocols.allocator import tune_memory
 from protocols.disk.atomic import check_free, replacing
 from protocols.errors import InputError
 from protocols.observer import Observer
@@ -17,12 +17,11 @@ from protocols.records.records import Source
 from protocols.records.writing import write_csv
 from protocols.study.settings import Settings
 from simulations.audits.shift import gap_correlation
-from simulations.comparison.design import Design, resolve
-from simulations.comparison.jobs import CANARY, Job, JobResult
+from simulations.comparison.design import Design, Job
 from simulations.comparison.options import Options
-from simulations.comparison.results import COLUMNS, Results, in_arm_order
-from simulations.comparison.scenarios import MAIN
-from simulations.preparing import Simulation, prepare
+from simulations.comparison.report.page import write_report
+from simulations.comparison.results import COLUMNS, JobResult, Results, in_arm_order
+from simulations.preparing import prepare
 from simulations.splitting import Given
 
 FINISHED = "finished-jobs"
@@ -42,32 +41,23 @@ def run_comparison(
     """Run every job and collect the results. With `out`, save each job and write the report."""
     if out and not (out / FINISHED).is_dir():
         check_free(out)
-    options, settings = resolve(options, settings)
-
-    def split(offset: int, observer: Observer) -> Simulation:
-        seeded = settings.with_options(seed=(settings.running.seed or 0) + offset)
-        return prepare(seeded, observer, records=records, pool=pool, test=test, events=events)
-
-    first = split(0, observer)
-    design = Design.of(options, settings, first)
-    store = _open_store(out, design, first) if out else None
+    split = partial(prepare, records=records, pool=pool, test=test, events=events)
+    design = Design(options, settings, observer, split)
+    store = _open_store(out, design) if out else None
     done: dict[str, JobResult] = {}
     names: list[str] = []
-    progress = observer.progress("Comparing")
+    progress, expected = observer.progress("Comparing"), design.expected_jobs()
 
     def unfinished() -> Iterator[Job]:
         """Yield the jobs still to run, loading one split at a time."""
-        for offset in range(options.seeds):
-            for job in list(design.jobs(split(offset, Observer()) if offset else first)):
+        for number in range(options.seeds):
+            for job in list(design.jobs(number)):
                 names.append(job.name)
                 if store and (path := store / f"{job.name}.json").exists():
                     done[job.name] = JobResult.model_validate_json(path.read_bytes())
                 else:
                     yield job
 
-    audits = [job.scenario.audit for job in design.jobs(first)]
-    main, once = audits.count(MAIN), audits.count(CANARY)
-    expected = options.seeds * main + design.setup.audit_seeds * (len(audits) - main - once) + once
     parallel = joblib.Parallel(
         options.jobs or -1, return_as="generator_unordered", batch_size=1, max_nbytes=None
     )
@@ -80,35 +70,28 @@ def run_comparison(
 
     results = _results([done[name] for name in names], design, observer)
     if out:
-        save(results, out)
+        with replacing(out / "results.csv") as draft:
+            write_csv(draft, [results.table])
+        write_report(results, out)
     return results
 
 
 def _run(job: Job) -> JobResult:
-    if multiprocessing.parent_process():
-        tune_memory()
-    # Only workers need torch, and they start sooner if their parent has not imported it.
+    # Only workers need the audits, and they start sooner if their parent has not imported those.
     from simulations.comparison.auditing import run_job
 
     return run_job(job)
 
 
-def save(results: Results, out: Path) -> None:
-    from simulations.comparison.report.page import write_report
-
-    with replacing(out / "results.csv") as draft:
-        write_csv(draft, [results.table])
-    write_report(results, out)
-
-
-def _open_store(out: Path, design: Design, first: Simulation) -> Path:
+def _open_store(out: Path, design: Design) -> Path:
     """The folder of finished jobs, keyed by a hash of the data and their shared settings."""
+    split = design.first.data
     shared = design.settings.model_dump(
         mode="json", exclude={"files": True, "privacy": {"epsilon"}, "running": {"device"}}
     )
     data = [
         (pd.util.hash_pandas_object(each.table.astype("str")).to_numpy(), each.attachments_digest())
-        for each in [*first.data.hospitals.values(), first.data.pool, first.data.test]
+        for each in [*split.hospitals.values(), split.pool, split.test]
         if each
     ]
     store = (
@@ -132,11 +115,11 @@ def _results(jobs: list[JobResult], design: Design, observer: Observer) -> Resul
     notes += [
         f"The {audit} audit had too few patients on one side or the other."
         for audit in asked
-        if asked[audit] and audit not in design.options.skip and not (table["audit"] == audit).any()
+        if asked[audit] and audit in design.audits and not (table["audit"] == audit).any()
     ]
     for note in notes:
         observer.notice(note)
-    setup = design.setup.model_copy(update={"notes": tuple(dict.fromkeys(observer.notices))})
+    setup = replace(design.setup, notes=tuple(dict.fromkeys(observer.notices)))
     rows = [*table.itertuples(index=False, name=None), *_correlations(Results(table, setup))]
     table = pd.DataFrame(rows, columns=COLUMNS).astype({"seed": "Int64"})
     return Results(in_arm_order(table).reset_index(drop=True), setup)

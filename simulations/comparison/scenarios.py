@@ -6,38 +6,62 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from protocols.arrays import Bools, Floats, Ints
+from protocols.arrays import Floats
 from protocols.errors import InputError
-from protocols.frozen import Frozen
 from protocols.records import cells
+from protocols.records.read.headers import matching
 from protocols.records.read.times import OFFSET, Clock, parse_times
 from protocols.records.records import Records
-from protocols.study.settings import Settings
 from protocols.study.study import Study
 from simulations.audits.predictions import BLANK
-from simulations.comparison.joined import JoinedSplit, rows_of
-from simulations.splitting import SET_ASIDE, Split
-from student.tasks import task_of
+from simulations.comparison.trial import JoinedSplit, labelled, patients_of, rows_of, truth_of
+from simulations.preparing import Simulation
+from simulations.splitting import SET_ASIDE
 
-MAIN = "utility"
+MAIN, CANARY, RERUN = "utility", "canary", "rerun"
 RARER, SMALLER = (0.5, 0.2), (0.3, 0.1)
 MAX_LEFT_OUT = 3
-MAX_PERIODS = 40
+MAX_PERIODS, MAX_GROUPS = 40, 60
 MIN_TRAINING, MIN_TESTED, MIN_POOL = 500, 100, 50
 
 
-class Grouping(Frozen):
+@dataclass(frozen=True)
+class Grouping:
     """A column's groups, largest first. `names` maps each key to the spelling that is shown."""
 
     column: str
     names: dict[str, str]
+
+    @classmethod
+    def of_column(cls, column: str, data: JoinedSplit, study: Study) -> "Grouping":
+        assert data.test is not None
+        data.test.column(column)  # which says so if it is missing
+        spelt = cells.distinct(data.records.column(column))
+        counted = pd.DataFrame({"name": spelt.spellings, "rows": spelt.counts}).query("rows > 0")
+        by_key = counted.groupby(counted["name"].map(cells.key))
+        groups = by_key.agg({"name": "first", "rows": "sum"}).sort_values("rows", ascending=False)
+        if matching([column], filter(None, (study.label, study.data.patient))):
+            raise InputError(
+                f"--group {column!r} is the label or the patient id. Name another column."
+            )
+        if not 2 <= len(groups) <= MAX_GROUPS:
+            raise InputError(
+                f"--group {column!r} has {len(groups):,} different values, and needs from 2 to "
+                f"{MAX_GROUPS}. Name a column of categories, or cut a measurement into bands first."
+            )
+        return cls(
+            column, {str(key): name if key else BLANK for key, name in groups["name"].items()}
+        )
 
     @property
     def reference(self) -> str:
         return next(iter(self.names.values()))
 
     def of(self, records: Records) -> "pd.Series[str]":
-        return groups_of(records, self.column, self.names)
+        """Return each row's group."""
+        keyed = cells.keyed(records.column(self.column))
+        shown = np.array([self.names.get(key, key) or BLANK for key in keyed.spellings], object)
+        return pd.Series(shown[keyed.places], dtype="str")
 
     def named(self, group: object) -> str:
         return f"{self.column}={group}"
@@ -54,16 +78,16 @@ class Scenario:
     shifted: Records | None = None
 
 
-@dataclass(frozen=True)
 class Variations:
-    """The scenarios of one split. Patients are kept or dropped whole."""
+    """The scenarios of one split, from its random `stream`. Patients are kept or dropped whole."""
 
-    study: Study
-    generator: np.random.Generator
+    def __init__(self, simulation: Simulation, stream: str) -> None:
+        self.study, self._split = simulation.study, simulation.data
+        self._generator = simulation.entropy.stream(stream)
 
-    def main(self, split: Split) -> Scenario:
+    def main(self) -> Scenario:
         """Rows without a label go, and a test set is set aside if there is none."""
-        data = labelled(JoinedSplit.of(split), self.study)
+        data = labelled(self._split, self.study)
         return Scenario(MAIN, self._hold_out(data) if data.test is None else data)
 
     def smaller(self, data: JoinedSplit) -> Iterator[Scenario]:
@@ -115,35 +139,20 @@ class Variations:
 
     def _draws(self, data: JoinedSplit) -> Floats:
         """One uniform number a patient, repeated on each of their rows at any hospital."""
-        return self.generator.random(len(data.records))[patients_of(data.records, self.study)]
+        return self._generator.random(len(data.records))[patients_of(data.records, self.study)]
 
 
-def labelled(data: JoinedSplit, study: Study) -> JoinedSplit:
-    """Return the split without the rows that have no label."""
-    task, test = task_of(study.outcome), data.test
-    if test is not None:
-        test = rows_of(test, task.read(test, study.label)[0])
-    return replace(data.only(task.read(data.records, study.label)[0]), test=test)
-
-
-def truth_of(records: Records, study: Study) -> Bools:
-    task = task_of(study.outcome)
-    return task.events(task.read(records, study.label)[1])
-
-
-def patients_of(records: Records, settings: Settings) -> Ints:
-    """Each row's patient, numbered from 0."""
-    column = settings.data.patient
-    if column and records.has(column):
-        return np.asarray(pd.factorize(records.ids(column))[0])
-    return np.arange(len(records))
-
-
-def groups_of(records: Records, column: str, names: dict[str, str]) -> "pd.Series[str]":
-    """Each row's group. `names` gives the spelling to show for each key."""
-    keyed = cells.keyed(records.column(column))
-    shown = np.array([names.get(key, key) or BLANK for key in keyed.spellings], object)
-    return pd.Series(shown[keyed.places], dtype="str")
+def all_periods(records: Records, column: str | None) -> Floats:
+    if not column:
+        return np.zeros(0)
+    found = np.unique(periods_of(records, column))
+    found = found[np.isfinite(found)]
+    if not 2 <= len(found) <= MAX_PERIODS:
+        raise InputError(
+            f"--time {column!r} gives {len(found):,} periods, and needs from 2 to "
+            f"{MAX_PERIODS}. Name a column of years, of period numbers or of dates."
+        )
+    return found
 
 
 def periods_of(records: Records, column: str) -> Floats:

@@ -1,6 +1,7 @@
-"""One scenario, read once for all the arms that are trained on it."""
+"""A split's records, joined and encoded once for all the arms that are trained on it."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -11,21 +12,88 @@ from aggregator.pool import Pool
 from learners.architecture import Architecture
 from learners.encoder import Encoder
 from learners.examples import Examples
-from learners.model import Model, class_probabilities
 from learners.specs import LINEAR
 from protocols.arrays import Bools, Floats, Ints, Rows
 from protocols.observer import Observer
+from protocols.outcomes import Targets, outcome_kind
 from protocols.privacy.noise import Entropy
 from protocols.records.encode.study import Encoding
 from protocols.records.records import Records
 from protocols.study.settings import Settings
 from protocols.study.study import Study
-from simulations.comparison.joined import JoinedSplit
-from simulations.comparison.scenarios import labelled, patients_of
 from simulations.preparing import Simulation, draft_for_sizes
-from student.student import Student
-from student.tasks import task_of
-from student.tasks.task import Targets
+from simulations.splitting import Split
+from student.counts import CountTable
+from student.tasks import Task, task_of
+
+NO_NOISE = 1e-6  # the variance that exact counts are given, since fits divide by it
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class JoinedSplit:
+    """A split whose hospitals' records are one table, so that work on it is done once for them all.
+
+    `hospital` gives each row of `records` its place in `names`. Rows are in that order.
+    """
+
+    records: Records
+    hospital: Ints
+    names: tuple[str, ...]
+    pool: Records
+    test: Records | None
+
+    @classmethod
+    def of(cls, data: Split) -> Self:
+        tables = list(data.hospitals.values())
+        return cls(
+            records=Records.joined(tables, "The hospitals' records"),
+            hospital=np.repeat(np.arange(len(tables)), list(map(len, tables))),
+            names=tuple(data.hospitals),
+            pool=data.pool,
+            test=data.test,
+        )
+
+    @cached_property
+    def rows(self) -> dict[str, Ints]:
+        """Each hospital's rows of `records`."""
+        ends = np.searchsorted(self.hospital, np.arange(len(self.names) + 1))
+        return {name: np.arange(*ends[at : at + 2]) for at, name in enumerate(self.names)}
+
+    def only(self, kept: Bools) -> Self:
+        """Return it with some of the rows. A hospital with none left drops out."""
+        present, hospital = np.unique(self.hospital[kept], return_inverse=True)
+        names = tuple(self.names[at] for at in present)
+        return replace(self, records=rows_of(self.records, kept), hospital=hospital, names=names)
+
+    def split(self) -> Split:
+        """Return it with a table for each hospital."""
+        tables = {name: self.records.take(rows, name) for name, rows in self.rows.items()}
+        return Split(tables, self.pool, self.test)
+
+
+def rows_of(records: Records, kept: Bools) -> Records:
+    return records if kept.all() else records.take(np.flatnonzero(kept))
+
+
+def labelled(split: Split, study: Study) -> JoinedSplit:
+    """Return the split without the rows that have no label."""
+    kind, data, test = outcome_kind(study.outcome), JoinedSplit.of(split), split.test
+    if test is not None:
+        test = rows_of(test, kind.read(test, study.label)[0])
+    return replace(data.only(kind.read(data.records, study.label)[0]), test=test)
+
+
+def truth_of(records: Records, study: Study) -> Bools:
+    kind = outcome_kind(study.outcome)
+    return kind.events(kind.read(records, study.label)[1])
+
+
+def patients_of(records: Records, settings: Settings) -> Ints:
+    """Return each row's patient, numbered from 0."""
+    column = settings.data.patient
+    if column and records.has(column):
+        return np.asarray(pd.factorize(records.ids(column))[0])
+    return np.arange(len(records))
 
 
 @dataclass(eq=False)
@@ -38,12 +106,28 @@ class EncodedRecords:
     _inputs: dict[str, Rows] = field(default_factory=dict)
 
     @cached_property
+    def task(self) -> Task:
+        return task_of(self.study.outcome)
+
+    @cached_property
     def targets(self) -> Targets:
-        return task_of(self.study.outcome).read(self.records, self.study.label)[1]
+        return self.task.kind.read(self.records, self.study.label)[1]
 
     @cached_property
     def truth(self) -> Bools:
-        return task_of(self.study.outcome).events(self.targets)
+        return self.task.kind.events(self.targets)
+
+    @cached_property
+    def counts(self) -> CountTable:
+        """The outcome's overall counts, without noise."""
+        counts = self.task.kind.counts(self.targets).sum(axis=0)
+        return CountTable(
+            counts[:, None], np.full(counts.shape, NO_NOISE), np.zeros((len(counts), 0))
+        )
+
+    @property
+    def baseline(self) -> Floats:
+        return self.task.baseline(self.counts)
 
     @cached_property
     def patients(self) -> Ints:
@@ -51,8 +135,8 @@ class EncodedRecords:
 
     @property
     def outcome(self) -> Ints | Bools:
-        """The truth as the audits take it."""
-        if self.study.outcome.multi_label or self.study.outcome.binary:
+        """The classes as the audits take them."""
+        if self.study.outcome.separate_outputs or self.study.outcome.binary:
             return self.truth
         return np.asarray(self.truth.argmax(axis=1))
 
@@ -67,28 +151,30 @@ class EncodedRecords:
         return self._inputs[model]
 
     def examples(self) -> Examples:
-        multi_label = self.study.outcome.multi_label
+        model = self.study.student_model
+        link = self.encoder.architecture(model, self.study.outcome).link
         return Examples(
-            inputs=self.inputs(self.study.student_model),
-            targets=class_probabilities(self.truth.astype(np.float32), multi_label=multi_label),
+            inputs=self.inputs(model),
+            targets=link.class_probabilities(self.truth.astype(np.float32)),
             patient=self.patients,
-            augment=self.encoder.augmentation(self.study.student_model),
+            augment=self.encoder.augmentation(model),
         )
+
+    def risks(self, outputs: pd.DataFrame) -> Floats:
+        """Return each head's probability, from a model's outputs for an outcome with classes."""
+        return outputs.to_numpy()[:, -len(self.study.outcome.heads) :]
+
+    def score(self, outputs: pd.DataFrame, rows: Bools | slice = slice(None)) -> dict[str, float]:
+        """Return the outcome's measures of a model's outputs, on some of the rows."""
+        columns = {str(name): column.to_numpy()[rows] for name, column in outputs.items()}
+        return self.task.score(self.targets[rows], columns)
+
+    def headline(self, outputs: pd.DataFrame) -> float:
+        return self.score(outputs).get(self.task.measures[0].key, math.nan)
 
     def take(self, rows: Ints) -> "EncodedRecords":
         arrays = {m: x[rows] for m, x in self._inputs.items() if isinstance(x, np.ndarray)}
         return EncodedRecords(self.records.take(rows), self.study, self.encoder, dict(arrays))
-
-
-def model_scores(model: Model, part: EncodedRecords) -> Floats:
-    return model.scores_of(part.inputs, part.study.running.device)
-
-
-def student_scores(student: Student, part: EncodedRecords) -> Floats:
-    """Return a student's scores. The records are encoded again only if its encoding has changed."""
-    if not student.learnt and student.encoder.encoding == part.encoder.encoding:
-        return model_scores(student.model, part)
-    return student.scores(part.records)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,13 +193,17 @@ class Trial:
     @classmethod
     def of(cls, simulation: Simulation, settings: Settings | None = None) -> Self:
         """Return a trial on a simulation's own split, by default with its settings."""
-        data = labelled(JoinedSplit.of(simulation.data), simulation.study)
+        data = labelled(simulation.data, simulation.study)
         return cls(settings or simulation.study, data, simulation.entropy)
 
     @cached_property
     def study(self) -> Study:
         """The study whose encoding and declared sizes the baselines share."""
         return self._drafted(self.settings, self.encoding)
+
+    @property
+    def task(self) -> Task:
+        return self.train.task
 
     @cached_property
     def encoder(self) -> Encoder:

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import fedpate
-from aggregator.results import figures, manuscript
+from aggregator.results import charts, figures, manuscript
 from simulations.federation import contexts
 from tests.cohorts import Federation, patients, pool, simulation, stays
 
@@ -83,6 +83,17 @@ def test_the_checklist_claims_only_what_the_run_did(run):
     assert "no guarantee" in run.report.methods
 
 
+def test_the_methods_paragraph_tells_each_stage_with_its_own_votes_and_rounds():
+    run = Federation(simulation(votes="rank", warm_rounds=6, rounds=2)).run()
+    graded, ranked = (
+        next(each for each in run.report.methods.split(". ") if f"{votes} votes" in each)
+        for votes in ("graded", "rank")
+    )
+    assert "6 rounds" in graded and "rank" not in graded
+    assert "2 rounds" in ranked and "8 rounds" not in run.report.methods
+    assert run.report.methods.index(graded) < run.report.methods.index(ranked)
+
+
 def test_a_forest_plot_places_ratios_on_a_log_scale_and_keeps_text_as_text():
     rows = [
         ("halved", 1.0, 2.0, 0.5, 0.4, 0.6),
@@ -95,6 +106,24 @@ def test_a_forest_plot_places_ratios_on_a_log_scale_and_keeps_text_as_text():
     low, one, high = (float(e.get("cx")) for e in ElementTree.fromstring(svg).iter(f"{SVG}circle"))
     assert one - low == pytest.approx(high - one, abs=0.2)
     assert {"</text><script> &: missing vs a", "not estimable", "◂", "▸"} <= set(texts(svg))
+
+
+@pytest.mark.parametrize(
+    "values", [[0.8, 0.8], [0, 0], [-3e-7, 2e-7], [5, math.inf, math.nan, 1e9], [math.nan]]
+)
+def test_an_axis_holds_its_finite_values_and_no_two_ticks_read_alike(values):
+    axis = charts.Axis.linear("", values)
+    assert all(axis.low <= each <= axis.high for each in filter(math.isfinite, values))
+    assert 2 <= len({label for _, label in axis.ticks}) == len(axis.ticks) <= 8
+
+
+def test_a_line_chart_skips_gaps_and_keeps_text_as_text_wherever_it_stands():
+    series = charts.Series(charts.Style(HOSTILE), [0, 1, 2], [1, math.nan, 3], [0, 0, math.nan], 4)
+    x, y = charts.Axis.of_names(HOSTILE, [HOSTILE, "b", "c"]), charts.Axis.linear(HOSTILE, [0, 4])
+    svg = charts.line_chart([series], x, y, notes=[HOSTILE])
+    assert texts(svg).count("</text><script> &") == 5 and "nan" not in svg
+    first, last, _legend = (e.get("cy") for e in ElementTree.fromstring(svg).iter(f"{SVG}circle"))
+    assert float(first) - float(last) == pytest.approx(280 / 2)
 
 
 @pytest.mark.parametrize("threshold", [0, 1, 20])

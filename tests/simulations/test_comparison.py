@@ -3,25 +3,26 @@ import html
 import os
 import re
 import subprocess
-from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 
+from aggregator.results.charts import Style
 from fedpate import compare
 from learners.plugins import register_model
 from protocols.errors import InputError
-from simulations.comparison import auditing
-from simulations.comparison.arms import ARMS
-from simulations.comparison.joined import JoinedSplit
+from simulations.comparison import auditing, baselines
+from simulations.comparison.arms import ARMS, Arm
 from simulations.comparison.report import fairness, robustness
-from simulations.comparison.report.utility import verdicts
+from simulations.comparison.report.page import verdicts
 from simulations.comparison.results import COLUMNS, Results
 from simulations.comparison.scenarios import Variations
-from tests.cohorts import patients, simulation
+from simulations.comparison.trial import JoinedSplit, Trial
+from tests.cohorts import patients, simulation, stays
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 MARKUP, FORMULA = "<script>alert($x^$)</script>", "=cmd|sex"
@@ -133,7 +134,7 @@ def test_the_report_fits_a_phone_and_a_desk_in_a_browser(whole, tmp_path):
         [...document.querySelectorAll("iframe")].map(({{contentDocument: page}}) => {{
           page.querySelectorAll("details").forEach(each => each.open = true);
           const root = page.documentElement;
-          const drawn = [...page.images].filter(image => image.naturalWidth && image.width > 300);
+          const drawn = [...page.querySelectorAll("svg")].filter(image => image.clientWidth > 300);
           return `overflow ${{root.scrollWidth - root.clientWidth}} figures ${{drawn.length}}`;
         }}).join("; ")</script>"""
     )
@@ -175,7 +176,7 @@ def test_no_patient_is_on_both_sides_of_a_shift():
     table = patients(3000, visits=3)
     table["year"] = np.random.default_rng(0).integers(2001, 2004, len(table))
     prepared = simulation({"A": table[::2], "B": table[1::2]}, ignore="year")
-    vary = Variations(prepared.study, np.random.default_rng(0))
+    vary = Variations(prepared, "time")
     found = list(vary.later(JoinedSplit.of(prepared.data), "year", np.array([2001, 2002, 2003])))
     assert [scenario.period for scenario in found] == ["2002", "2003"]
     for scenario in found:
@@ -213,6 +214,63 @@ def test_a_plug_in_reaches_the_workers_and_an_arm_that_cannot_use_it_is_noted(tm
     assert set(results.table.arm) == {"pooled", "fedpate", "gnmax"}
     assert results.overall("utility", "best_auroc")["mean"]["pooled"] > 0.8
     assert "Objective perturbation was left out" in (tmp_path / "report.html").read_text()
+
+
+def test_an_arm_is_one_object(tmp_path, monkeypatch):
+    def by_age(trial, epsilon):
+        return baselines.Fitted.of(
+            lambda part: (part.records.table[["age"]].to_numpy(float) - 90) / 14
+        )
+
+    arm = Arm(
+        "age", Style("Age alone", "#000", "up"), "The old are at risk.", by_age, budgeted=False
+    )
+    monkeypatch.setitem(ARMS, arm.name, arm)
+    options = {"arms": ["age"], "epsilon": [3, 1], "groups": ["sex"]}
+    results = compare(patients(), out=tmp_path, **QUICK | options)
+    auroc = results.overall("utility", "auroc")["mean"]
+    assert 0.6 < auroc["age"] < auroc["pooled"]
+    assert "The old are at risk." in (tmp_path / "report.html").read_text()
+    assert "Age alone" in (tmp_path / "figures/auroc-by-epsilon.svg").read_text()
+
+
+def test_a_number_gets_the_same_audits_in_its_own_measure(tmp_path):
+    table = stays(cohort())
+    table["stay"] *= table["site"].map({"north": 1, "south": 1, "east": 4})
+    options = {"label": "stay", "bounds": (0, 400), "site": "site", "time": "year"}
+    options |= {"arms": ["fedpate", "alone", "textbook"], "groups": [FORMULA]}
+    results = compare(table, out=tmp_path, **COMMON | options)
+    for audit in ("utility", "size", "time", "hospital", "fairness"):
+        assert {"pooled", "fedpate"} <= set(results.rows(audit, "r2").arm)
+    assert set(results.table.audit[results.table.metric == "auroc"]) == {"membership"}
+    assert robustness.drift(results, "time", "period").real.tolist() == [False, True, True]
+    # Only a patient's own hospital's model knows how long stays are there.
+    r2 = results.overall("utility", "r2")["mean"]
+    assert r2["alone"] > r2["pooled"] + 0.1
+    page = (tmp_path / "report.html").read_text()
+    assert "Textbook PATE was left out" in page and "Too small to judge: unknown" in page
+    assert set(re.findall(r"AUROC.{0,14}", page)) == {"AUROC of the attack"}
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_pooled_model_is_scikit_learns_logistic_regression(classes):
+    table = patients()
+    table["died"] = np.where(table.died, 1, (classes - 2) * 2 * (table.age > 72))
+    trial = Trial.of(simulation({"A": table}))
+    fitted, train = baselines.pooled(trial), trial.train
+    exact = LogisticRegression(C=1 / fitted.penalty, tol=1e-9, max_iter=10_000)
+    exact.fit(train.features.astype(float), train.records.table.died)
+    errors = fitted.outputs(train).to_numpy() - exact.predict_proba(train.features)
+    assert np.abs(errors).max() < 0.005
+
+
+def test_the_pooled_models_penalty_is_heavy_for_noise_and_light_for_a_clear_rule():
+    table, random = patients(), np.random.default_rng(0)
+    noise, clear = (
+        baselines.pooled(Trial.of(simulation({"A": table.assign(died=1 * died)}))).penalty
+        for died in (random.random(len(table)) < 0.3, 2 * table.age > table.pressure)
+    )
+    assert noise >= 300 and clear == min(baselines.PENALTIES)
 
 
 def test_the_command_marks_a_grid_search_as_uncharged(cli):
@@ -255,10 +313,10 @@ def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, w
     assert not (tmp_path / "c").exists()
 
 
-def test_an_interval_of_a_share_stays_within_0_and_1():
+def test_an_interval_of_a_share_stays_within_0_and_1(whole):
     rows = [
         ("fedpate", 3.0, seed, "utility", "auroc", "", "", v) for seed, v in enumerate([0.99, 0.9])
     ]
-    results = Results(pd.DataFrame(rows, columns=COLUMNS), SimpleNamespace(epsilon=3.0))
+    results = Results(pd.DataFrame(rows, columns=COLUMNS), whole[0].setup)
     (found,) = results.summary("utility", "auroc").itertuples()
     assert (found.low, found.high) == (pytest.approx(0.373, abs=1e-3), 1)

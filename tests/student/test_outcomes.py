@@ -168,7 +168,7 @@ def test_compare_scores_each_arm_by_the_outcomes_own_measures(kind, metric, tmp_
     results = fedpate.compare(table, patient="patient", groups="sex", out=tmp_path, **options)
     scores = results.overall("utility", metric)["mean"]
     assert list(scores.index) == ["pooled", "alone", "fedpate", "central-dp-sgd"]
-    assert scores.pooled > results.setup.chance + 0.2 and scores.alone < scores.pooled
+    assert scores.pooled > results.setup.task.chance + 0.2 and scores.alone < scores.pooled
     assert scores.fedpate == pytest.approx(scores.pooled, abs=0.06)
     assert scores["central-dp-sgd"] == pytest.approx(scores.pooled, abs=0.03)
     spent = results.overall("privacy", "epsilon_spent")["mean"]

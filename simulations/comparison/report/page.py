@@ -1,67 +1,50 @@
-"""report.html, which needs nothing outside itself, and its figures as files."""
+"""A comparison's report.html, and its figures as files."""
 
-from base64 import b64encode
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
+from aggregator.results.page import render
 from protocols.disk.atomic import replacing
 from simulations.comparison.arms import ARMS
-from simulations.comparison.report import (
-    attacks,
-    classless,
-    fairness,
-    influence,
-    robustness,
-    utility,
-)
-from simulations.comparison.report.section import ReportSection, budget
+from simulations.comparison.report import attacks, fairness, influence, robustness, utility
+from simulations.comparison.report.parts import budget
 from simulations.comparison.results import Results
 
 
 def verdicts(results: Results) -> list[str]:
     """Return the sentences that open the report."""
-    return classless.verdicts(results) if results.setup.measures else utility.verdicts(results)
+    return utility.opening(results).paragraphs
 
 
-def _sections(results: Results) -> list[ReportSection]:
-    if results.setup.measures:
-        return classless.sections(results)
-    candidates = [
+def write_report(results: Results, folder: Path) -> None:
+    """Write a section for each audit that has something to show."""
+    setup, opening = results.setup, utility.opening(results)
+    study, heads = setup.study, setup.study.outcome.heads
+    event = f" = {heads[0]}" if study.outcome.binary and heads[0] != "1" else ""
+    sections = [
         utility.utility(results),
         utility.tails(results),
         *(
-            fairness.fairness(results, column, index)
-            for index, column in enumerate(results.setup.groups, 1)
+            fairness.fairness(results, column, at)
+            for at, column in enumerate(study.method.groups, 1)
         ),
         robustness.over_time(results),
         robustness.at_a_new_hospital(results),
         influence.influence(results),
         attacks.attacks(results),
     ]
-    return [section for section in candidates if section]
-
-
-def write_report(results: Results, folder: Path) -> None:
-    headline_chart = (classless if results.setup.measures else utility).headline_chart(results)
-    sections = _sections(results)
-    for chart in [headline_chart, *(chart for section in sections for chart in section.charts)]:
-        with replacing(folder / "figures" / f"{chart.name}.svg") as draft:
-            draft.write_text(chart.svg, "utf-8")
-    environment = Environment(
-        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
+    figures = {name: svg for each in (opening, *sections) for name, svg in each.figures.items()}
+    page = render(
+        Path(__file__).with_name("report.html"),
+        title=f"What privacy costs when predicting {study.label}{event}",
+        figures=figures,
+        setup=setup,
+        study=study,
+        epsilon=budget(setup.epsilon),
+        opening=opening,
+        sections=[each for each in sections if each.tables],
+        arms=[ARMS[name] for name in results.table["arm"].unique()],
     )
-    environment.filters |= {
-        "base64": lambda text: b64encode(text.encode()).decode(),
-        "budget": budget,
-    }
-    present = set(results.table["arm"])
-    page = environment.get_template("report.html").render(
-        setup=results.setup,
-        verdicts=verdicts(results),
-        headline_chart=headline_chart,
-        sections=sections,
-        arms=[arm for name, arm in ARMS.items() if name in present],
-    )
-    with replacing(folder / "report.html") as draft:
-        draft.write_text(page, "utf-8")
+    files = {f"figures/{name}.svg": svg for name, svg in figures.items()} | {"report.html": page}
+    for name, text in files.items():
+        with replacing(folder / name) as draft:
+            draft.write_text(text, "utf-8")

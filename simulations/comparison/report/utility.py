@@ -1,242 +1,208 @@
 """What privacy costs in accuracy, and how that depends on ε, rarity and size."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
-from simulations.comparison.arms import ALONE, ARMS, CENTRAL, FEDPATE, POOLED, TUNED
-from simulations.comparison.report import charts
-from simulations.comparison.report.charts import Chart
-from simulations.comparison.report.section import (
-    ReportSection,
-    Table,
+from aggregator.results.charts import Axis, Series
+from simulations.comparison.arms import ARMS, FEDPATE, POOLED
+from simulations.comparison.report.parts import (
+    DRAWN_ARMS,
+    Section,
     budget,
-    estimate,
-    interval,
+    estimates,
     listed,
     number,
+    numbers,
     row_dicts,
-    title,
+    titles,
 )
-from simulations.comparison.results import Results, in_column
+from simulations.comparison.results import Results, in_arm_order, in_column
+from student.quality.quality import Measure
 
-METRICS = {
-    "auroc": (
-        "AUROC",
-        "How well patients are ranked by risk: 0.5 is a coin toss and 1 is perfect.",
-    ),
-    "auprc": (
-        "AUPRC",
-        "The positive predictive value, averaged over thresholds. Higher is better.",
-    ),
-    "accuracy": ("Accuracy", "How often the likelier answer is right. A rare outcome flatters it."),
-    "brier": ("Brier score", "The squared error of the predicted risks. Lower is better."),
-    "calibration_error": (
-        "Calibration error",
-        "How far predicted risks are from observed rates, on average. Lower is better.",
-    ),
-}
-NEAR_CHANCE = 0.55
 LARGEST_DRAWN_EPSILON = 100
 
 
-def verdicts(results: Results) -> list[str]:
-    """The sentences that open the report: what privacy costs, and which arm wins."""
-    auroc, setup = results.overall("utility", "auroc"), results.setup
-    found, score = [], auroc["mean"]
+class Sweep(NamedTuple):
+    """An audit that trains on harder cohorts. Its `metric`, times `scale`, says how hard each is."""
+
+    audit: str
+    metric: str
+    scale: float
+    cohort: str
+    axis: str
+    label: str
+
+
+SWEEPS = (
+    Sweep(
+        "rarity",
+        "prevalence",
+        100,
+        "a rarer outcome",
+        "Training records with the outcome (%)",
+        "when {:.1f}% have the outcome",
+    ),
+    Sweep("size", "patients", 1, "a smaller cohort", "Training patients", "with {:,.0f} patients"),
+)
+
+
+def opening(results: Results) -> Section:
+    """Return the sentences and the chart that open the report: what privacy costs, and who wins."""
+    setup, measure = results.setup, results.setup.headline
+    points = results.overall("utility", measure.key).sort_values("mean", ascending=False)
+    section, score = Section(""), points["mean"]
     if FEDPATE in score and POOLED in score:
-        found.append(
-            f"At ε = {budget(setup.epsilon)}, fedpate reaches an AUROC of {score[FEDPATE]:.3f}, "
+        lead = score - setup.task.chance
+        cost = (
+            f"At ε = {budget(setup.epsilon)}, fedpate's {measure.name} is {score[FEDPATE]:.3f}, "
             f"against {score[POOLED]:.3f} with all records pooled and no privacy."
         )
-        if score[FEDPATE] < NEAR_CHANCE:
-            found[0] += " That is little better than a coin toss. Do not use this model."
-        elif score[POOLED] > NEAR_CHANCE:
-            kept = (score[FEDPATE] - 0.5) / (score[POOLED] - 0.5)
-            found[0] += f" It keeps {kept:.0%} of that model's lead over a coin toss."
+        if score[FEDPATE] < setup.near_chance:
+            cost += " That is little better than a guess. Do not use this model."
+        elif score[POOLED] > setup.near_chance:
+            kept = lead[FEDPATE] / lead[POOLED]
+            cost += f" It keeps {kept:.0%} of that model's lead over a guess."
+        section.paragraphs.append(cost)
     if FEDPATE in score:
-        found += rivals(results, "auroc", "AUROC")
-    return found
-
-
-def headline_chart(results: Results) -> Chart:
-    auroc, setup = results.overall("utility", "auroc"), results.setup
-    points = auroc.sort_values("mean", ascending=False)
+        section.paragraphs += _rivals(results)
     points["label"] = [
-        title(arm) + ("" if ARMS[arm].budgeted or np.isinf(cost) else f" (ε {budget(cost)})")
-        for arm, cost in zip(points["arm"], points["epsilon"], strict=True)
+        ARMS[arm].title + ("" if ARMS[arm].budgeted or np.isinf(spent) else f" (ε={budget(spent)})")
+        for arm, spent in zip(points["arm"], points["epsilon"], strict=True)
     ]
-    chart = Chart(
-        "headline",
-        f"How well each approach ranks unseen patients, at ε = {budget(setup.epsilon)} unless "
-        "marked. Further right is better, and 0.5 is a coin toss.",
+    caption = (
+        f"Each approach on unseen patients, at ε = {budget(setup.epsilon)} unless marked. Further "
+        f"right is better, and a guess scores {setup.task.chance:g}."
     )
-    return charts.intervals(
-        chart,
-        points,
-        x="AUROC",
-        mark=0.5 if (points[["mean", "low"]] < NEAR_CHANCE).any(axis=None) else None,
-        values=True,
+    poor = (points[["mean", "low"]] < setup.near_chance).any(axis=None)
+    section.intervals(
+        "headline", caption, points, measure.name, setup.task.chance if poor else np.nan
     )
+    return section
 
 
-def rivals(results: Results, metric: str, name: str) -> list[str]:
-    """A sentence comparing fedpate with each other arm, paired on the same splits."""
-    rows = (
-        results.rows("utility", metric).query("group == ''").assign(epsilon=results.setup.epsilon)
-    )
-    lead = Results(rows, results.setup).less(FEDPATE, "utility", metric).set_index("arm")
-    named = {
-        CENTRAL: "Central DP-SGD, which needs one party to hold every record,",
-        TUNED: "Central DP-SGD with settings tuned outside its ε",
-        ALONE: "A hospital that trains alone, without privacy,",
-    }
-    found = []
-    for row in row_dicts(lead.loc[[arm for arm in named if arm in lead.index]].reset_index()):
-        side = "better" if row["mean"] > 0 else "worse"
+def _rivals(results: Results) -> list[str]:
+    """Return sentences that compare fedpate with the other arms, paired on the same splits."""
+    measure, found, winners = results.setup.headline, [], []
+    leads = results.less(FEDPATE, "utility", measure.key).query("group == ''")
+    leads = leads.sort_values("epsilon", kind="stable")
+    for row, difference in zip(row_dicts(leads), estimates(leads, "+.3f"), strict=True):
+        arm, side = ARMS[row["arm"]], "better" if row["mean"] > 0 else "worse"
         if row["low"] <= 0 <= row["high"]:
             verdict = "is not clearly better or worse than fedpate"
         elif row["count"] == 1:
             verdict = f"does {side} than fedpate on this one split"
         else:
             verdict = f"does {side} than fedpate"
-        difference = estimate(row, "+.3f")
-        found.append(f"{named[row['arm']]} {verdict}: the difference in {name} is {difference}.")
-    others = [arm for arm in lead.index[lead["low"] > 0] if ARMS[arm].budgeted and arm not in named]
-    if others:
-        found.append(f"At the same ε, fedpate is also beaten by {listed(map(title, others))}.")
+        if arm.rival:
+            found.append(
+                f"{arm.rival} {verdict}: the difference in {measure.name} is {difference}."
+            )
+        elif arm.budgeted and row["low"] > 0:
+            winners.append(arm.title)
+    if winners:
+        found.append(f"At the same ε, fedpate is also beaten by {listed(winners)}.")
     return found
 
 
-def utility(results: Results) -> ReportSection:
-    section = ReportSection(
+def utility(results: Results) -> Section:
+    setup, (headline, *others) = results.setup, results.setup.task.measures
+    section = Section(
         "What does privacy cost?",
         "Every approach trains on the same patients and is scored on the same unseen ones. "
         "A smaller ε is a stronger guarantee. An interval here mostly reflects which patients were "
         "tested, so approaches can differ though their intervals overlap. The verdicts above compare "
         "them on the same patients.",
-    )
-    section.details.append(
         "Central DP-SGD, its presets and objective perturbation spend their whole ε on training, so "
         "their risks are not recalibrated. A small share of it would correct them, as it does for "
         "fedpate. Judge those approaches by AUROC and AUPRC."
+        if setup.task.kind.has_classes
+        else "The models without privacy are linear in the encoding's features. Central DP-SGD spends "
+        "as much of its ε as fedpate on the outcome's counts and calibration.",
     )
-    columns, score = {}, results.overall("utility", "auroc")["mean"]
-    lead = score - 0.5
-    failed = list(score.index[lead < lead.max() / 2]) if score.max() > NEAR_CHANCE else []
-    failed = [arm for arm in failed if arm not in (FEDPATE, CENTRAL)]
-    if failed and len(results.setup.epsilons) > 1:
-        section.details.append(
-            f"Far below the rest, and so only in the table: {listed(map(title, failed))}."
-        )
-    for metric, (name, meaning) in METRICS.items():
-        rows = results.summary("utility", metric, every_epsilon=True).query("group == ''")
-        columns[metric] = rows.set_index(["arm", "epsilon"])
-        if len(results.setup.epsilons) > 1:
-            drawn = rows["epsilon"] <= max(LARGEST_DRAWN_EPSILON, *results.setup.epsilons)
-            drawn &= ~rows["arm"].isin(failed)
-            section.charts.append(
-                charts.lines(
-                    Chart(f"{metric}-by-epsilon", f"{name}. {meaning}"),
-                    rows[drawn].assign(x=rows["epsilon"]),
-                    x="ε (smaller is more private)",
-                    y=name,
-                    log=True,
-                    levels=rows[np.isinf(rows["epsilon"])],
-                )
-            )
-    curve = results.means("calibration", ["predicted", "observed"])
-    if len(curve := curve[curve["arm"].isin([POOLED, FEDPATE, CENTRAL])]):
-        chart = Chart(
-            "calibration",
-            "Calibration. Each dot is a tenth of the patients. Above the dotted line, the "
-            "predicted risks are too low.",
-        )
-        points = curve.assign(x=curve["predicted"], mean=curve["observed"])
-        section.charts.append(
-            charts.scatter(chart, points, x="Predicted risk", y="Observed rate", diagonal=True)
-        )
-    section.tables.append(_scores(columns, results))
-    section.tables += _by_finding(results) + _by_hospital(results)
+    scores = {
+        measure: results.summary("utility", measure.key, every_epsilon=True).query("group == ''")
+        for measure in (headline, *others)
+    }
+    rows = in_arm_order(scores[headline].sort_values("epsilon"))
+    cells = {"ε": [budget(each) for each in rows["epsilon"]], headline.name: estimates(rows)}
+    for measure in others:
+        aligned = rows[["arm", "epsilon"]].merge(scores[measure], how="left")
+        cells[measure.name] = numbers(aligned["mean"])
+    section.table("All scores", rows, cells, shown=len(setup.epsilons) == 1)
+    _add_breakdowns(section, results)
+    if len(setup.epsilons) > 1:
+        _add_budgets(section, results, scores)
+
+    curve = results.means("calibration", "predicted", "observed")
+    curve = curve[curve["arm"].isin(DRAWN_ARMS)].rename(
+        columns={"predicted": "x", "observed": "mean"}
+    )
+    x = Axis.linear("Predicted risk", np.append(curve[["x", "mean"]], 0))
+    caption = (
+        "Calibration. Each dot is a tenth of the patients. Above the dashed line, the predicted "
+        "risks are too low."
+    )
+    section.lines("calibration", caption, curve, x, "Observed rate", Series.diagonal(x))
     return section
 
 
-def _scores(columns: dict[str, pd.DataFrame], results: Results) -> Table:
-    auroc = columns["auroc"].reset_index()
-    auroc = auroc.sort_values("epsilon").sort_values(
-        "arm", key=lambda arms: arms.map(list(ARMS).index), kind="stable"
-    )
-    rows = [
-        [
-            title(row["arm"]),
-            budget(row["epsilon"]),
-            estimate(row),
-            *(number(columns[m]["mean"][row["arm"], row["epsilon"]]) for m in list(METRICS)[1:]),
-        ]
-        for row in row_dicts(auroc)
-    ]
-    header = ["Approach", "ε", *(name for name, _ in METRICS.values())]
-    return Table("All scores", header, rows, folded=len(results.setup.epsilons) > 1)
-
-
-def _by_finding(results: Results) -> list[Table]:
-    scores = in_column(results.summary("utility", "auroc"), "finding")
-    mean, rows = results.overall("utility", "auroc")["mean"], []
-    for arm, own in scores.groupby("arm", sort=False):
-        ranked = row_dicts(own.sort_values("mean"))
-        ends = [f"{row['mean']:.3f} ({row['label']})" for row in (ranked[-1], ranked[0])]
-        rows.append([title(str(arm)), number(mean[str(arm)]), *ends])
-    header = ["Approach", "Mean AUROC", "Best", "Worst"]
-    return [Table("By finding or class", header, rows)] if rows else []
-
-
-def _by_hospital(results: Results) -> list[Table]:
-    own = in_column(results.summary("utility", "auroc"), "hospital")
-    rows = [
-        [row["label"], estimate(row)] for row in row_dicts(own.sort_values("mean", ascending=False))
-    ]
-    caption = "Each hospital's own model, on the common test patients"
-    return [Table(caption, ["Hospital", "AUROC"], rows, folded=True)] if rows else []
-
-
-def tails(results: Results) -> ReportSection | None:
-    section = ReportSection(
-        "Does a rarer outcome or a smaller cohort cost more?",
-        "Training is repeated with fewer patients who have the outcome, and with fewer patients in "
-        "all. What is lost is the AUROC given up against pooling the same patients without privacy.",
-    )
-    sweeps = (
-        ("rarity", "prevalence", 100, "Training records with the outcome (%)", "a rarer outcome"),
-        ("size", "patients", 1, "Training patients", "a smaller cohort"),
-    )
-    sentences, cells = [], []
-    for audit, metric, unit, axis, harder in sweeps:
-        lead = results.less(POOLED, audit, "auroc")
-        if lead["group"].nunique() < 2:
-            continue
-        places = results.rows(audit, metric).groupby("group")["value"].mean() * unit
-        loss = lead.assign(
-            x=lead["group"].map(places), mean=-lead["mean"], low=-lead["high"], high=-lead["low"]
-        ).sort_values("x")
-        chart = Chart(
-            f"loss-by-{audit}", f"The AUROC lost with {harder} (to the left). Lower is better."
+def _add_budgets(section: Section, results: Results, scores: dict[Measure, pd.DataFrame]) -> None:
+    """Chart each measure against ε, without the arms that would squash the others together."""
+    setup, score = results.setup, results.overall("utility", results.setup.headline.key)["mean"]
+    lead, largest = score - setup.task.chance, max(LARGEST_DRAWN_EPSILON, *setup.epsilons)
+    poor = (lead < lead.max() / 2) & (score.max() > setup.near_chance)
+    if failed := [arm for arm in score.index[poor] if arm not in DRAWN_ARMS]:
+        names = listed(titles(failed))
+        section.paragraphs.append(f"Far below the rest, and so only in the table: {names}.")
+    for measure, rows in scores.items():
+        hidden = rows["arm"].isin(failed) | rows["epsilon"].between(largest, np.inf, "neither")
+        points, caption = (
+            rows.assign(x=rows["epsilon"])[~hidden],
+            f"{measure.name}. {measure.meaning}",
         )
-        section.charts.append(charts.lines(chart, loss, x=axis, y="AUROC lost", log=True, mark=0))
-        shown = "when {:.1f}% have the outcome" if audit == "rarity" else "with {:,.0f} patients"
-        cells += [
-            [
-                shown.format(row["x"]),
-                title(row["arm"]),
-                interval(row["mean"], row["low"], row["high"]),
-            ]
-            for row in row_dicts(loss)
-        ]
-        if len(own := row_dicts(loss[loss["arm"] == FEDPATE])) > 1:
-            full = own[-1]["mean"]
-            sentences.append(f"{number(own[0]['mean'])} {shown.format(own[0]['x'])}")
-    if sentences:
-        losses = listed([f"{number(full)} on the whole cohort", *sentences])
-        section.conclusion = f"The AUROC that fedpate gives up is {losses}."
-    section.tables.append(
-        Table("The AUROC lost", ["Cohort", "Approach", "AUROC lost"], cells, True)
+        x = Axis.of_sizes("ε (smaller is more private)", points["x"], setup.epsilons)
+        section.lines(f"{measure.key}-by-epsilon", caption, points, x, measure.name)
+
+
+def _add_breakdowns(section: Section, results: Results) -> None:
+    """Add tables of the headline measure by finding, and by the hospital that trained alone."""
+    measure = results.setup.headline
+    scores = results.summary("utility", measure.key).sort_values("mean", ascending=False)
+    findings = in_arm_order(in_column(scores, "finding")).groupby("arm", sort=False)
+    means = findings["mean"].mean().reset_index()
+    cells = {f"Mean {measure.name}": numbers(means["mean"])}
+    for name, rows in (("Best", findings.head(1)), ("Worst", findings.tail(1))):
+        cells[name] = [f"{row['mean']:.3f} ({row['label']})" for row in row_dicts(rows)]
+    section.table("By finding or class", means, cells, shown=True)
+    own = in_column(scores, "hospital").drop(columns="arm")
+    caption = "Each hospital's own model, on the common test patients"
+    section.table(caption, own, {measure.name: estimates(own)})
+
+
+def tails(results: Results) -> Section:
+    """Return what privacy costs with a rarer outcome, and with fewer patients."""
+    measure, sentences = results.setup.headline, []
+    leads = {sweep: results.less(POOLED, sweep.audit, measure.key) for sweep in SWEEPS}
+    leads = {sweep: rows for sweep, rows in leads.items() if rows["group"].nunique() > 1}
+    lost, cohorts = f"{measure.name} lost", " or ".join(sweep.cohort for sweep in leads)
+    section = Section(
+        f"Does {cohorts} cost more?",
+        f"Training is repeated on some of the patients, to make {cohorts}. What is lost is the "
+        f"{measure.name} given up against pooling the same patients without privacy.",
     )
-    return section if section.charts else None
+    for sweep, lead in leads.items():
+        places = results.rows(sweep.audit, sweep.metric).groupby("group")["value"].mean()
+        loss = lead.assign(mean=-lead["mean"], low=-lead["high"], high=-lead["low"])
+        loss = loss.assign(x=loss["group"].map(sweep.scale * places)).sort_values("x")
+        loss["label"] = loss["x"].map(sweep.label.format)
+        caption = f"The {lost} with {sweep.cohort} (to the left). Lower is better."
+        x = Axis.of_sizes(sweep.axis, loss["x"], loss["x"])
+        section.lines(f"loss-by-{sweep.audit}", caption, loss, x, lost, Series.level(0))
+        section.table(f"The {lost} with {sweep.cohort}", loss, {lost: estimates(loss)})
+        if len(own := row_dicts(loss[loss["arm"] == FEDPATE])) > 1:
+            sentences.append(f"{number(own[0]['mean'])} {own[0]['label']}")
+            losses = listed([f"{number(own[-1]['mean'])} on the whole cohort", *sentences])
+            section.conclusion = f"The {measure.name} that fedpate gives up is {losses}."
+    return section
