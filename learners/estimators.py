@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from learners.architecture import Architecture, Weights
-from learners.examples import Examples
+from learners.examples import Examples, made_up
 from learners.plugins import plugin_factory
 from learners.specs import FITTED as FITTED
 from protocols.arrays import Floats, Ints
@@ -65,10 +65,10 @@ class Estimator:
         """Trust only what skops does, and the types in this machine's own copy of the classifier."""
         import skops.io
 
-        kind, count = self.architecture, MADE_UP_ROWS * self.architecture.outputs
-        inputs = np.random.default_rng(0).random((count, *kind.input_shape), np.float32)
-        targets = np.eye(kind.outputs)[np.arange(count) % kind.outputs]
-        rows = training_set(Examples(inputs=inputs, targets=targets), targets, np.arange(count), 0)
+        kind, examples = self.architecture, made_up(self.architecture, MADE_UP_ROWS)
+        rows = training_set(
+            examples, examples.target_matrix(kind), np.arange(len(examples.inputs)), 0
+        )
         with warnings.catch_warnings(action="ignore"):
             own = skops.io.dumps(self._fitted(rows))
         try:

@@ -70,6 +70,19 @@ class Examples:
         return list(np.split(order, np.searchsorted(teacher[order], np.arange(1, teachers))))
 
 
+def made_up(architecture: Architecture, rows_each: int, *, shift: int = 0) -> Examples:
+    """Return rows of up to three classes, which show in their inputs. The first has twice as many.
+
+    With a `shift`, the same rows have other labels.
+    """
+    classes, generator = min(3, architecture.link.heads + 1), np.random.default_rng(0)
+    kinds = np.arange(rows_each * (classes + 1)) % (classes + 1) % classes
+    patterns = generator.random((classes, *architecture.input_shape), np.float32)
+    noise = generator.random((len(kinds), *architecture.input_shape), np.float32)
+    targets = (kinds[:, None] + shift) % classes == np.arange(architecture.outputs)
+    return Examples(inputs=(patterns[kinds] + noise) / 2, targets=targets.astype(np.float32))
+
+
 def check_inputs(architecture: Architecture, inputs: Rows) -> None:
     if tuple(inputs.shape[1:]) != architecture.input_shape:
         raise InputError(

@@ -1,8 +1,10 @@
 """A hospital's own models, by name. Only the name ever travels, never the code."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
+from types import FunctionType, ModuleType
 from typing import Any
 
 from learners.architecture import Architecture
@@ -50,3 +52,41 @@ def plugin_factory(name: str) -> Factory:
         f"There is no model named {name!r}. Choose one of {', '.join(model_names())}, "
         "or install the package that provides it."
     )
+
+
+def check_new(architecture: Architecture) -> None:
+    """Raise unless the plug-in's factory gives a new model each time, with no part of it fitted.
+
+    A model that has seen records could carry them into every teacher's votes, beyond what is charged.
+    """
+    name, factory = architecture.name, plugin_factory(architecture.name)
+    if (model := factory(architecture)) is factory(architecture):
+        raise InputError(
+            f"The factory of {name!r} returns the same object each time, so one teacher's fit could "
+            "reach the next. Build a new model in each call."
+        )
+    for fitted in filter(_is_fitted, _parts(model)):
+        raise InputError(
+            f"The model {name!r} holds a {type(fitted).__name__} that is already fitted. What it "
+            "learnt would reach every teacher, outside the guarantee. Give only unfitted estimators."
+        )
+
+
+def _parts(model: object) -> Iterator[object]:
+    """Yield the model and all that it holds, at any depth. Code holds only its closure and defaults."""
+    seen, waiting = dict[int, object](), [model]
+    while waiting:
+        if id(part := waiting.pop()) in seen or isinstance(part, type | ModuleType):
+            continue
+        seen[id(part)] = part
+        yield part
+        if isinstance(part, FunctionType):
+            waiting += [part.__closure__, part.__defaults__, part.__kwdefaults__]
+        else:
+            waiting += gc.get_referents(part)
+
+
+def _is_fitted(part: object) -> bool:
+    """By scikit-learn's convention, only `fit` sets attributes whose names end in an underscore."""
+    names = getattr(part, "__dict__", ()) if hasattr(type(part), "fit") else ()
+    return any(name.endswith("_") and not name.startswith("__") for name in names)

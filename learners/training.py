@@ -10,13 +10,18 @@ from learners.engine.loader import Loader
 from learners.engine.plain import train_stack
 from learners.engine.private import train_privately
 from learners.estimators import Estimator, training_set
-from learners.examples import Examples
+from learners.examples import Examples, made_up
 from learners.networks.lookup import build
+from learners.plugins import check_new
 from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PlainTraining, PrivateTraining
+from protocols.arrays import Floats
 from protocols.errors import InputError
 from protocols.privacy.noise import Entropy
 from protocols.privacy.releases import DpSgd
+
+TRIAL_ROWS = 10  # for each class
+MAX_DRIFT = 0.01  # between two fits to the same rows, as a share of what other labels change
 
 
 def train(
@@ -94,25 +99,45 @@ def train_private_teachers(
 def check_model(architecture: Architecture, *, private: bool, device: torch.device) -> None:
     """Train and poll the model on made-up rows, and explain any failure.
 
-    Call it before a study is approved: afterwards a teacher that fails must abstain in silence.
+    Call it before a study is approved: afterwards a teacher that fails must abstain in silence. A
+    plug-in must also be new, learn from its own rows, and keep nothing from one teacher to the next.
     """
-    count, optimizer = 16, OptimizerSettings(learning_rate=1e-4)
-    inputs = np.random.default_rng(0).random((count, *architecture.input_shape), np.float32)
-    targets = np.eye(architecture.outputs)[np.arange(count) % architecture.outputs]
-    release = DpSgd(sampling_rate=1, noise_multiplier=1, clip=1, steps=1)
+    name, optimizer = architecture.name, OptimizerSettings(algorithm="sgd", learning_rate=1e-2)
+    release = DpSgd(sampling_rate=1, noise_multiplier=1e-3, clip=1, steps=1)
+    usual, relabelled = (made_up(architecture, TRIAL_ROWS, shift=shift) for shift in (0, 1))
     training = (
-        PrivateTraining(release=release, patients=count, optimizer=optimizer)
+        PrivateTraining(release=release, patients=len(usual.inputs), optimizer=optimizer)
         if private
-        else PlainTraining(steps=1, batch_size=count, optimizer=optimizer)
+        else PlainTraining(steps=1, batch_size=len(usual.inputs), optimizer=optimizer)
     )
+
+    def answers(examples: Examples) -> Floats:
+        entropy = Entropy.for_simulation(0)
+        weights = train(architecture, examples, training, device=device, entropy=entropy)
+        return predict_logits(architecture, weights, examples.inputs, device=device)
+
     try:
-        examples = Examples(inputs=inputs, targets=targets)
-        weights = train(architecture, examples, training, device=device)
-        predict_logits(architecture, weights, inputs, device=device)
+        if architecture.spec.built_in:
+            answers(usual)
+            return
+        check_new(architecture)
+        first, other, again = map(answers, (usual, relabelled, usual))
+        check_new(architecture)
     except InputError:
         raise
     except Exception as error:
         raise InputError(
-            f"The model {architecture.name!r} failed on made-up rows of shape "
-            f"{architecture.input_shape}: {error}. Fix it, or choose a built-in model."
+            f"The model {name!r} failed on made-up rows of shape {architecture.input_shape}: "
+            f"{error}. Fix it, or choose a built-in model."
         ) from error
+    if not (learnt := np.abs(other - first).max()) > 0:
+        raise InputError(
+            f"The model {name!r} gives the same answers whatever made-up labels it is fitted to. "
+            "A teacher must learn from its own patients, and know nothing beforehand."
+        )
+    if np.abs(again - first).max() > MAX_DRIFT * learnt:
+        raise InputError(
+            f"The model {name!r} answered differently when it was fitted to the same made-up rows "
+            "again, so something passes from one teacher to the next. Build all its parts anew in "
+            "the factory, and draw random numbers only from torch or a `random_state` parameter."
+        )

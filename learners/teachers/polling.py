@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,8 @@ def poll_teachers(
     `chunk` is how many to stack. It must not depend on the rows, and its default does not.
     """
     check_inputs(architecture, queries)
-    model = build(architecture, device, seed=training.optimizer.seed, start=start)
+    new_model = partial(build, architecture, device, seed=training.optimizer.seed, start=start)
+    model = new_model()
     loader, shards = Loader(architecture, examples, device), examples.shards(teachers)
     shape = len(queries), architecture.outputs
     empty = np.array([not loader.weights[shard].any() for shard in shards])
@@ -59,8 +61,11 @@ def poll_teachers(
             targets = loader.targets.cpu().numpy()
             fitted = training_set(examples, targets, own[0], training.optimizer.seed + first)
             return model.logits(fitted, queries[np.arange(len(queries))])[None]
-        stack = train_stack(model, loader, own, training, first=first)
-        return stack_logits(model, stack, queries)
+        # A plug-in may keep anything in its attributes, so no two teachers share a module.
+        network = model if architecture.spec.built_in else new_model()
+        assert isinstance(network, Network)
+        stack = train_stack(network, loader, own, training, first=first)
+        return stack_logits(network, stack, queries)
 
     if isinstance(model, Network) and model.stackable:
         size, guard = chunk or _chunk_size(model, training, len(queries)), contextlib.nullcontext
