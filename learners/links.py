@@ -56,6 +56,10 @@ class Link(ABC):
     def answers(self, logits: Floats) -> Ints | Bools:
         """Return the likeliest answer to each question: the class, or whether each finding is there."""
 
+    @abstractmethod
+    def answered(self, shares: Floats) -> Floats:
+        """Return (rows, outputs) probabilities, from the (rows, questions, answers) shares of votes."""
+
     @property
     def heads(self) -> int:
         return self.outputs
@@ -67,6 +71,10 @@ class Link(ABC):
     def output_errors(self, errors: Floats) -> Floats:
         """Return a gradient at the outputs, from one at the `head_logits`."""
         return errors
+
+    def output_moves(self, moves: Floats) -> Floats:
+        """Return the smallest change in the logits that changes the `head_logits` by `moves`."""
+        return moves
 
     def target_matrix(self, targets: Ints | Floats) -> Floats:
         """Return (rows, outputs) probabilities, or raise if `targets` do not stand for any."""
@@ -110,6 +118,9 @@ class Sigmoids(Link):
     def answers(self, logits: Floats) -> Bools:
         return logits > 0
 
+    def answered(self, shares: Floats) -> Floats:
+        return shares[..., 1]
+
     def questions(self, targets: Floats) -> list[Floats]:
         return [np.column_stack([1 - each, each]) for each in targets.T]
 
@@ -142,6 +153,9 @@ class Softmax(Link):
     def answers(self, logits: Floats) -> Ints:
         return np.asarray(logits.argmax(axis=-1, keepdims=True))
 
+    def answered(self, shares: Floats) -> Floats:
+        return shares[:, 0]
+
     def target_matrix(self, targets: Ints | Floats) -> Floats:
         if targets.ndim == 1:
             if not np.isin(targets, np.arange(self.outputs)).all():
@@ -172,6 +186,9 @@ class Binary(Softmax):
 
     def output_errors(self, errors: Floats) -> Floats:
         return np.hstack([-errors, errors])
+
+    def output_moves(self, moves: Floats) -> Floats:
+        return self.output_errors(moves) / 2
 
     def head_scores(self, logits: Floats) -> Floats:
         return self.head_logits(logits)

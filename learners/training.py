@@ -121,7 +121,7 @@ def check_model(architecture: Architecture, *, private: bool, device: torch.devi
             answers(usual)
             return
         check_new(architecture)
-        first, other, again = map(answers, (usual, relabelled, usual))
+        first, again, other, last = map(answers, (usual, usual, relabelled, usual))
         check_new(architecture)
     except InputError:
         raise
@@ -135,7 +135,7 @@ def check_model(architecture: Architecture, *, private: bool, device: torch.devi
             f"The model {name!r} gives the same answers whatever made-up labels it is fitted to. "
             "A teacher must learn from its own patients, and know nothing beforehand."
         )
-    if np.abs(again - first).max() > MAX_DRIFT * learnt:
+    if np.abs([again - first, last - first]).max() > MAX_DRIFT * learnt:
         raise InputError(
             f"The model {name!r} answered differently when it was fitted to the same made-up rows "
             "again, so something passes from one teacher to the next. Build all its parts anew in "

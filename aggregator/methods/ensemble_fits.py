@@ -3,15 +3,13 @@
 import math
 
 import numpy as np
-from scipy import special
 
 from aggregator.learning import Learning
-from learners.model import Model, class_probabilities, head_logits, head_scores, output_errors
-from learners.specs import LINEAR, StackedSpec
+from learners.model import Model
+from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
 from protocols.study.methods.ensemble import Votes, VotesRequest
 from protocols.study.totals import NoisyTotal
-from student.training.fitting import is_estimator, prior_model
 from student.training.label_spreading import Clusters
 from student.training.pool_models import PoolModels
 from student.training.query_choice import least_certain, typical
@@ -75,17 +73,16 @@ class VoteFit:
     """
 
     def __init__(self, pool: QueryPool, baseline: Floats | None) -> None:
-        study, outcome, outputs = pool.study, pool.study.outcome, pool.teacher.outputs
+        study, link, outputs = pool.study, pool.teacher.link, pool.teacher.outputs
         self._pool, self._bare = pool, baseline is None
         # Images of several classes fall into clusters, which tables of risk do not.
-        several = len(outcome.classes) > 2 and not outcome.separate_outputs
+        several = outputs > 2 and not study.outcome.separate_outputs
         clustered = several and study.method.votes == "class" and bool(study.encoding.images)
         self._clusters = Clusters(pool.features, pool.generator) if clustered else None
         self._prior: Floats = np.zeros(outputs)
         if baseline is not None:
             prevalence = baseline[:, 1] / baseline.sum(axis=1)
-            fractions = class_probabilities(prevalence[None], multi_label=outcome.multi_label)[0]
-            self._prior = special.logit(fractions) if outcome.multi_label else np.log(fractions)
+            self._prior = link.logits(link.class_probabilities(prevalence[None])[0])
         self._models = pool.models(self._prior)
         self._logits: Floats = np.tile(self._prior, (len(pool.rows), 1))
         self._guesses = self._logits
@@ -122,9 +119,7 @@ class VoteFit:
         if step.question == "rank":
             self._correct(places, fractions[..., 1], noise)
         else:
-            self._label(
-                fractions[..., 1] if self._pool.teacher.multi_label else fractions[:, 0], noise
-            )
+            self._label(self._pool.teacher.link.answered(fractions), noise)
 
     def student(self) -> Model:
         if self._bare and not self._clusters:
@@ -145,7 +140,7 @@ class VoteFit:
     def _start(self) -> Model | None:
         """Rank votes correct the last student. Class votes start afresh, lest they echo it."""
         teacher, method = self._pool.teacher, self._pool.study.method
-        if self._bare or method.teachers == "dp-sgd" or is_estimator(teacher):
+        if self._bare or method.teachers == "dp-sgd" or not teacher.spec.trained_weights(teacher):
             return None
         if self._rounds and method.votes == "rank":
             return self._models.taught(teacher, self._logits, self._weights)
@@ -161,13 +156,14 @@ class VoteFit:
             self._logits = SHARPNESS * applied(rows, self._pool.features)
         else:
             votes = self._spread(self._pool.asked, self._fractions, noise)
-            spread = votes.std(axis=0) if self._pool.teacher.multi_label else 2 * votes.std()
+            separate = self._pool.study.outcome.separate_outputs
+            spread = votes.std(axis=0) if separate else 2 * votes.std()
             self._logits = self._prior + SCORE_SPREAD * votes / np.maximum(spread, 1e-9)
 
     def _correct(self, places: Ints, higher: Floats, noise: float) -> None:
         """Rank votes move the last student. Later rounds move it less, and noisy ones least."""
         moves = self._spread(places, higher, noise) / higher.std(axis=0).clip(1e-9)
-        moves = np.c_[-moves, moves] / 2 if self._pool.study.outcome.binary else moves
+        moves = self._pool.teacher.link.output_moves(moves)
         self._logits = self._logits + SCORE_SPREAD * moves / self._rounds
 
     def _spread(self, places: Ints, votes: Floats, noise: float) -> Floats:
@@ -208,7 +204,7 @@ class CorrectionFit:
     def __init__(self, pool: QueryPool, base: Model) -> None:
         self._pool, self._base, nothing = pool, base, np.zeros(pool.teacher.outputs)
         self._models = pool.models(nothing)
-        self._unmoved = head_scores(nothing[None], multi_label=pool.teacher.multi_label)
+        self._unmoved = pool.teacher.link.head_scores(nothing[None])
         self._moves: Floats = np.zeros((0, self._unmoved.shape[1]))
         self._chance: list[float] = []
 
@@ -244,27 +240,27 @@ class CorrectionFit:
     def student(self) -> Model:
         correction, student = self._correction(), self._pool.student
         size = float(correction.std())
-        if student.spec.linear or not isinstance(student.spec, StackedSpec):
+        if student.spec.linear or not student.spec.stacked:
             return (
                 nearest_linear(self._base, self._pool.features, correction) if size else self._base
             )
         if not size:
-            return prior_model(student, self._models.prior, {}).correcting(self._base, 0)
+            return self._models.constant(student).correcting(self._base, 0)
         network = self._models.taught(student, correction / size, np.ones(len(correction)))
         return network.correcting(self._base, size)
 
     def _correction(self) -> Floats:
         """Return (pool rows, outputs): what to add to the linear student's logits."""
-        outputs, heads = self._pool.teacher.outputs, self._moves.shape[1]
+        link = self._pool.teacher.link
         if not self._chance:
-            return np.zeros((len(self._pool.features), outputs))
+            return np.zeros((len(self._pool.features), link.outputs))
         moves = applied(
             Ridge.of(self._pool.features[self._pool.asked]).fit(self._moves), self._pool.features
         )
         # Clipping makes all teachers shift and stretch the scores alike. That is calibration's job.
-        logits = head_logits(self._base.logits(self._pool.features), heads)
+        logits = link.head_logits(self._base.logits(self._pool.features))
         for own, scores in zip(moves.T, logits.T, strict=True):
             design = np.column_stack([np.ones(len(scores)), scores])
             own -= design @ np.linalg.lstsq(design, own)[0]
         kept = max(0, 1 - CHANCE_MARGIN * np.mean(self._chance) / (moves.var() + 1e-12))
-        return np.asarray(kept * output_errors(moves, outputs) / (1 + (outputs > heads)))
+        return np.asarray(kept * link.output_moves(moves))

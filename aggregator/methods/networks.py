@@ -12,7 +12,7 @@ from aggregator.learning import Learning
 from aggregator.methods.stage import Released, Stage
 from learners.encoder import Encoder
 from learners.model import Model
-from learners.specs import LINEAR, StackedSpec, model_spec
+from learners.specs import LINEAR, model_spec
 from protocols.batches import Subset
 from protocols.study.formatting import counted
 from protocols.study.methods.networks import CHECKS, JUDGES, MAX_NETWORK_WEIGHTS, NetworkVotes
@@ -52,7 +52,7 @@ class NetworkCorrection(Stage):
         study, pool, linear = learning.study, learning.pool, learning.student
         assert learning.baseline is not None
         fit = NetworkFit(
-            learning.task,
+            learning.task.kind,
             pool.encoder.architecture(study.method.teacher_model, study.outcome),
             linear.model,
             pool=pool.inputs,
@@ -111,18 +111,7 @@ def voted_weights(facts: Facts, name: str) -> int:
     spec = model_spec(name)
     if spec.linear or spec.pretrained or not facts.delta:
         return 0
-    architecture = Encoder(facts.encoding).architecture(name, facts.task.outcome)
-    if isinstance(spec, StackedSpec):
-        weights = sum(map(math.prod, spec.shapes(architecture).values()))
-    else:
-        from learners.devices import choose_device  # These import torch.
-        from learners.networks.lookup import build
-        from learners.networks.network import Network
-        from learners.training import check_model
-
-        check_model(architecture, private=False, device=choose_device("cpu"))
-        model = build(architecture, choose_device("cpu"))
-        weights = len(model.start) if isinstance(model, Network) else 0
+    weights = spec.trained_weights(Encoder(facts.encoding).architecture(name, facts.task.outcome))
     return weights if weights <= MAX_NETWORK_WEIGHTS else 0
 
 

@@ -6,7 +6,6 @@ from scipy import special
 
 from aggregator.learning import Learning, Taught
 from aggregator.methods.stage import Released, Stage
-from learners.model import class_probabilities
 
 
 class Distillation(Stage):
@@ -19,10 +18,11 @@ class Distillation(Stage):
         from student.training.fitting import fit_model  # which imports torch
 
         risks = special.expit(taught.model.scores_of(pool.inputs))
+        architecture = pool.encoder.architecture(name, study.outcome)
         model = fit_model(
-            pool.encoder.architecture(name, study.outcome),
+            architecture,
             pool.inputs(name),
-            class_probabilities(risks, multi_label=study.outcome.multi_label),
+            architecture.link.class_probabilities(risks),
             device=study.running.device,
             seed=int(learning.generator.integers(2**31)),
             augment=pool.encoder.augmentation(name),

@@ -1,9 +1,7 @@
 """A trial's records as the hospitals' code reads them, encoded and hashed once for them all."""
 
-from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
-import numpy as np
 import pandas as pd
 
 from learners.encoder import Encoder
@@ -40,13 +38,6 @@ class Cohorts:
             for name, rows in self._rows.items()
         }
 
-    def sharded(self, names: Sequence[str]) -> Cohort:
-        """Return one cohort whose shards are these hospitals, in this order."""
-        shards = [self._rows[name] for name in names]
-        cohort = _Sharded(self.everyone, np.concatenate(shards), self._study, self._secret)
-        cohort.shard = np.repeat(np.arange(len(shards)), list(map(len, shards)))
-        return cohort
-
 
 @lru_cache(maxsize=1)
 def _shared_cohorts(trial: Trial) -> Cohorts:
@@ -69,12 +60,3 @@ class _Slice(_Held):
 
     def inputs(self, model: str = LINEAR, encoder: Encoder | None = None) -> Rows:
         return Subset.of(self._whole.inputs(model, encoder), self._rows)
-
-
-class _Sharded(_Slice):
-    """A slice whose rows have the teachers that `shard` names."""
-
-    shard: Ints
-
-    def teacher(self, teachers: int) -> Ints:
-        return self.shard

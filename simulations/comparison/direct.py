@@ -5,13 +5,10 @@ change no reply, so both are left out. Teachers vote through the hospitals' own 
 carries the noise of every hospital's share. The canary audit runs the whole protocol instead.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import groupby
 
 import numpy as np
-from safetensors.numpy import load, save
 
 from aggregator.learning import Learning, Taught
 from aggregator.methods.counting import Calibrating, Prevalence
@@ -22,11 +19,10 @@ from learners.model import Model
 from protocols.arrays import Floats, Ints
 from protocols.privacy.releases import Release
 from protocols.study.cohort_counts import CohortCounts
-from protocols.study.methods.ensemble import Training
 from protocols.study.methods.graded import GradedVotes, Histograms, Means
-from protocols.study.request import Request, nested, section
+from protocols.study.request import Request
 from protocols.study.steps import Counts, Moments, Step
-from protocols.study.study import Hospital, Study
+from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 from simulations.comparison.cohorts import Cohorts
 from simulations.comparison.trial import Trial
@@ -35,7 +31,6 @@ from student.student import Student
 from teacher_node.handlers import handle
 from teacher_node.kernel.work import Context, bounded_work
 
-SMALL_HOSPITAL = 200
 SUMS_OVER_PATIENTS = (Counts, GradedVotes, Histograms, Means, Moments)
 """Each patient's part of these is the same at any hospital, so one pass sums them all."""
 
@@ -95,10 +90,6 @@ class DirectSums:
         )
         if isinstance(step, SUMS_OVER_PATIENTS):
             return bounded_work(handle, step, request, context)().total
-        if isinstance(step, Training) and not study.method.patients_per_teacher:
-            for _, alike in groupby(sorted(study.hospitals, key=_size_class), _size_class):
-                self._train_together(list(alike), step, request, context)
-            return np.zeros(0, np.int64)
         totals = []
         for hospital in study.hospitals:
             own = replace(
@@ -113,29 +104,3 @@ class DirectSums:
             if result.teachers is not None:
                 self.trained[hospital.name] = result.teachers
         return np.asarray(np.sum(totals, axis=0))
-
-    def _train_together(
-        self, hospitals: list[Hospital], step: Training, request: Request, context: Context
-    ) -> None:
-        """Train each hospital's one DP-SGD teacher as a shard of a single hospital, to stack them.
-
-        Each keeps its own patients, samples and noise. Only the constant that divides its gradients
-        changes, and Adam's steps do not depend on that.
-        """
-        names, largest = [each.name for each in hospitals], max(each.patients for each in hospitals)
-        method = context.study.method.model_copy(update={"patients_per_teacher": largest})
-        together = replace(
-            context,
-            study=context.study.model_copy(update={"method": method}),
-            hospital=hospitals[0].model_copy(update={"patients": largest * len(names)}),
-            cohort=self._cohorts.sharded(names),
-            entropy=context.entropy.child(*names),
-        )
-        arrays = load(bounded_work(handle, step, request, together)().teachers or b"")
-        for at, name in enumerate(names):
-            self.trained[name] = save(nested("0", section(arrays, str(at))))
-
-
-def _size_class(hospital: Hospital) -> int:
-    """Return a class of sizes within a factor of four, since a stack is padded to its largest."""
-    return math.ceil(math.log(max(hospital.patients, SMALL_HOSPITAL), 4))

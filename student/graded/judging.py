@@ -6,30 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from protocols.arrays import Floats
-from student.tasks.task import Targets, Task
-
 WINDOW = 5  # rounds whose networks and verdicts are averaged
 CLEAR_DEVIATIONS = 2.5
-
-
-def judge_votes(
-    task: Task, linear: Floats, correction: Floats, targets: Targets, baseline: Floats
-) -> Floats:
-    """Return (rows, heads, 2): the log likelihood's slope along `correction`, and that slope's fall.
-
-    The slope is taken at the `linear` logits, and the fall is from there to the corrected ones.
-    """
-    before = task.residuals(linear, targets, baseline)
-    after = task.residuals(linear + correction, targets, baseline)
-    return np.stack([before, before - after], axis=2) * correction[..., None]
 
 
 @dataclass(frozen=True)
 class Verdict:
     """One round's sums of `judge_votes`, with the variance of the noise on each.
 
-    `dispersion` is the variance that the judges' own luck puts on the slope, for a fall of 1.
+    `dispersion` is the variance that the judges' own sampling error puts on the slope, for a fall of 1.
     """
 
     slope: float
@@ -42,7 +27,7 @@ class Verdict:
 def best_rounds(verdicts: Sequence[Verdict]) -> tuple[slice, float]:
     """Return the consecutive rounds whose mean network gains most, and the share of it to keep.
 
-    The share is 0 unless the gain stands clear of both the noise and the judges' own luck.
+    The share is 0 unless the gain stands clear of both the noise and the judges' own sampling error.
     """
     width = max(1, min(WINDOW, len(verdicts) // 4))
     windows = [slice(first, first + width) for first in range(max(1, len(verdicts) - width + 1))]
@@ -58,9 +43,9 @@ def _gain(verdicts: Sequence[Verdict]) -> tuple[float, float]:
     mean = Verdict(*np.mean([list(vars(each).values()) for each in verdicts], axis=0))
     fall = max(mean.fall, 0) + math.sqrt(mean.fall_noise / len(verdicts))
     # The same judges sit in every round, so only the noise averages out.
-    doubt = CLEAR_DEVIATIONS**2 * (mean.slope_noise / len(verdicts) + mean.dispersion * fall)
-    if mean.slope <= math.sqrt(doubt):
+    threshold = CLEAR_DEVIATIONS**2 * (mean.slope_noise / len(verdicts) + mean.dispersion * fall)
+    if mean.slope <= math.sqrt(threshold):
         return 0, 0
-    slope = mean.slope - doubt / mean.slope
+    slope = mean.slope - threshold / mean.slope
     share = min(slope / fall, 1)
     return share * (slope - share * fall / 2), share

@@ -21,11 +21,11 @@ from learners.networks.network import Network
 from learners.networks.whitening import Gradients, Whitening, by_matrix, by_patient
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
-from protocols.study.methods.networks import CHECKS, MAX_RANK, NetworkRequest
+from protocols.outcomes import OutcomeKind
+from protocols.study.methods.networks import CHECKS, MAX_RANK, NetworkRequest, judge_votes
 from protocols.study.request import Request
 from student.graded import sparse_inputs
-from student.graded.judging import Verdict, best_rounds, judge_votes
-from student.tasks.task import Task
+from student.graded.judging import Verdict, best_rounds
 
 MIN_PROBED, MAX_PROBED, MAX_PROBED_VALUES = 256, 2_000, 2**23
 SIMULATED_LABELS = 8
@@ -46,20 +46,20 @@ class Probe:
     Attributes:
         linear, correction: (rows, heads) logits of the linear student and of the network.
         curvature: (rows, heads), of the loss.
-        luck: (labels, rows, heads), the residuals of labels drawn as the student expects them.
+        simulated: (labels, rows, heads), the residuals of labels drawn as the student expects them.
         gradients: For each weight matrix. Their second moment is the loss's Gauss-Newton matrix.
     """
 
     linear: Floats
     correction: Floats
     curvature: Floats
-    luck: Floats
+    simulated: Floats
     gradients: list[Gradients]
 
     @property
     def dispersion(self) -> float:
         """The variance of a residual over the curvature, which is 1 for a true likelihood."""
-        return float(np.square(self.luck).mean() / self.curvature.mean()) + TINY
+        return float(np.square(self.simulated).mean() / self.curvature.mean()) + TINY
 
 
 class NetworkFit:
@@ -67,12 +67,12 @@ class NetworkFit:
 
     Args:
         base: The linear student.
-        baseline: (heads, cells), the released mean of the task's counts.
+        baseline: (heads, cells), the released mean of the outcome's counts.
     """
 
     def __init__(
         self,
-        task: Task,
+        kind: OutcomeKind,
         architecture: Architecture,
         base: Model,
         *,
@@ -80,7 +80,7 @@ class NetworkFit:
         baseline: Floats,
         device: str,
     ) -> None:
-        self._task, self._architecture, self._base = task, architecture, base
+        self._kind, self._architecture, self._base = kind, architecture, base
         self._pool, self._baseline = pool, baseline
         start = None
         if architecture.spec.flat:
@@ -108,7 +108,9 @@ class NetworkFit:
             gain = math.sqrt(size) / squares.mean() if squares.mean() > TINY else 0
             whitening.append(own._replace(scale=scale * math.sqrt(gain)))
             lengths += gain * squares
-        squares = (lengths * np.square(probe.luck).sum(2) / probe.curvature.sum(1)).ravel() + TINY
+        squares = (
+            lengths * np.square(probe.simulated).sum(2) / probe.curvature.sum(1)
+        ).ravel() + TINY
         clip = np.quantile(squares, UNCLIPPED_SHARE, weights=squares, method="inverted_cdf") ** 0.5
         queries = [(left, right, scale / clip) for left, right, scale in whitening]
         return NetworkRequest(
@@ -155,40 +157,40 @@ class NetworkFit:
         return Model(self._architecture, weights).correcting(self._base, share)
 
     def _pool_rows(self, seed: int) -> Ints:
-        kind = self._architecture
-        wanted = int(np.clip(kind.spec.physical_batch, MIN_PROBED, MAX_PROBED))
+        model = self._architecture
+        wanted = int(np.clip(model.spec.physical_batch, MIN_PROBED, MAX_PROBED))
         order = np.random.default_rng(seed).permutation(len(self._pool(LINEAR)))
-        return np.sort(order[: min(wanted, max(16, MAX_PROBED_VALUES // kind.features))])
+        return np.sort(order[: min(wanted, max(16, MAX_PROBED_VALUES // model.features))])
 
     def _probe(self) -> Probe:
         if self._probed:
             return self._probed
-        task, network, baseline = self._task, self._network, self._baseline
+        kind, network, baseline = self._kind, self._network, self._baseline
         rows, generator = self._pool_rows(len(self._judged)), np.random.default_rng(0)
         inputs = upload(self._pool(self._architecture.name)[rows], network.device)[None]
         outputs, backward = network.differentiated(inputs)
         linear = network.link.head_logits(self._base.logits(self._pool(LINEAR)[rows]))
         correction = np.nan_to_num(network.link.head_logits(outputs[0].cpu().numpy()))
         logits = linear + correction
-        curvature = task.curvature(logits, baseline) + TINY
+        curvature = kind.curvature(logits, baseline) + TINY
         errors = np.sqrt(curvature) * generator.choice([-1, 1], curvature.shape)
         parts = backward(upload(network.link.output_errors(errors), network.device)[None])
-        luck = [
-            task.residuals(logits, task.sample(logits, baseline, generator), baseline)
+        simulated = [
+            kind.residuals(logits, kind.sample(logits, baseline, generator), baseline)
             for _ in range(SIMULATED_LABELS)
         ]
         gradients = by_matrix(parts, network.matrices, len(rows))
-        self._probed = Probe(linear, correction, curvature, np.stack(luck), gradients)
+        self._probed = Probe(linear, correction, curvature, np.stack(simulated), gradients)
         return self._probed
 
     def _judging(self, probe: Probe) -> Floats:
         """Return units in which hardly any judge is clipped, for clipping would bias the verdict."""
-        task, baseline, generator = self._task, self._baseline, np.random.default_rng(0)
+        kind, baseline, generator = self._kind, self._baseline, np.random.default_rng(0)
         linear, correction = (
             np.tile(each, (SIMULATED_LABELS, 1)) for each in (probe.linear, probe.correction)
         )
-        targets = task.sample(linear, baseline, generator)
-        votes = judge_votes(task, linear, correction, targets, baseline).sum(axis=1)
+        targets = kind.sample(linear, baseline, generator)
+        votes = judge_votes(kind, linear, correction, targets, baseline).sum(axis=1)
         longest = np.quantile(np.linalg.norm(votes, axis=1), UNCLIPPED_JUDGES)
         return np.full(CHECKS, 1 / max(longest, 1e-6))
 

@@ -26,15 +26,3 @@ def fit_model(
     where = choose_device(device)
     weights = train(architecture, examples, training, device=where, start=start)
     return Model(architecture, weights)
-
-
-def prior_model(architecture: Architecture, logits: Floats, body: Weights) -> Model:
-    """A built-in model that gives these logits for every record, with `body` below its output."""
-    weights = architecture.spec.constant_weights(architecture, logits)
-    assert weights
-    below = {name: each for name, each in body.items() if not name.startswith("output.")}
-    return Model(architecture, weights | below)
-
-
-def is_estimator(architecture: Architecture) -> bool:
-    return not (architecture.spec.built_in or architecture.spec.trained_weights(architecture))

@@ -10,7 +10,7 @@ from learners.encoder import Encoder
 from learners.model import Inputs, Model
 from protocols.arrays import Floats, Ints
 from protocols.batches import Subset
-from student.training.fitting import fit_model, prior_model
+from student.training.fitting import fit_model
 from student.training.ridge import Ridge
 
 PRETRAINED_AXES = 32
@@ -29,19 +29,26 @@ class PoolModels:
     generator: np.random.Generator
     _starts: dict[str, Model] = field(default_factory=dict)
 
+    def constant(self, architecture: Architecture) -> Model:
+        """An untaught model that gives the base rates for every record. It must be `stacked`."""
+        weights = architecture.spec.constant_weights(architecture, self.prior)
+        assert weights
+        return Model(architecture, weights)
+
     def head_start(self, architecture: Architecture) -> Model | None:
         """A model that gives the base rates. A network's hidden layers have been taught to find
         the pool's principal components. DenseNet and plug-ins bring their own first weights."""
         name, spec = architecture.name, architecture.spec
         if spec.stacked and name not in self._starts:
-            body = {}
+            weights = self.constant(architecture).weights
             if not spec.linear:
                 leading = slice(-PRETRAINED_AXES, None)
                 scores = self.ridge.scores[:, leading] / np.sqrt(self.ridge.spreads[leading] + 1e-9)
                 targets = special.expit(PRETRAINING_LOGITS * scores / max(scores.std(), 1e-9))
                 heads = {"outputs": targets.shape[1], "multi_label": True}
-                body = self.train(architecture.model_copy(update=heads), targets).weights
-            self._starts[name] = prior_model(architecture, self.prior, body)
+                taught = self.train(architecture.model_copy(update=heads), targets).weights
+                weights |= {n: each for n, each in taught.items() if not n.startswith("output.")}
+            self._starts[name] = Model(architecture, weights)
         return self._starts.get(name)
 
     def taught(self, architecture: Architecture, logits: Floats, weights: Floats) -> Model:

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-import numpy as np
-
+from learners.devices import choose_device
+from learners.training import check_model
 from protocols.errors import InputError
+from protocols.outcomes.classes import Classes
 from protocols.records import cells
 from protocols.records.attachments import POOL_ATTACHMENTS, read_attachments
 from protocols.records.read.files import read_table
@@ -22,20 +23,22 @@ def refit(folder: Path, *, model: str, pool: Records | None, device: str, seed: 
     On that pool, a record that the teachers gave a class label has its target moved towards it.
     """
     first = Student.load(folder)
-    if not first.task.has_classes:
+    if not first.task.kind.has_classes:
         raise InputError(
             "Only a run with classes can be refitted. For a network on a time to an event or a "
             "number, run a new study with --student-model."
         )
     outcome, records = first.outcome, pool or _own_pool(folder)
     architecture = first.encoder.architecture(model, outcome)
+    if not architecture.spec.built_in:  # The new student claims the run's guarantee.
+        check_model(architecture, private=False, device=choose_device(device))
     probabilities = first.probabilities(first.scores(records))
     targets = probabilities.copy()
-    if pool is None and not outcome.multi_label:
+    if pool is None and not outcome.separate_outputs:
         labels = read_table(folder / "labels.csv").query("question == 'class'")
         if len(labels):
-            truth = outcome.read(labels["label"].str.removeprefix("'"), "labels.csv")[1]
-            truth = np.column_stack([~truth, truth]) if outcome.binary else truth
+            heads = Classes.of(outcome).read_column(labels["label"].str.removeprefix("'"))[1]
+            truth = architecture.link.class_probabilities(heads.astype(float))
             rows = cells.numbers(labels["pool_row"]).astype(int)
             targets[rows] += LABEL_WEIGHT * (truth - targets[rows])
     inputs = first.encoder.inputs(records, model)

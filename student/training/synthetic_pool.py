@@ -6,15 +6,10 @@ import numpy as np
 
 from learners.linear.fixed_point import snap_features
 from protocols.arrays import Floats
+from protocols.study.steps import moment_scales
 
 SYNTHETIC_ROWS = 5_000
 VAGUE_VARIANCE = 0.2
-
-
-def moment_rows(features: Floats, bounds: Floats) -> Floats:
-    """Return a constant and the features, each centred in its `bounds`, with a norm of about 1."""
-    rows = np.column_stack([np.ones(len(features)), (features - _centres(bounds)) / _reach(bounds)])
-    return np.asarray(rows.clip(-1, 1) / _usual_norm(bounds))
 
 
 def synthetic_pool(
@@ -35,23 +30,11 @@ def synthetic_pool(
     variances, axes = np.linalg.eigh(off + np.diag(diagonal))
     root = axes * np.sqrt(variances.clip(error * math.sqrt(len(mean)) / 2))
     draws = generator.standard_normal((SYNTHETIC_ROWS, len(mean))) @ root.T + mean
-    return snap_features((_centres(bounds) + draws * _reach(bounds)).astype(np.float32))
+    centres, reach = moment_scales(bounds)
+    return snap_features((centres + draws * reach).astype(np.float32))
 
 
 def vague_pool(bounds: Floats) -> Floats:
     """Return features that are only spread within `bounds`, for a study whose moments were lost."""
     sums = np.diag(np.r_[1, np.full(len(bounds), VAGUE_VARIANCE)])
     return synthetic_pool(sums, 0, bounds, np.random.default_rng(0))
-
-
-def _centres(bounds: Floats) -> Floats:
-    """Most flags are 0, so a feature that starts there is left uncentred, and stays short."""
-    return np.where(bounds[:, 0] == 0, 0, bounds.mean(axis=1))
-
-
-def _reach(bounds: Floats) -> Floats:
-    return np.asarray((bounds[:, 1] - _centres(bounds)).clip(1e-9))
-
-
-def _usual_norm(bounds: Floats) -> float:
-    return math.sqrt(1 + 0.4 * len(bounds))

@@ -60,7 +60,7 @@ def test_a_sum_carries_every_hospitals_share_of_the_noise(monkeypatch, trusted, 
     assert totals[0].variance == pytest.approx(expected, rel=0.01)
 
 
-def test_dp_sgd_teachers_that_train_as_one_stack_each_learn_their_own_hospital():
+def test_dp_sgd_teachers_each_learn_their_own_hospital():
     tables = {name: patients(900, seed=at, first_id=1000 * at) for at, name in enumerate("ABC")}
     tables["B"]["died"] = 1 - tables["B"].died
     prepared = simulation(tables, teachers="dp-sgd", recipe="textbook", rounds=1, epsilon=3)

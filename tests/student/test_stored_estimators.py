@@ -17,8 +17,8 @@ from protocols.errors import InputError
 from protocols.study.request import RefusedError
 from protocols.study.results import UNFITTED, pack_results
 from student.student import Student
+from teacher_node.handlers.checks import checked_model
 from teacher_node.site.results import take_results
-from teacher_node.work import checked_model
 from tests import cohorts
 from tests.cohorts import Federation, simulation
 

@@ -161,14 +161,14 @@ def test_a_reply_leaves_at_the_same_moment_whether_or_not_a_patient_is_in_the_fi
     clock, monkeypatch
 ):
     """A patient who is alone in their group of row counts costs DP-SGD batches of their own."""
-    batches = Places.batches
+    tables = Places.tables
 
     def slow(*arguments, **options):
-        for batch in batches(*arguments, **options):
-            clock.sleep(0.01)
-            yield batch
+        for table in tables(*arguments, **options):
+            clock.sleep(0.01 * len(table))
+            yield table
 
-    monkeypatch.setattr(Places, "batches", slow)
+    monkeypatch.setattr(Places, "tables", slow)
     others = cohorts.patients(12)
     frequent = pd.concat([others.head(1).assign(patient="X")] * 9)
     options = {"teachers": "dp-sgd", "recipe": "textbook", "rounds": 1}
