@@ -1,0 +1,92 @@
+"""How many lines fedpate has: in all, in a hospital's running process, and in the kernel.
+
+The hospital is a real `fedpate site run` on loopback. Its modules are listed when it has answered
+the last release of a default study, before it is sent the results.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import fedpate
+from benchmarks.loopback import Loopback, command
+from tests.cohorts import patients, pool
+
+ROOT = Path(fedpate.__file__).parents[1]
+PACKAGES = (
+    "fedpate",
+    "simulations",
+    "aggregator",
+    "teacher_node",
+    "student",
+    "learners",
+    "protocols",
+)
+KERNEL = "teacher_node/kernel/*.py", "protocols/privacy/*.py"
+#: Release 0.2 had no kernel. These are the files in which a fault could break its guarantee.
+KERNEL_OF_0_2 = (
+    *(f"teacher_node/{name}.py" for name in ("responder", "ledger", "budget", "pacing", "policy")),
+    *(f"teacher_node/{name}.py" for name in ("cohort", "work", "counting", "methods/*")),
+    *("learners/teachers/graded.py", "learners/teachers/networks.py", "protocols/privacy/*.py"),
+)
+#: `fedpate`, writing down the files of its modules whenever it logs an answer.
+WATCHED = """
+import json, logging, sys
+from pathlib import Path
+from fedpate.cli.main import main
+
+def note(record, listing=Path(sys.argv.pop(1))):
+    if "answered release" in record.getMessage():
+        modules = list(sys.modules.values())
+        listing.write_text(json.dumps([vars(each).get("__file__") for each in modules]))
+    return True
+
+logging.getLogger("teacher_node.site.serving").addFilter(note)
+main()
+"""
+
+
+def lines(files: Iterable[Path]) -> int:
+    return sum(len(each.read_bytes().splitlines()) for each in files)
+
+
+def matching(patterns: Iterable[str]) -> set[Path]:
+    return {path for pattern in patterns for path in ROOT.glob(pattern)}
+
+
+def loaded_by_a_hospital(folder: Path) -> set[Path]:
+    """Return the file of every module that a hospital has loaded once it has answered."""
+    with Loopback(folder, {"A": patients(2000)}, pool(), "--epsilon=8") as parties:
+        parties.draft("--label=died", "--patient=patient", "--pool-shareable")
+        parties.approve()
+        parties.program = [sys.executable, "-c", WATCHED, str(listing := folder / "modules.json")]
+        parties.start("A")
+        command("aggregate", parties.study, "--out", parties.out)
+        parties.finish()
+    return {Path(each) for each in json.loads(listing.read_text()) if each}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--files", action="store_true", help="List the files that are loaded.")
+    listed = parser.parse_args().files
+    source = matching(f"{name}/**/*.py" for name in PACKAGES)
+    with tempfile.TemporaryDirectory() as name:
+        loaded = source & loaded_by_a_hospital(Path(name))
+    kernel = matching(KERNEL if (ROOT / "teacher_node/kernel").is_dir() else KERNEL_OF_0_2)
+    print(f"{'Lines':<14}{'source':>8}{'loaded':>8}")
+    for package in PACKAGES:
+        own = matching([f"{package}/**/*.py"])
+        print(f"{package:<14}{lines(own):>8,}{lines(own & loaded):>8,}")
+    print(f"{'all':<14}{lines(source):>8,}{lines(loaded):>8,}")
+    print(f"{'the kernel':<14}{lines(kernel):>8,}{lines(kernel & loaded):>8,}")
+    if listed:
+        for path in sorted(loaded):
+            print(f"{lines([path]):>5} {path.relative_to(ROOT)}")
+
+
+if __name__ == "__main__":
+    main()
