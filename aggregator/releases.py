@@ -11,7 +11,7 @@ from aggregator.results.privacy_record import Participation
 from protocols.errors import InputError
 from protocols.limits import MAX_MESSAGE_BYTES, check_limit
 from protocols.privacy.secure_sum import GarbledSumError, tally
-from protocols.study.request import Content, Request
+from protocols.study.request import Content, Request, digest
 from protocols.study.steps import Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
@@ -20,6 +20,9 @@ from protocols.study.totals import NoisyTotal, Payload
 class Hospitals(Protocol):
     def present(self) -> Collection[str]:
         """Return the names of those that can take part in a release now: at least the quorum."""
+
+    def nonces(self, hospitals: Collection[str], /) -> bytes:
+        """Return the nonces of their approvals, joined. Simulated hospitals have none."""
 
     def ask(self, request: bytes, hospitals: Collection[str], what: str, /) -> list[bytes] | None:
         """Return their replies in order, or None if one has left. `what` is for a person."""
@@ -78,14 +81,24 @@ class SecureSums:
 
     def _request(self, place: int, payload: Payload) -> Content:
         """A training has no sum, so it names everyone, and can be put to a latecomer as it is."""
-        study, absent = self.study, list[int]()
+        study, absent, quoted = self.study, list[int](), b""
         if not study.plan[place].trains_teachers:
             here = set(self._ready(place))
             absent = [at for at, each in enumerate(study.hospitals) if each.name not in here]
-        data = Request(study.fingerprint, place, payload.content, tuple(absent)).to_bytes()
+            quoted = self._quoted(place, sorted(here))
+        data = Request(study.fingerprint, place, payload.content, tuple(absent), quoted).to_bytes()
         check_limit(len(data), MAX_MESSAGE_BYTES, "bytes in a request")
         rows = {} if payload.pool_rows is None else {"pool_rows": payload.pool_rows}
         return {"bytes": np.frombuffer(data, np.uint8), "absent": np.array(absent, int), **rows}
+
+    def _quoted(self, place: int, names: list[str]) -> bytes:
+        """Return the hospitals' nonces, and the hash of any request that trained their teachers."""
+        assert self.exchange
+        quoted = self.exchange.nonces(names)
+        for at, step in enumerate(self.study.plan[:place]):
+            if quoted and step.trains_teachers:
+                quoted += digest(self.journal.once(f"request {at}", dict)["bytes"].tobytes())
+        return quoted
 
     def _sum(self, place: int, request: bytes, names: list[str]) -> Content:
         """Return the sum of the replies, or nothing if the release is lost."""

@@ -83,6 +83,8 @@ def main() -> None:
         print(f"{package:<14}{lines(own):>8,}{lines(own & loaded):>8,}")
     print(f"{'all':<14}{lines(source):>8,}{lines(loaded):>8,}")
     print(f"{'the kernel':<14}{lines(kernel):>8,}{lines(kernel & loaded):>8,}")
+    handlers = matching(["teacher_node/handlers/*.py"])
+    print(f"{'its handlers':<14}{lines(handlers):>8,}{lines(handlers & loaded):>8,}")
     if listed:
         for path in sorted(loaded):
             print(f"{lines([path]):>5} {path.relative_to(ROOT)}")

@@ -88,6 +88,9 @@ class Federation:
     def present(self):
         return [name for name in self.hospitals if name not in self.away]
 
+    def nonces(self, names):
+        return b""
+
     def ask(self, request, names, what=""):
         self.requests.append(request)
         replies = [self.hospitals[name].answer(request) for name in names if name not in self.away]

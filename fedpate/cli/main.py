@@ -1,26 +1,17 @@
-"""The `fedpate` command."""
+"""The `fedpate` command. Only the module of the command that is named is loaded."""
 
 import atexit
 import gc
 import io
 import sys
-from typing import Annotated
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
 import typer.core
 
-from fedpate.cli import site, student, study
-from fedpate.cli.account import account
-from fedpate.cli.aggregate import aggregate
-from fedpate.cli.compare import compare
-from fedpate.cli.demo import demo
-from fedpate.cli.evaluate import evaluate
-from fedpate.cli.export import export
-from fedpate.cli.options import Command, SettingsCommand
-from fedpate.cli.plan import plan
-from fedpate.cli.predict import predict
-from fedpate.cli.simulate import simulate
-from fedpate.cli.synthesize import synthesize
+from fedpate.cli.options import SettingsCommand
 from fedpate.cli.terminal import say
 from protocols.allocator import tune_memory
 from protocols.errors import InputError
@@ -28,8 +19,23 @@ from protocols.errors import InputError
 # Help is plain text. Otherwise typer escapes its brackets for rich, and prints the backslashes.
 typer.core.HAS_RICH = False
 
+#: Each is the function of that name in the module of that name.
+COMMANDS = (
+    *("demo", "simulate", "predict", "evaluate", "export", "compare", "plan", "account"),
+    *("synthesize", "aggregate"),
+)
+#: Each group's help, and its commands, which are functions of the module of the group's name.
+GROUPS = {
+    "student": ("Work with students.", "fit"),
+    "study": ("Draft and check a real study.", "init check"),
+    "site": (
+        "A hospital's side of a real study.",
+        "init card check approve run ledger receive score withdraw recover",
+    ),
+}
 
-def group(text: str) -> typer.Typer:
+
+def _group(text: str) -> typer.Typer:
     return typer.Typer(
         help=text,
         no_args_is_help=True,
@@ -47,10 +53,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-app = group("Train one private model across hospitals that cannot pool their records.")
-
-
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
@@ -59,18 +61,24 @@ def _options(
     pass
 
 
-def _add(parent: typer.Typer, *commands: Command) -> typer.Typer:
-    for command in commands:
-        parent.command(cls=SettingsCommand)(command)
+def _add(parent: typer.Typer, module: str, commands: Sequence[str]) -> typer.Typer:
+    for name in commands:
+        parent.command(cls=SettingsCommand)(getattr(import_module(f"fedpate.cli.{module}"), name))
     return parent
 
 
-_add(app, demo, simulate, predict, evaluate, export, compare, plan, account, synthesize, aggregate)
-app.add_typer(_add(group("Work with students."), student.fit), name="student")
-app.add_typer(_add(group("Draft and check a real study."), study.init, study.check), name="study")
-hospital = _add(group("A hospital's side of a real study."), site.init, site.card, site.check)
-_add(hospital, site.approve, site.run, site.ledger, site.receive, site.score)
-app.add_typer(_add(hospital, site.withdraw, site.recover), name="site")
+def app(words: Sequence[str], **options: Any) -> None:
+    """Run the command line `words`. `options` are those of click's `Command.main`."""
+    root = _group("Train one private model across hospitals that cannot pool their records.")
+    root.callback()(_options)
+    known = [*COMMANDS, *GROUPS]
+    for name in words[:1] if words and words[0] in known else known:
+        if name in GROUPS:
+            text, commands = GROUPS[name]
+            root.add_typer(_add(_group(text), name, commands.split()), name=name)
+        else:
+            _add(root, name, [name])
+    root(words, prog_name="fedpate", **options)
 
 
 def main() -> None:
@@ -79,7 +87,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show an ε.
         sys.stdout.reconfigure(errors="replace")
     try:
-        app(prog_name="fedpate")
+        app(sys.argv[1:])
     except (InputError, OSError) as error:
         say(f"Error: {error}", error=True)
         sys.exit(1)

@@ -14,6 +14,7 @@ from fedpate.cli.terminal import Terminal, say
 from protocols.errors import InputError
 
 if TYPE_CHECKING:
+    from teacher_node.site.approved import Approved
     from teacher_node.site.review import Review
 
 HOME = Path("site")
@@ -148,8 +149,14 @@ def run(
         from teacher_node.site.folder import Site
         from teacher_node.site.serving import serve
 
-        site, device = Site(folder), checked_device(device)
-        serve(site, study, device=device, health_port=health_port, patience=patience)
+        serve(
+            Site(folder),
+            study,
+            take_results=_take_results,
+            device=checked_device(device),
+            health_port=health_port,
+            patience=patience,
+        )
 
 
 def ledger(
@@ -172,10 +179,10 @@ def receive(
     folder: Folder = HOME,
 ) -> None:
     """Check and keep a study's results. Use it if this hospital was away when they were sent."""
+    from fedpate.received import take_results
     from protocols.study.results import pack_results
-    from teacher_node.site.approved import find_approved
+    from teacher_node.site.approved import find_approved, where_results_are
     from teacher_node.site.folder import Site
-    from teacher_node.site.results import take_results, where_results_are
 
     with (site := Site(folder)).ledger() as opened:
         approved = find_approved(site, opened, study)
@@ -199,10 +206,10 @@ def score(
 ) -> None:
     """Score a study's student on this hospital's held-out patients. Nothing is sent."""
     from fedpate.cli.evaluate import show_scores
+    from fedpate.received import score_at_home
     from protocols.study.settings import Settings
     from teacher_node.site.approved import find_approved
     from teacher_node.site.folder import Site
-    from teacher_node.site.results import score_at_home
 
     asked = Settings().with_options(groups=group, thresholds=threshold).method
     with (site := Site(folder)).ledger() as opened:
@@ -250,6 +257,13 @@ def recover(
         raise InputError("Nothing was changed. Answer yes, or pass --yes.")
     approved.recover(site)
     say(f"The new mirror is {site.mirror}. `fedpate site ledger` shows what is on record.")
+
+
+def _take_results(approved: "Approved", message: bytes) -> None:
+    """The student's code is loaded only now, and never to answer a request."""
+    from fedpate.received import take_results
+
+    take_results(approved, message)
 
 
 def _review(

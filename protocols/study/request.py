@@ -27,6 +27,7 @@ class Refusal(IntEnum):
     OUT_OF_ORDER = 105
     FAILED = 106
     WRONG_HOSPITALS = 107
+    OTHER_APPROVAL = 108
 
     @property
     def meaning(self) -> str:
@@ -38,6 +39,7 @@ class Refusal(IntEnum):
             Refusal.OUT_OF_ORDER: "its teachers have not been trained yet",
             Refusal.FAILED: "it failed; its own log says why",
             Refusal.WRONG_HOSPITALS: "the request names too few hospitals, or leaves this one out",
+            Refusal.OTHER_APPROVAL: "the request was made for an earlier approval or training",
         }[self]
 
 
@@ -51,13 +53,15 @@ class RefusedError(Exception):
 class Request:
     """`study` is a fingerprint and `release` a place in its plan. The content is arrays only.
 
-    The hospitals that take part are all on the roster but those at the places in `absent`.
+    The hospitals that take part are all on the roster but those at the places in `absent`. `quoted`
+    joins what they require it to quote, so that its hash, and with it every mask, covers that too.
     """
 
     study: bytes
     release: int
     content: Content = field(default_factory=dict)
     absent: tuple[int, ...] = ()
+    quoted: bytes = b""
 
     def to_bytes(self) -> bytes:
         header = {
@@ -65,6 +69,8 @@ class Request:
             "release": np.array([self.release]),
             "absent": np.array(self.absent, np.int64),
         }
+        if self.quoted:
+            header["quoted"] = np.frombuffer(self.quoted, np.uint8)
         return save({k: np.asarray(v, order="C") for k, v in (self.content | header).items()})
 
     @classmethod
@@ -77,9 +83,9 @@ class Request:
                 content.pop(name).astype(np.int64, casting="safe").ravel()
                 for name in ("release", "absent")
             )
-            return cls(
-                content.pop("study").tobytes(), release.item(), content, tuple(absent.tolist())
-            )
+            study, quoted = content.pop("study"), content.pop("quoted", np.zeros(0, np.uint8))
+            places = tuple(absent.tolist())
+            return cls(study.tobytes(), release.item(), content, places, quoted.tobytes())
         except (SafetensorError, KeyError, TypeError, ValueError):
             raise RefusedError(Refusal.MALFORMED) from None
 

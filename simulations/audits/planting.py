@@ -200,6 +200,9 @@ def _released_votes(simulation: Simulation) -> list[Round]:
             def present(self) -> list[str]:
                 return list(simulation.data.hospitals)
 
+            def nonces(self, names: Collection[str]) -> bytes:
+                return b""
+
             def ask(self, data: bytes, names: Collection[str], what: str) -> list[bytes]:
                 replies, request = (
                     [each.answer(data) for each in hospitals],

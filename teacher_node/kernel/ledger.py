@@ -202,6 +202,10 @@ class Ledger:
     def teachers(self, study: str, place: int) -> bytes | None:
         return (self._db.get(RELEASES, study, place) or {}).get("teachers")
 
+    def request(self, study: str, place: int) -> bytes:
+        """Return the hash of the request that a release is bound to. It is empty until there is one."""
+        return bytes((self._db.get(RELEASES, study, place) or {}).get("request", b""))
+
     def releases(self, study: str) -> list[Sent]:
         found = []
         for row in self._db.rows(RELEASES, study):

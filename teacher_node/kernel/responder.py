@@ -24,6 +24,7 @@ class Responder:
             and the pinned data, so that it outlives the process and the ledger.
         hide_time: Hold each reply back, so that its time does not tell whom the study selects.
         rows: About how many rows the hospital says that it has, if more than its declared patients.
+        nonce: The approval's, if it has one.
     """
 
     def __init__(
@@ -31,17 +32,16 @@ class Responder:
         study: Study,
         cohort: Cohort,
         *,
-        handler: Handler | None = None,
+        handler: Handler,
         key: X25519PrivateKey,
         ledger: Ledger,
         entropy: Entropy,
         device: str,
         hide_time: bool = True,
         rows: int | None = None,
+        nonce: bytes | None = None,
     ) -> None:
-        if handler is None:
-            from teacher_node.handlers import handle as handler
-        self._handler = handler
+        self._handler, self._nonce = handler, nonce
         self._study, self._cohort, self._ledger, self._device = study, cohort, ledger, device
         self._masks = Masks(key, [each.key for each in study.hospitals], study.fingerprint)
         own = public_key(key)
@@ -67,6 +67,11 @@ class Responder:
         entropy = self._bound(self._entropy.child("release", place), request_hash)
         trainings = [at for at, each in enumerate(study.plan[:place]) if each.trains_teachers]
         trained = self._ledger.teachers(study.id, trainings[0]) if trainings else None
+        if self._nonce and not step.trains_teachers:
+            # Whatever else shapes the reply is quoted, so that one mask never covers two replies.
+            required = [self._nonce, *(self._ledger.request(study.id, at) for at in trainings)]
+            if not all(each in request.quoted for each in required):
+                raise RefusedError(Refusal.OTHER_APPROVAL)
         context = Context(study, self._hospital, self._cohort, self._device, entropy, trained)
         work = bounded_work(self._handler, step, request, context)
         if stored := self._ledger.begin(study.id, study.fingerprint, place, request_hash):

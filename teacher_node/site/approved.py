@@ -1,5 +1,6 @@
 """Approved studies: the hospital's own copies, held to what its ledger pinned."""
 
+import shlex
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,6 +119,14 @@ def find_approved(site: Site, ledger: Ledger, named: str) -> Approved:
     if path:
         found[0].summary(path)
     return found[0]
+
+
+def where_results_are(site: Site, approved: Approved) -> str:
+    command = "fedpate", "site", "score", approved.approval.id[:8], "--folder", str(site.folder)
+    return (
+        f"The student and the report are in {approved.results}. To score it on this hospital's "
+        f"patients, which sends nothing: {shlex.join(command)}"
+    )
 
 
 def withdraw(site: Site, named: str) -> bool:

@@ -1,12 +1,16 @@
 """`site run`: a connection for each approved study, and one request answered at a time."""
 
 import logging
+import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from queue import SimpleQueue
+from typing import TypeVar
 
+from protocols.disk.storage import StorageError
 from protocols.errors import InputError, raise_problems
 from protocols.study.request import Request
 from protocols.study.study import Study
@@ -14,22 +18,31 @@ from protocols.transport.fleet import Fleet
 from protocols.transport.health import health_endpoint
 from protocols.transport.node import run_node
 from teacher_node.app import client_app
+from teacher_node.handlers import handle
+from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
-from teacher_node.site.approved import Approved, approved_studies, find_approved
+from teacher_node.kernel.responder import Responder
+from teacher_node.site.approved import Approved, approved_studies, find_approved, where_results_are
 from teacher_node.site.folder import Site
-from teacher_node.site.main_thread import MainThread
-
-if TYPE_CHECKING:
-    from teacher_node.kernel.responder import Responder
 
 log = logging.getLogger(__name__)
 
 #: How long a hospital that has answered a study's last release waits for a coordinator that is gone.
 LINGER_SECONDS = 45.0
 
+Result = TypeVar("Result")
+#: Checks and keeps a study's results. Answering needs none of its code.
+TakeResults = Callable[[Approved, bytes], None]
+
 
 def serve(
-    site: Site, named: str | None, *, device: str, health_port: int | None, patience: float
+    site: Site,
+    named: str | None,
+    *,
+    take_results: TakeResults,
+    device: str,
+    health_port: int | None,
+    patience: float,
 ) -> None:
     """Serve the named study, or else every open one, until they are over.
 
@@ -69,9 +82,8 @@ def serve(
                 fail(error)
                 continue
             fleet = stack.enter_context(closing(_fleet(site, approved, known)))
-            app = client_app(
-                main.delegated(session.answer), take_results=main.delegated(session.take_results)
-            )
+            keep = partial(session.keep, take_results)
+            app = client_app(main.delegated(session.answer), take_results=main.delegated(keep))
             report = partial(on_connection, session.study.id)
             node = partial(run_node, app, fleet, on_connection=report, patience=session.patience)
             main.start(node, then=partial(ended, session))
@@ -81,18 +93,72 @@ def serve(
             log.info("No study is open.")
 
 
-def responder_for(site: Site, approved: Approved, ledger: Ledger, device: str) -> "Responder":
+def responder_for(site: Site, approved: Approved, ledger: Ledger, device: str) -> Responder:
     """On the pinned study and records, with noise derived from the hospital's secret."""
     study = approved.study()
-    records = approved.records(study)
-    from teacher_node.kernel.cohort import Cohort
-    from teacher_node.kernel.responder import Responder
-
-    cohort, entropy = (
-        Cohort(records, study, site.secret),
-        site.secret.child("noise", study.fingerprint.hex(), approved.approval.data.hex()),
+    return Responder(
+        study,
+        Cohort(approved.records(study), study, site.secret),
+        handler=handle,
+        key=site.sum_key,
+        ledger=ledger,
+        entropy=site.secret.child("noise", study.fingerprint.hex(), approved.approval.data.hex()),
+        device=device,
+        rows=site.config.rows,
+        nonce=approved.approval.nonce,
     )
-    return Responder(study, cohort, key=site.sum_key, ledger=ledger, entropy=entropy, device=device)
+
+
+class MainThread:
+    """Runs one job at a time, where a signal can interrupt it and the ledger is open.
+
+    Background threads wait on the network, and hand their work to it.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._running = 0
+
+    def start(self, task: Callable[[], Result], then: Callable[[Future[Result]], None]) -> None:
+        """Run `task` in the background, and afterwards `then` in the main thread."""
+        outcome: Future[Result] = Future()
+
+        def end() -> None:
+            self._running -= 1
+            then(outcome)
+
+        def run() -> None:
+            try:
+                outcome.set_result(task())
+            except Exception as error:
+                outcome.set_exception(error)
+            self._jobs.put(end)
+
+        self._running += 1
+        threading.Thread(target=run, daemon=True).start()
+
+    def delegated(self, work: Callable[[bytes], Result]) -> Callable[[bytes], Result]:
+        """Return `work` as a background thread may call it. A fault of the disk ends `run`."""
+
+        def job(message: bytes, outcome: Future[Result]) -> None:
+            try:
+                outcome.set_result(work(message))
+            except StorageError:
+                raise
+            except Exception as error:
+                outcome.set_exception(error)
+
+        def call(message: bytes) -> Result:
+            outcome: Future[Result] = Future()
+            self._jobs.put(partial(job, message, outcome))
+            return outcome.result()
+
+        return call
+
+    def run(self) -> None:
+        """Do the jobs, until every background task has ended."""
+        while self._running:
+            self._jobs.get()()
 
 
 class _Session:
@@ -123,9 +189,7 @@ class _Session:
         )
         return reply
 
-    def take_results(self, message: bytes) -> None:
-        from teacher_node.site.results import take_results, where_results_are
-
+    def keep(self, take_results: TakeResults, message: bytes) -> None:
         take_results(self._approved, message)
         self._answered_all = True
         log.info("%s", where_results_are(self._site, self._approved))

@@ -3,14 +3,21 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from aggregator.deployment.proposal import load_pool
+from aggregator.journal import Journal
+from aggregator.rounds import run_study
 from benchmarks.loopback import command
 from protocols.errors import InputError
+from protocols.observer import Observer
 from protocols.study.request import RefusedError
 from protocols.study.study_file import read_study
+from teacher_node.site.approved import approved_studies
 from teacher_node.site.folder import Site
-from tests.cohorts import patients
+from teacher_node.site.serving import responder_for
+from tests.cohorts import altered, patients
 from tests.deployment.parties import STUDY, deployment
 
 
@@ -112,3 +119,73 @@ def test_recovery_is_confirmed_and_ends_the_open_studies_without_a_refund(partie
         with pytest.raises(InputError, match=reason):
             parties.site("A", words, parties.study)
     assert parties.ledger("A")["most_spent"]["epsilon"] == 3
+
+
+class Direct:
+    """Puts the aggregator's requests to the hospitals' folders, and keeps them."""
+
+    def __init__(self, parties):
+        self.parties, self.requests = parties, []
+
+    def present(self):
+        return self.parties.names
+
+    def nonces(self, names):
+        found = b""
+        for name in names:
+            with Site(self.parties.site_folder(name)).ledger() as ledger:
+                found += ledger.approvals()[0].nonce
+        return found
+
+    def ask(self, request, names, what=""):
+        self.requests.append(request)
+        replies = []
+        for site in (Site(self.parties.site_folder(name)) for name in names):
+            with site.ledger() as ledger:
+                (approved,) = approved_studies(site, ledger)
+                replies.append(responder_for(site, approved, ledger, "cpu").answer(request))
+        return replies
+
+    def run(self):
+        study = read_study(self.parties.study)
+        pool, journal = load_pool(study, Observer()), Journal(study)
+        run_study(study, pool, journal=journal, exchange=self, observer=Observer(), simulated=False)
+        return self.requests
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Takes a snapshot of all that hospital A has, with its mirror. Returns what restores it."""
+    monkeypatch.setattr("teacher_node.kernel.responder.paced", lambda work, rehearsal: work())
+
+    def snapshot():
+        kept = shutil.copytree(tmp_path / "A", tmp_path / "snapshot")
+        return lambda: shutil.rmtree(tmp_path / "A") or shutil.copytree(kept, tmp_path / "A")
+
+    return snapshot
+
+
+def test_a_study_that_is_forgotten_and_approved_again_reuses_no_mask(tmp_path, machine):
+    """A mask follows from the request's hash, and no earlier request is answered."""
+    parties = deployment(tmp_path, "--rounds", 1, names="AB", approved=False)
+    roll_back = machine()
+    parties.approve()
+    requests = Direct(parties).run()
+    roll_back()
+    patients(400, seed=7).to_csv(parties.records("A"), index=False)
+    parties.approve("A")
+    for request in requests:
+        with pytest.raises(RefusedError, match="earlier approval"):
+            Direct(parties).ask(request, "A")
+
+
+def test_teachers_that_are_forgotten_and_trained_otherwise_reuse_no_mask(tmp_path, machine):
+    options = "--teachers=dp-sgd", "--rounds=1", "--warm-rounds=0"
+    parties = deployment(tmp_path, *options, names="A", count=200)
+    roll_back, plan = machine(), read_study(parties.study).plan
+    requests = Direct(parties).run()
+    roll_back()
+    training = next(at for at, step in enumerate(plan) if step.trains_teachers)
+    Direct(parties).ask(altered(requests[training], another=np.zeros(1)), "A")
+    with pytest.raises(RefusedError, match="earlier approval or training"):
+        Direct(parties).ask(requests[training + 1], "A")

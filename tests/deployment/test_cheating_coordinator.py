@@ -52,13 +52,21 @@ def cheat(tmp_path_factory):
                 pairs = zip((requests * 2)[:2], grid.get_node_ids(), strict=True)
                 return send([request_message(*pair) for pair in pairs])
 
+            ask(b"")  # Once both have answered, the front has their nonces.
             yield SimpleNamespace(
-                parties=parties, study=study, grid=grid, ask=ask, send=send, health=health
+                nonces=grid.nonce("A") + grid.nonce("B"),
+                parties=parties,
+                study=study,
+                grid=grid,
+                ask=ask,
+                send=send,
+                health=health,
             )
 
 
-def votes(study, number, seed=0, **changes):
+def votes(cheat, number, seed=0, **changes):
     """A well-formed request for one round, counted from 1."""
+    study = cheat.study
     size, rng = len(study.encoding.names) + 1, np.random.default_rng(seed)
     content = {
         "student": np.zeros((1, size)),
@@ -67,7 +75,7 @@ def votes(study, number, seed=0, **changes):
     }
     arrays = {name: values.astype(np.float32) for name, values in (content | changes).items()}
     places = [place for place, step in enumerate(study.plan) if step.is_round]
-    return Request(study.fingerprint, places[number - 1], arrays)
+    return Request(study.fingerprint, places[number - 1], arrays, quoted=cheat.nonces)
 
 
 def total(cheat, replies):
@@ -88,21 +96,21 @@ def begun(cheat):
 
 
 def test_a_release_is_repeated_byte_for_byte_and_never_drawn_again(cheat):
-    request = votes(cheat.study, 1).to_bytes()
+    request = votes(cheat, 1).to_bytes()
     first, again = cheat.ask(request), cheat.ask(request)
     assert list(map(payload, first)) == list(map(payload, again))
     assert np.abs(total(cheat, first)).max() < 10_000
-    assert_refused(cheat.ask(votes(cheat.study, 1, seed=1).to_bytes()), Refusal.SPENT)
+    assert_refused(cheat.ask(votes(cheat, 1, seed=1).to_bytes()), Refusal.SPENT)
 
 
 def test_different_requests_yield_nothing_usable(cheat):
-    replies = cheat.ask(*(votes(cheat.study, 2, seed).to_bytes() for seed in (0, 1)))
+    replies = cheat.ask(*(votes(cheat, 2, seed).to_bytes() for seed in (0, 1)))
     with pytest.raises(GarbledSumError):
         total(cheat, replies)
     one, other = (np.frombuffer(payload(reply), WORD) for reply in replies)
     for words in (one, other, one + other, one - other):
         assert np.abs(words.astype(np.int64)).min() > 2**32
-    assert_refused(cheat.ask(votes(cheat.study, 2, seed=2).to_bytes()), Refusal.SPENT)
+    assert_refused(cheat.ask(votes(cheat, 2, seed=2).to_bytes()), Refusal.SPENT)
 
 
 @pytest.mark.parametrize(("release", "weight"), [(3, 3e38), (4, 0.0)])
@@ -110,13 +118,13 @@ def test_a_request_crafted_to_break_teachers_gets_a_reply_like_any_other(cheat, 
     """The weights overflow for some patients and not for others, or the queries are all zero."""
     size = len(cheat.study.encoding.names) + 1
     crafted = {"student": np.full((1, size), weight), "queries": np.full((size, 5), weight)}
-    replies = cheat.ask(votes(cheat.study, release, **crafted).to_bytes())
+    replies = cheat.ask(votes(cheat, release, **crafted).to_bytes())
     assert np.abs(total(cheat, replies)).max() < 10_000
 
 
 def test_what_is_not_planned_is_refused_and_spends_nothing(cheat):
     study, before = cheat.study, begun(cheat)
-    planned, size = votes(study, 5), len(study.encoding.names)
+    planned, size = votes(cheat, 5), len(study.encoding.names)
     quieter = study.model_copy(
         update={"plan": tuple(step.model_copy(update={"scale": 1e-3}) for step in study.plan)}
     )
@@ -124,9 +132,10 @@ def test_what_is_not_planned_is_refused_and_spends_nothing(cheat):
     for request, refusal in [
         (replace(planned, study=quieter.fingerprint).to_bytes(), Refusal.UNKNOWN_STUDY),
         (replace(planned, release=len(study.plan)).to_bytes(), Refusal.NOT_PLANNED),
-        (votes(study, 5, queries=np.zeros((size + 1, 999))).to_bytes(), Refusal.MALFORMED),
-        (votes(study, 5, queries=np.full((size + 1, 5), np.nan)).to_bytes(), Refusal.MALFORMED),
+        (votes(cheat, 5, queries=np.zeros((size + 1, 999))).to_bytes(), Refusal.MALFORMED),
+        (votes(cheat, 5, queries=np.full((size + 1, 5), np.nan)).to_bytes(), Refusal.MALFORMED),
         (replace(planned, absent=(1,)).to_bytes(), Refusal.WRONG_HOSPITALS),
+        (replace(planned, quoted=bytes(32)).to_bytes(), Refusal.OTHER_APPROVAL),
         (planned.to_bytes()[:-9], Refusal.MALFORMED),
         (b"\xff" * 100, Refusal.MALFORMED),
     ]:

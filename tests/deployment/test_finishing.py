@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.loopback import command
+from fedpate.received import take_results
 from protocols.errors import InputError
 from protocols.study.request import Request
 from protocols.study.steps import CountsRequest
@@ -27,7 +28,9 @@ from tests.deployment.parties import STUDY, deployment, probes, start_probed
 
 def serve(parties, name, patience=120):
     site = Site(parties.site_folder(name))
-    serving.serve(site, None, device="cpu", health_port=None, patience=patience)
+    serving.serve(
+        site, None, take_results=take_results, device="cpu", health_port=None, patience=patience
+    )
 
 
 def states(parties, name):
@@ -197,9 +200,8 @@ def test_noise_is_the_same_for_the_same_question_even_if_every_ledger_is_rolled_
         with site.ledger() as ledger:
             hospital = serving.responder_for(site, *approved_studies(site, ledger), ledger, "cpu")
             hospital._cohort.truth[:dead] = True
-            return np.frombuffer(
-                hospital.answer(Request(study.fingerprint, 0, content).to_bytes()), "<i8"
-            )
+            request = Request(study.fingerprint, 0, content, quoted=ledger.approvals()[0].nonce)
+            return np.frombuffer(hospital.answer(request.to_bytes()), "<i8")
 
     first = reply()
     assert (reply() == first).all()

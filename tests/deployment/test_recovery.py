@@ -108,9 +108,10 @@ def test_the_ledgers_are_those_of_an_undisturbed_run(troubled, monkeypatch):
         [Site(troubled.folder / f"twin {n}/site") for n in "AB"],
     )
     with ExitStack() as stack:
-        responders = []
+        responders, nonces = [], b""
         for twin in twins:
             ledger = stack.enter_context(twin.ledger())
+            nonces += ledger.approvals()[0].nonce
             responders.append(responder_for(twin, *approved_studies(twin, ledger), ledger, "cpu"))
         run_study(
             study,
@@ -118,6 +119,7 @@ def test_the_ledgers_are_those_of_an_undisturbed_run(troubled, monkeypatch):
             journal=stack.enter_context(closing(Journal(study))),
             exchange=SimpleNamespace(
                 present=lambda: "AB",
+                nonces=lambda _: nonces,
                 ask=lambda request, *_: [each.answer(request) for each in responders],
             ),
             observer=Observer(),

@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
+from fedpate.received import take_results
 from learners import plugins
 from learners.estimators import FITTED
 from protocols.errors import InputError
@@ -18,7 +19,6 @@ from protocols.study.request import RefusedError
 from protocols.study.results import UNFITTED, pack_results
 from student.student import Student
 from teacher_node.handlers.checks import checked_model
-from teacher_node.site.results import take_results
 from tests import cohorts
 from tests.cohorts import Federation, simulation
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from protocols.disk.storage import StorageError
-from teacher_node.site.main_thread import MainThread
+from teacher_node.site.serving import MainThread
 
 
 def test_work_and_its_errors_pass_between_the_threads():

@@ -15,6 +15,7 @@ from protocols.transport.local_grid import LocalGrid
 from protocols.transport.messages import request_message
 from simulations.federation import approved_hospital
 from teacher_node.app import client_app
+from teacher_node.handlers import handle
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
 from teacher_node.kernel.responder import Responder
@@ -39,6 +40,7 @@ def restarted(prepared, path):
     return Responder(
         prepared.study,
         cohort,
+        handler=handle,
         key=prepared.key("A"),
         ledger=Ledger(path),
         entropy=Entropy.from_system(),

@@ -1,8 +1,7 @@
-"""Taking the student and the report from a coordinator that need not be honest."""
+"""A hospital takes the student and the report from a coordinator that need not be honest."""
 
 import html
 import json
-import shlex
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from learners.encoder import Encoder
-from learners.estimators import FITTED, holds_rows
+from learners.specs import FITTED
 from protocols.disk.atomic import new_folder
 from protocols.disk.storage import storage_errors
 from protocols.errors import InputError
@@ -22,10 +21,10 @@ from protocols.study.study import Study
 from student.evaluation import evaluate
 from student.quality.quality import Quality
 from student.student import Student
+from teacher_node.handlers.checks import checked_student
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.site.approved import Approved
 from teacher_node.site.folder import Site
-from teacher_node.work import checked_student
 
 #: The frame can run no script and send no form, and neither page can fetch anything.
 SANDBOX = """<!doctype html>
@@ -89,14 +88,6 @@ def score_at_home(
     return evaluate(student, records, groups=groups, patient=study.data.patient, observer=observer)
 
 
-def where_results_are(site: Site, approved: Approved) -> str:
-    command = "fedpate", "site", "score", approved.approval.id[:8], "--folder", str(site.folder)
-    return (
-        f"The student and the report are in {approved.results}. To score it on this hospital's "
-        f"patients, which sends nothing: {shlex.join(command)}"
-    )
-
-
 def _check(student: Student, study: Study) -> None:
     """Whatever decides which columns are read, or which code is run, must be as approved."""
     found = student.description
@@ -123,7 +114,7 @@ def _check(student: Student, study: Study) -> None:
         )
     except RefusedError:
         raise InputError("The student's weights are not finite, or do not fit its model.") from None
-    if holds_rows(model.architecture, model.weights):
+    if model.architecture.spec.holds_rows(model.weights):
         try:
             model.logits(np.zeros((1, *model.architecture.input_shape), np.float32))
         except Exception:  # Its text could be the coordinator's to choose.
