@@ -10,7 +10,6 @@ from protocols.records.events.settings import EventSpelling
 from protocols.records.read.headers import folded
 from protocols.records.settings import LocalColumn, Sources
 from protocols.study.settings import Data, validated
-from protocols.toml import read_toml
 from student.student import Student
 from teacher_node.site.config import CONFIG, FOLDER_VARIABLE, USUAL_FOLDER, SiteConfig
 
@@ -32,7 +31,7 @@ def local_student(
     if site is None:
         _refuse_unchosen_mappings()
     elif site:
-        config = _config(Path(site))
+        config = SiteConfig.read(Path(site))
         sources, columns = config.files.with_paths(Path(site).joinpath), dict(config.columns)
     if study:
         from protocols.study.study_file import read_settings  # which imports the accountant
@@ -56,15 +55,9 @@ def local_student(
     return replace(student, sources=validated(Sources, dict(sources) | given), columns=columns)
 
 
-def _config(folder: Path) -> SiteConfig:
-    if not (folder / CONFIG).exists():
-        raise InputError(f"{folder} is not a hospital's folder: it has no {CONFIG}.")
-    return validated(SiteConfig, read_toml(folder / CONFIG), str(folder / CONFIG))
-
-
 def _refuse_unchosen_mappings() -> None:
     for folder in map(Path, (os.environ.get(FOLDER_VARIABLE) or USUAL_FOLDER, USUAL_FOLDER, ".")):
-        if (folder / CONFIG).is_file() and _config(folder).has_mappings:
+        if (folder / CONFIG).is_file() and SiteConfig.read(folder).has_mappings:
             raise InputError(
                 f"{folder / CONFIG} maps this hospital's columns, codes or units to a study's. If "
                 f"the records are in the hospital's own terms, use --folder {folder}. If they are "

@@ -14,8 +14,12 @@ def read_toml(path: Path, what: str = "TOML") -> dict[str, Any]:
         return tomllib.loads(text := path.read_text("utf-8-sig"))
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"at line (\d+)", str(error))
-        line = f": {text.split(chr(10))[int(place[1]) - 1][:80]!r}" if place else ""
-        pasted = " Replace the no-break space with a plain one." * ("\\xa0" in line)
-        raise InputError(f"{path} cannot be read as {what}: {error}{line}.{pasted}") from None
+        message = f"{path} cannot be read as {what}: {error}"
+        if place:
+            line = text.split("\n")[int(place[1]) - 1][:80]
+            message += f": {line!r}"
+            if "\xa0" in line:
+                message += ". Replace the no-break space with a plain one"
+        raise InputError(f"{message}.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read as {what}: {error}") from None

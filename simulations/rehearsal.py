@@ -18,8 +18,8 @@ from aggregator.journal import Journal
 from aggregator.results.run import Run
 from protocols.errors import InputError
 from protocols.observer import Observer
-from protocols.study.cards import NODE_CURVE
-from protocols.transport.certificates import make_certificate, private_pem
+from protocols.study.cards import NODE_CURVE, private_pem
+from protocols.transport.certificates import make_certificate
 from protocols.transport.superlink import LOOPBACK, free_port
 from protocols.transport.superlink_grid import Attendance, open_grid
 from simulations.preparing import Simulation

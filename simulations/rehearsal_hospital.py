@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from protocols.transport.fleet import Fleet
 from protocols.transport.node import run_node
-from protocols.transport.signals import exit_with_parent
+from protocols.transport.superlink import exit_with_parent
 from simulations.federation import approved_hospital
 from simulations.preparing import Simulation
 from teacher_node.app import client_app

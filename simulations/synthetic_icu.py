@@ -13,7 +13,8 @@ import pandas as pd
 from scipy.special import expit
 
 from protocols.arrays import Bools, Floats, Ints
-from protocols.errors import InputError, raise_problems
+from protocols.disk.atomic import new_folder
+from protocols.errors import raise_problems
 from protocols.limits import MAX_HOSPITALS
 
 MAX_PATIENTS = 500_000
@@ -100,18 +101,12 @@ class SyntheticCohort:
 
     def save(self, folder: Path) -> None:
         """Write the tables, and a notice that they are synthetic, into a new or empty folder."""
-        check_unused(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        self.stays.to_csv(folder / "synthetic_stays.csv", index=False)
-        self.events.to_parquet(folder / "synthetic_events.parquet", index=False)
         codes = pd.DataFrame({"code": CODES, "variable": 2 * list(SIGNS)})
-        codes.to_csv(folder / "synthetic_codes.csv", index=False)
-        (folder / "README.txt").write_text(NOTICE, encoding="utf-8")
-
-
-def check_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is in use. Name a new or empty folder.")
+        with new_folder(folder) as draft:
+            self.stays.to_csv(draft / "synthetic_stays.csv", index=False)
+            self.events.to_parquet(draft / "synthetic_events.parquet", index=False)
+            codes.to_csv(draft / "synthetic_codes.csv", index=False)
+            (draft / "README.txt").write_text(NOTICE, encoding="utf-8")
 
 
 def synthetic_icu(
@@ -136,10 +131,14 @@ def synthetic_icu(
         "hospitals": (hospitals, MAX_HOSPITALS),
         "hours": (hours, MAX_HOURS),
     }
-    raise_problems(
-        [f"{k} must be from 1 to {top:,}." for k, (n, top) in ranges.items() if not 0 < n <= top]
-        + ["The seed must not be negative."] * (seed < 0)
-    )
+    problems = [
+        f"{name} must be from 1 to {most:,}."
+        for name, (value, most) in ranges.items()
+        if not 0 < value <= most
+    ]
+    if seed < 0:
+        problems.append("The seed must not be negative.")
+    raise_problems(problems)
     random = np.random.default_rng(seed)
     stays = _admissions(patients, hospitals, unfiltered, random)
     failure = _organ_failure(stays, max(hours, 35), random)

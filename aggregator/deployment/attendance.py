@@ -52,16 +52,18 @@ class Logbook(Observer):
             self._remind_at = time.monotonic() + SOON
         elif time.monotonic() > self._remind_at:
             self._remind_at = time.monotonic() + LATER
-            awaited = now.awaited or now.absent
-            names = [name + " (not connected)" * (name in now.absent) for name in awaited]
-            hint = (
-                f" A release needs {self._quorum} hospitals. If too many have left for good, stop "
-                "this command and run it with --stop-here."
+            self._remind(now)
+
+    def _remind(self, now: Attendance) -> None:
+        awaited = now.awaited or now.absent
+        if names := [f"{each} (not connected)" if each in now.absent else each for each in awaited]:
+            log.info("Awaiting: %s.", ", ".join(names))
+        if names and len(now.connected) < self._quorum:
+            log.info(
+                "A release needs %d hospitals. If too many have left for good, stop this command "
+                "and run it with --stop-here.",
+                self._quorum,
             )
-            if names:
-                log.info(
-                    "Awaiting: %s.%s", ", ".join(names), hint * (len(now.connected) < self._quorum)
-                )
 
 
 def how_to_go_on(study: Study, path: Path, gone: Sequence[str], *, begun: bool) -> str:

@@ -1,6 +1,5 @@
 """The `fedpate` command. Only the module of the command that is named is loaded."""
 
-import atexit
 import gc
 import io
 import sys
@@ -13,12 +12,14 @@ import typer.core
 
 from fedpate.cli.options import SettingsCommand
 from fedpate.cli.terminal import say
-from protocols.allocator import tune_memory
 from protocols.errors import InputError
 
 # Help is plain text. Otherwise typer escapes its brackets for rich, and prints the backslashes.
 typer.core.HAS_RICH = False
 
+#: Importing makes many objects that all stay. At Python's own threshold they are scanned repeatedly,
+#: which makes `predict` about a quarter slower.
+GC_ALLOCATIONS = 200_000
 #: Each is the function of that name in the module of that name.
 COMMANDS = (
     *("demo", "simulate", "predict", "evaluate", "export", "compare", "plan", "account"),
@@ -82,8 +83,7 @@ def app(words: Sequence[str], **options: Any) -> None:
 
 
 def main() -> None:
-    tune_memory()
-    atexit.register(gc.freeze)  # which spares a last scan of every object
+    gc.set_threshold(GC_ALLOCATIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show an ε.
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -17,11 +18,20 @@ Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where torch comput
 log = logging.getLogger(__name__)
 
 
+class Stopped(BaseException):
+    """SIGTERM or Ctrl-C. Not an `Exception`, so nothing takes it for a teacher's failure."""
+
+
+def _stop(number: int, _: object) -> None:
+    raise Stopped(signal.Signals(number).name)
+
+
 @contextmanager
 def service() -> Iterator[None]:
-    """Log to standard error. SIGTERM and Ctrl-C end the block, and the command exits with 0."""
-    from protocols.transport.signals import Stopped, stop_on_signal
+    """Log to standard error. SIGTERM and Ctrl-C end the block, and the command exits with 0.
 
+    Every step survives a kill, so none needs to finish.
+    """
     stay_offline()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
@@ -30,12 +40,14 @@ def service() -> Iterator[None]:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
         logger.propagate = False
+    previous = {number: signal.signal(number, _stop) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
-        with stop_on_signal():
-            yield
+        yield
     except Stopped as stop:
         log.info("Stopped by %s. The same command carries on from here.", stop)
     finally:
+        for number, before in previous.items():
+            signal.signal(number, before)
         for logger in loggers:
             logger.removeHandler(handler)
             logger.propagate = True

@@ -20,9 +20,10 @@ def synthesize(
     seed: Annotated[int, typer.Option(help="The same seed gives the same cohort.")] = 0,
 ) -> None:
     """Write a synthetic ICU cohort: stays and their measurements."""
-    from simulations.synthetic_icu import check_unused, synthetic_icu
+    from protocols.disk.atomic import check_free
+    from simulations.synthetic_icu import synthetic_icu
 
-    check_unused(out)
+    check_free(out)
     cohort = synthetic_icu(
         patients=patients, hospitals=hospitals, hours=hours, unfiltered=unfiltered, seed=seed
     )

@@ -83,3 +83,9 @@ def party_problems(study: Study) -> list[str]:
     except InputError as error:
         found.append(str(error))
     return found
+
+
+def private_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )

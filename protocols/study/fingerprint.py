@@ -72,5 +72,7 @@ def _as_format_1_hashed(document: Document) -> Document:
             fill(step, "group")
             fill(step["group"], "measured", "listed")
     for column in study["encoding"]["columns"]:
-        fill(column, "measured", *["listed"] * (column["type"] == "category"))
+        fill(column, "measured")
+        if column["type"] == "category":
+            fill(column, "listed")
     return study

@@ -13,6 +13,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from protocols.disk.atomic import write_private
 from protocols.errors import InputError
+from protocols.study.cards import private_pem
+from protocols.transport.terms import client_context
 
 LIFETIME = timedelta(days=5 * 365)
 SUBJECT = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "fedpate coordinator")])
@@ -97,20 +99,6 @@ def read_authority(path: Path) -> str:
     except ValueError:
         raise InputError(f"{path} holds no PEM certificate.") from None
     return "".join(each.public_bytes(serialization.Encoding.PEM).decode() for each in certificates)
-
-
-def private_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
-    return key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-
-
-def client_context(authority: str | None) -> ssl.SSLContext:
-    """Trust only the PEM certificates in `authority`; with None, those that the system trusts."""
-    try:
-        return ssl.create_default_context(cadata=authority)
-    except (ssl.SSLError, TypeError) as error:
-        raise InputError("The certificate authority is not a PEM certificate.") from error
 
 
 def _name(host: str) -> x509.GeneralName:

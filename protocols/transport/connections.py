@@ -7,12 +7,12 @@ from typing import TypeVar
 import httpx
 from flwr.supercore.protobuf.client import ProtobufClient, ProtobufClientInterceptor
 
-from protocols.transport.certificates import client_context
 from protocols.transport.terms import (
     HOLD_SECONDS,
     NONCE_HEADER,
     STUDY_HEADER,
     VERSION_HEADER,
+    client_context,
     own_version,
 )
 

@@ -26,7 +26,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from protocols.disk.atomic import write_private
 from protocols.limits import MAX_MESSAGE_BYTES
 from protocols.transport.connections import connect, rejects
-from protocols.transport.packing import attach, chunks, identify, is_detached, pack
+from protocols.transport.messages import attach, chunks, identify, is_detached, pack
 from protocols.transport.terms import CONTENT_PATH, ENVELOPE_BYTES, HEARTBEAT_SECONDS
 
 #: What a call raises when the network fails, the peer objects, or its answer makes no sense.

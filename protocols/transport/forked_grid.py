@@ -10,7 +10,6 @@ from typing import cast
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
-from protocols.allocator import tune_memory
 from protocols.errors import InputError
 from protocols.threads import one_blas_thread
 from protocols.transport.local_grid import LocalGrid
@@ -70,7 +69,6 @@ class ForkedGrid(LocalGrid):
     ) -> None:
         """Answer until the parent closes its end, or dies. An interrupt is the parent's to handle."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        tune_memory()
         for near in self._lines:
             near.close()
         with suppress(EOFError, ConnectionError):

@@ -31,7 +31,7 @@ from protocols.errors import InputError
 from protocols.limits import MAX_REPLY_BYTES
 from protocols.transport.certificates import Certificate
 from protocols.transport.connections import LIMITS, LOCAL, TIMEOUT
-from protocols.transport.packing import MAX_INLINE_BYTES, chunks
+from protocols.transport.messages import MAX_INLINE_BYTES, chunks
 from protocols.transport.superlink import SuperLink
 from protocols.transport.terms import (
     CONTENT_PATH,

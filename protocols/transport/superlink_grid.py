@@ -20,10 +20,9 @@ from flwr.supercore.run import Run
 from protocols.errors import InputError
 from protocols.transport.certificates import Certificate
 from protocols.transport.front import Contents, Front
-from protocols.transport.packing import attach, pack
+from protocols.transport.messages import attach, pack
 from protocols.transport.roster_grid import RosterGrid
-from protocols.transport.superlink import SuperLink
-from protocols.transport.superlink_run import SuperLinkRun
+from protocols.transport.superlink import SuperLink, SuperLinkRun
 from protocols.transport.terms import MAX_DELAY
 
 log = logging.getLogger(__name__)

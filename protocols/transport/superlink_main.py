@@ -7,7 +7,7 @@ import uvicorn
 from flwr.superlink.cli.flower_superlink import SuperLinkLifespan, _parse_superlink_lifespan_config
 from flwr.superlink.main import create_app
 
-from protocols.transport.signals import exit_with_parent
+from protocols.transport.superlink import exit_with_parent
 
 if __name__ == "__main__":
     exit_with_parent()

@@ -1,8 +1,11 @@
 """What the front and the hospitals' nodes agree on, beyond Flower's Fleet API."""
 
 import re
+import ssl
 from enum import IntEnum
 from importlib.metadata import version
+
+from protocols.errors import InputError
 
 #: What Flower adds to the bytes of a request or a reply, with room to spare.
 ENVELOPE_BYTES = 8192
@@ -41,3 +44,11 @@ def own_version() -> str:
 def printable_version(claimed: str) -> str:
     """A peer's version, fit for a log."""
     return claimed if re.fullmatch(r"[\w./ ]{1,60}", claimed, re.ASCII) else "other software"
+
+
+def client_context(authority: str | None) -> ssl.SSLContext:
+    """Trust only the PEM certificates in `authority`; with None, those that the system trusts."""
+    try:
+        return ssl.create_default_context(cadata=authority)
+    except (ssl.SSLError, TypeError) as error:
+        raise InputError("The certificate authority is not a PEM certificate.") from error

@@ -1,13 +1,16 @@
 """site.toml: what a hospital decides for itself."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import tomlkit
 from pydantic import Field, PositiveInt
 
+from protocols.errors import InputError
 from protocols.records.settings import LocalColumn, Sources
 from protocols.sections import Section, Several
+from protocols.study.settings import validated
+from protocols.toml import read_toml
 
 if TYPE_CHECKING:
     from teacher_node.kernel.policy import Policy
@@ -55,6 +58,15 @@ class SiteConfig(Section):
     """The folder for the ledger's second copy. Never restore that copy from a backup."""
     files: Sources = Field(default_factory=Sources)
     columns: dict[str, LocalColumn] = Field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not (folder / CONFIG).exists():
+            raise InputError(
+                f"{folder} is not a hospital's folder: it has no {CONFIG}. Name one with --folder, "
+                "or make one with `fedpate site init`."
+            )
+        return validated(cls, read_toml(folder / CONFIG), str(folder / CONFIG))
 
     @property
     def policy(self) -> "Policy":

@@ -18,11 +18,8 @@ from protocols.disk.storage import StorageError, check_local_disk, sole_process,
 from protocols.errors import InputError
 from protocols.privacy.noise import Entropy
 from protocols.privacy.secure_sum import public_key
-from protocols.study.cards import NODE_CURVE, card_text, check_name, node_key_text
-from protocols.study.settings import validated
+from protocols.study.cards import NODE_CURVE, card_text, check_name, node_key_text, private_pem
 from protocols.study.study import Hospital
-from protocols.toml import read_toml
-from protocols.transport.certificates import private_pem
 from teacher_node.kernel.ledger import Ledger, without_mirror
 from teacher_node.site.config import CONFIG, SiteConfig
 
@@ -42,13 +39,7 @@ def state_folder() -> Path:
 
 class Site:
     def __init__(self, folder: Path) -> None:
-        if not (folder / CONFIG).exists():
-            raise InputError(
-                f"{folder} is not a hospital's folder. Name it with --folder, or make one with "
-                "`fedpate site init`."
-            )
-        self.folder = folder
-        self.config = validated(SiteConfig, read_toml(folder / CONFIG), str(folder / CONFIG))
+        self.folder, self.config = folder, SiteConfig.read(folder)
 
     @classmethod
     def create(cls, folder: Path, config: SiteConfig) -> Self:

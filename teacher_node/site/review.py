@@ -14,7 +14,7 @@ from protocols.study.cards import party_problems
 from protocols.study.settings import validated
 from protocols.study.study import Study
 from protocols.study.study_file import study_text
-from protocols.transport.certificates import client_context
+from protocols.transport.terms import client_context
 from teacher_node.data_checks import (
     check_models,
     check_records,

@@ -30,10 +30,10 @@ from protocols.limits import MAX_REPLY_BYTES
 from protocols.transport import connections, superlink_grid
 from protocols.transport.certificates import make_certificate
 from protocols.transport.fleet import Fleet
+from protocols.transport.messages import pack
 from protocols.transport.node import run_node
-from protocols.transport.packing import pack
+from protocols.transport.superlink import EMPTY_BUNDLE, SuperLinkRun
 from protocols.transport.superlink_grid import open_grid
-from protocols.transport.superlink_run import EMPTY_BUNDLE, SuperLinkRun
 from tests.deployment.parties import MARKER, https_proxy
 
 NUMBERS = np.array([2**62 - 1, -5, 0])

@@ -27,5 +27,5 @@ def test_the_files_say_that_they_are_synthetic_and_replace_nothing(tmp_path):
     assert (tmp_path / "README.txt").read_text().startswith("SYNTHETIC")
     events = pd.read_parquet(tmp_path / "synthetic_events.parquet")
     assert events.value.equals(synthetic_icu(patients=30, seed=3).events.value)
-    with pytest.raises(InputError, match="in use"):
+    with pytest.raises(InputError, match="not empty"):
         synthesize(tmp_path)
