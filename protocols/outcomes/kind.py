@@ -49,17 +49,10 @@ class OutcomeKind(ABC):
         """Return the object for a stored outcome. A family of kinds chooses its member here."""
         return cls(outcome)
 
-    # The options
-
     @classmethod
     @abstractmethod
     def declare(cls, label: str, options: Any) -> Outcome:
         """Return the outcome that its `Options` describe, with every public number that it needs."""
-
-    @classmethod
-    def problems(cls, options: Any) -> list[str]:
-        """Return what is wrong with its `Options` taken together."""
-        return []
 
     # The columns
 

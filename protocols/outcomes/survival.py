@@ -6,10 +6,10 @@ Summed, they are a life table: the events in each band, and then the censoring a
 """
 
 import math
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 from scipy import special
 
 from protocols.arrays import Bools, Floats, Ints
@@ -35,6 +35,12 @@ class SurvivalOptions(LabelValues):
         Several[Annotated[float, Field(ge=1e-6, le=1e12)]], Flag("H", "horizon")
     ] = Field(default=(), max_length=MAX_HORIZONS)
     """A time, in the unit of `duration`, by which to predict the event's risk."""
+
+    @model_validator(mode="after")
+    def _has_a_horizon(self) -> Self:
+        if self.duration and not self.horizons:
+            raise ValueError("--duration needs a --horizon: a time by which to predict the risk")
+        return self
 
 
 class Survival(OutcomeKind):
@@ -62,12 +68,6 @@ class Survival(OutcomeKind):
         if not (whole and (np.diff(self.edges) > 0).all() and set(self.horizons) <= set(ends)):
             raise InputError("A time to an event needs a duration, and bands that end at horizons.")
         self._event, (self.duration,) = TwoClasses(outcome), outcome.columns
-
-    @classmethod
-    def problems(cls, options: SurvivalOptions) -> list[str]:
-        if options.horizons:
-            return []
-        return ["--duration needs a --horizon: a time by which to predict the event's risk."]
 
     @classmethod
     def declare(cls, label: str, options: SurvivalOptions) -> Outcome:

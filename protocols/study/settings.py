@@ -115,7 +115,7 @@ class Data(NumberOptions, SurvivalOptions, ClassOptions, Label):
         for name, column in self.outcome_columns.items():
             if matching([column], [self.label or ""]):
                 problems.append(f"{_flag(kind, name)} cannot be the label. Name another column.")
-        raise_problems(problems + kind.problems(self.outcome_options))
+        raise_problems(problems)
         return self
 
     @property

@@ -7,7 +7,6 @@ comes before a censoring.
 import numpy as np
 
 from protocols.arrays import Bools, Floats, Ints
-from student.quality.estimate import variance_by_patient as variance_by_patient
 
 BANDS = 10
 

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
-from protocols.outcomes import OutcomeKind
-from protocols.outcomes import Targets as Targets
+from protocols.outcomes import OutcomeKind, Targets
 from student.calibration import Calibration
 from student.counts import CountTable, equal_edges, rows_in
 from student.quality.quality import Measure, Quality
@@ -70,14 +69,6 @@ class Task(ABC):
 
     def __getattr__(self, name: str) -> Any:  # TEMPORARY, until callers write `task.kind`
         return rows_in if name == "rows" else getattr(vars(self).get("kind"), name)
-
-    @property
-    def separate_outputs(self) -> bool:  # TEMPORARY
-        return self.outcome.separate_outputs
-
-    @property
-    def compared(self) -> dict[str, str]:  # TEMPORARY
-        return {} if self.kind.has_classes else {each.key: each.name for each in self.measures}
 
     @property
     def chance(self) -> float:

@@ -73,6 +73,18 @@ def test_plan_takes_its_flag_and_forecasts_its_measure(registered, cli):
     assert small["kept"] < 0.9 < 0.99 < large["kept"] < 1
 
 
+def test_compare_scores_each_arm_by_its_measure_in_other_processes(registered, tmp_path):
+    options = OPTIONS | {"epsilon": 3, "seeds": 2, "jobs": 2, "rounds": 6, "skip": "size"}
+    scores = fedpate.compare(visits(5_000), out=tmp_path, **options).overall("utility", "d2")[
+        "mean"
+    ]
+    assert {"pooled", "alone", "fedpate", "central-dp-sgd"} <= set(scores.index)
+    best = d2(new := visits(20_000, seed=1), np.exp(0.3 + new[FEATURES] @ [0.5, -0.3, 0.2, 0]))
+    assert scores.pooled == pytest.approx(best, abs=0.06)
+    assert scores.fedpate > 0.9 * scores.pooled
+    assert "D²" in (tmp_path / "report.html").read_text("utf-8")
+
+
 def test_an_installed_package_provides_it_through_entry_points(tmp_path):
     (package := tmp_path / "counts-1.0.dist-info").mkdir()
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: counts\nVersion: 1.0\n")
