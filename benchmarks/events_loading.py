@@ -12,7 +12,7 @@ import pyarrow as pa
 import typer
 from pyarrow import csv, parquet
 
-from protocols.records.events.encoding import EventEncoding
+from protocols.records.events.fitting import fit_events
 from protocols.records.events.reading import read_events
 from protocols.records.events.settings import EventSettings
 
@@ -43,7 +43,7 @@ def main(events: int = 50_000_000, text: bool = False) -> None:
         writer.join()
         wall, cpu = time.perf_counter(), time.process_time()
         hourly, _ = read_events([Path(folder)], stays, settings, record="stay")
-    encoding = EventEncoding.learn(hourly[np.arange(len(stays) // 10)], settings)
+    encoding = fit_events(hourly[np.arange(len(stays) // 10)], settings)
     summary = encoding.summary(hourly)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(

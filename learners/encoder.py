@@ -3,26 +3,27 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from learners.architecture import Architecture, Weights
-from learners.examples import Augment, Progress, no_progress
 from learners.linear.fixed_point import snap_features
 from learners.specs import LINEAR, model_spec
 from protocols.arrays import Floats, Ints, Rows
 from protocols.batches import batches
-from protocols.records.check.drift import CheckResult, check_table, unremarkable
 from protocols.records.encode.features import FeatureMap, Parsed
 from protocols.records.encode.study import Encoding, hourly_of, pictures_of
 from protocols.records.encode.table import TableEncoding
+from protocols.records.faults import CheckResult
 from protocols.records.outcome import Outcome
 from protocols.records.records import Records
 from protocols.study.settings import validated
 
+if TYPE_CHECKING:
+    from learners.examples import Augment
+
 RECORDS_AT_ONCE = 256
-MAX_FAULTS = 5
 
 
 @dataclass(frozen=True)
@@ -78,41 +79,52 @@ class Encoder:
             each.dtype == np.float32 and np.isfinite(each).all() for each in self.learnt.values()
         )
 
-    def check(self, records: Records, *, files: bool = True, doubts: bool = True) -> CheckResult:
-        """`files` opens every image file, which whoever is about to read them all may skip."""
-        encoding = self.encoding
-        found = check_table(encoding.static, records.table, records.source, doubts=doubts)
+    def check(
+        self,
+        records: Records,
+        *,
+        files: bool = True,
+        every_image: bool = False,
+        doubts: bool = True,
+        parsed: Parsed | None = None,
+    ) -> CheckResult:
+        """Compare records with the encoding.
+
+        Args:
+            files: Open every image file, which whoever is about to read them all may skip.
+            every_image: Judge the pixels of all the images, and not of a sample.
+            doubts: Also look for what only a person can judge.
+            parsed: The static columns, if the caller has parsed them.
+        """
+        from protocols.records.check.drift import check_table
+
+        encoding, source = self.encoding, records.source
+        found = check_table(encoding.static, records.table, source, doubts=doubts, parsed=parsed)
         if encoding.events:
-            faults, unusual = encoding.events.check(hourly_of(records))
-            found.faults += [f"{records.source}: {text}" for text in faults]
-            found.doubts += [f"{records.source}: {text}" for text in unusual]
+            from protocols.records.events.fitting import check_events
+
+            found.extend(check_events(encoding.events, hourly_of(records), source))
         if encoding.images:
-            found.faults += encoding.images.rows(pictures_of(records)).faults(
-                MAX_FAULTS, files=files
-            )
+            from protocols.records.images.fitting import image_faults
+
+            pictures = pictures_of(records)
+            found.found += image_faults(encoding.images, pictures, files=files, every=every_image)
         return found
 
     def checked(
         self, records: Records, *, doubts: bool
     ) -> tuple[CheckResult, Callable[[str], Rows]]:
-        """Return `check`, and `streamed` for any model. A table of one row is parsed once for both."""
-        encoding, streamed = self.encoding, partial(self.streamed, records)
-        if encoding.kind != "table" or len(records) != 1:
-            return self.check(records, files=False, doubts=doubts), streamed
-        row = Features(self.feature_map, encoding.parse(records.table, records.source))
-        passed, found = unremarkable(row.cells, self.feature_map), CheckResult()
-        if rest := tuple(each for at, each in enumerate(encoding.columns) if at not in passed):
-            found = check_table(TableEncoding(columns=rest), records.table, records.source)
-        return found, lambda model: row if model_spec(model).linear else streamed(model)
+        """Return `check`, and `streamed` for any model. A table is parsed once for both."""
+        if self.encoding.kind != "table":
+            return self.check(records, files=False, doubts=doubts), partial(self.streamed, records)
+        table = Features(self.feature_map, self.encoding.parse(records.table, records.source))
+        found = self.check(records, doubts=doubts, parsed=table.cells)
+        return (
+            found,
+            lambda model: table if model_spec(model).linear else self.inputs(records, model),
+        )
 
-    def inputs(
-        self,
-        records: Records,
-        model: str = LINEAR,
-        *,
-        lenient: bool = False,
-        progress: Progress = no_progress,
-    ) -> Rows:
+    def inputs(self, records: Records, model: str = LINEAR, *, lenient: bool = False) -> Rows:
         """One entry a record, in the form that `model` reads. Features lie on the exact grid.
 
         `lenient` blanks an image that cannot be read, where an error would tell of a patient.
@@ -124,7 +136,7 @@ class Encoder:
                 return images
             from learners.images.vectors import vectors
 
-            own = vectors(images, self.learnt, device=self.device, progress=progress)
+            own = vectors(images, self.learnt, device=self.device)
             return snap_features(np.hstack([_features(encoding, records), own]))
         if encoding.events and not model_spec(model).flat:
             static = _features(encoding.static, records)
@@ -175,7 +187,7 @@ class Encoder:
         }
         return validated(Architecture, fields)
 
-    def augmentation(self, model: str) -> Augment | None:
+    def augmentation(self, model: str) -> "Augment | None":
         images = self.encoding.images
         if not images or model_spec(model).flat:
             return None

@@ -13,6 +13,7 @@ from aggregator.planning.features import feature_columns
 from aggregator.results.privacy_record import rounded_up
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
+from protocols.outcomes import outcome_kind
 from protocols.outcomes.classes import stray_classes
 from protocols.privacy.noise import Entropy
 from protocols.privacy.secure_sum import public_key
@@ -20,7 +21,7 @@ from protocols.records import cells
 from protocols.records.check.mistakes import MAX_ROWS_EXAMINED, MIN_PER_CLASS, against_the_rest
 from protocols.records.encode.study import Encoding
 from protocols.records.events.encoding import STATISTICS
-from protocols.records.images.pictures import FINDINGS_MARK, LABELS, NUMBER
+from protocols.records.images.pictures import FINDINGS_MARK, LABELS
 from protocols.records.loading import Events
 from protocols.records.read.headers import matching
 from protocols.records.records import Records, Source
@@ -28,7 +29,6 @@ from protocols.study import plan
 from protocols.study.settings import Settings
 from protocols.study.study import Hospital, Study, declared_size
 from simulations.splitting import Assignment, Given, Split, assign, load_simulation
-from student.tasks import task_of
 from teacher_node.data_checks import (
     check_models,
     check_records,
@@ -67,7 +67,7 @@ def prepare(
         tables, pool_records, test_records = load_simulation(
             settings, observer, records=records, pool=pool, test=test, events=events
         )
-    if all(each.has(NUMBER) and each.has(LABELS) for each in tables.values()):
+    if all(each.pictures and each.has(LABELS) for each in tables.values()):
         settings = settings.with_options(label=settings.data.label or LABELS)
     if settings.data.takes_classes:
         settings = _with_classes(settings, tables, observer)
@@ -187,8 +187,8 @@ def _check_data(
     given = list(tables.values())
     findings = [check_records(each, study) for each in [*given, assigned.test] if each]
     raise_problems([fault for each in findings for fault in each.faults][:20])
-    task = task_of(study.outcome)
-    labelled = [np.flatnonzero(task.read(each, study.label)[0]) for each in given]
+    kind = outcome_kind(study.outcome)
+    labelled = [np.flatnonzero(kind.read(each, study.label)[0]) for each in given]
     stride = max(1, math.ceil(sum(map(len, labelled)) / MAX_ROWS_EXAMINED))
     examined = [each.take(rows[::stride]) for each, rows in zip(given, labelled, strict=True)]
     raise_problems(leaking_columns(Records.joined(examined, given[0].source), study))
@@ -216,7 +216,7 @@ def _flipped_labels(tables: dict[str, Records], assigned: Assignment, study: Stu
         }
         if chosen:
             sample = records.take(np.concatenate(list(chosen.values())))
-            labelled, truth = study.outcome.read(sample.column(study.label), sample.source)
+            labelled, truth = outcome_kind(study.outcome).read(sample, study.label)
             features = study.encoding.encode(study.encoding.table(sample))
             ends = np.cumsum([len(rows) for rows in chosen.values()])
             for site, own in zip(chosen, np.split(np.arange(ends[-1]), ends[:-1]), strict=True):

@@ -15,7 +15,6 @@ from protocols.records import cells
 from protocols.records.loading import Events, Role, Table, load_tables
 from protocols.records.records import Records, Source, patient_numbers
 from protocols.study.settings import Settings
-from simulations.large_tables import measurements
 
 DEALT_HOSPITALS = 10
 SET_ASIDE = 0.15
@@ -50,9 +49,7 @@ def load_simulation(
     ]
     others = {role: Table(given, role, name) for role, name, given in extras if given is not None}
     hospitals = _hospital_tables(records, settings, whole=not others)
-    paths = filter(None, (table.path for table in hospitals.values()))
-    numbers = measurements(paths, settings)
-    tables = [*(table._replace(numbers=numbers) for table in hospitals.values()), *others.values()]
+    tables = [*hospitals.values(), *others.values()]
     loaded = load_tables(tables, reading, files, observer=observer, events=events)
     rest = dict(zip(others, loaded[len(hospitals) :], strict=True))
     return dict(zip(hospitals, loaded, strict=False)), rest.get("pool"), rest.get("test")

@@ -1,46 +1,52 @@
 """Faults in a hospital's records. They are found before approval, and stay at the hospital."""
 
-import numpy as np
+from collections.abc import Iterable
+
+import pandas as pd
 
 from learners.encoder import Encoder
-from learners.specs import StackedSpec, model_spec
+from learners.specs import model_spec
+from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
 from protocols.limits import MIN_TO_COMPARE
-from protocols.records.check.drift import CheckResult
-from protocols.records.check.mistakes import leaks, repeated_ids
+from protocols.outcomes import outcome_kind
+from protocols.records.check.mistakes import leaks, plain_leaks, repeated_ids
+from protocols.records.encode.table import Category, Number
+from protocols.records.faults import CheckResult, Fault
 from protocols.records.images.backbones import PRETRAINED
 from protocols.records.read.headers import matching
 from protocols.records.records import Records
 from protocols.study.settings import Data
 from protocols.study.study import Study
-from student.tasks import task_of
 
 
-def check_records(records: Records, study: Study) -> CheckResult:
-    """Every cell, label, id and column that the study could not use as it stands.
+def check_records(records: Records, study: Study, *, every_image: bool = False) -> CheckResult:
+    """Return every cell, label, id and column that the study could not use as it stands.
 
-    Nothing that a formula computes or selects is a fault, or a refusal could answer a question.
+    The faults are those of all the rows, before any cohort rule. What a formula computes or an
+    event code selects is the study's own doing, and is at most a doubt.
     """
-    found, derived = CheckResult(), list(study.cohort.derive)
+    result, derived = CheckResult(), list(study.cohort.derive)
     cohort, records = records, records.unfiltered or records
     given = tuple(c for c in study.encoding.columns if not matching([c.name], derived))
+    made = study.cohort.from_events
 
     def cells() -> None:
-        own = Encoder(study.encoding.model_copy(update={"columns": given})).check(records)
-        # Records made from events hold only what the study's codes have selected.
-        (found.doubts if study.cohort.from_events else found.faults).extend(own.faults)
-        found.doubts += own.doubts
+        encoder = Encoder(study.encoding.model_copy(update={"columns": given}))
+        own = encoder.check(records, every_image=every_image)
+        result.extend(CheckResult([], own.faults + own.doubts) if made else own)
 
     def labels() -> None:
-        made = study.cohort.from_events  # Then only those who enter the cohort have a label.
-        task, own = task_of(study.outcome), cohort if made else records
-        labelled, _ = task.read(own, study.label)
-        found.doubts += [f"{records.source}: {each}" for each in task.doubts(own, study.label)]
-        computed = made or matching([study.label, *study.outcome.columns], derived)
-        if not labelled.any() and not computed:
-            found.faults.append(f"{records.source} has no row with a label.")
-        elif not labelled.all():
-            found.doubts.append(
+        own = cohort if made else records  # Then only those who enter the cohort have a label.
+        kind = outcome_kind(study.outcome)
+        labelled, _ = kind.read(own, study.label)
+        result.doubts += [f"{records.source}: {each}" for each in kind.doubts(own, study.label)]
+        if not (made or matching([study.label, *study.outcome.columns], derived)):
+            strays, some = kind.faults(records, study.label), labelled.any()
+            text = f"{records.source} has {'too few rows' if some else 'no row'} with a label."
+            result.found += [*strays, Fault(text, ~labelled, labelled, not (some or strays))]
+        if not labelled.all():
+            result.doubts.append(
                 f"{records.source}: {(~labelled).sum():,} rows have no label, and are left out."
             )
 
@@ -54,15 +60,15 @@ def check_records(records: Records, study: Study) -> CheckResult:
         try:
             check()
         except InputError as error:
-            found.faults.append(str(error))
-    return found
+            result.errors.append(str(error))
+    return result
 
 
 def flipped_label(records: Records, study: Study) -> list[str]:
     """A doubt if most records have the event. Nothing public says more of how often it should."""
     if not study.outcome.binary or matching([study.label], study.data.confirm):
         return []
-    labelled, truth = task_of(study.outcome).read(records, study.label)
+    labelled, truth = outcome_kind(study.outcome).read(records, study.label)
     if labelled.sum() < MIN_TO_COMPARE or (share := truth[labelled].mean()) <= 0.5:
         return []
     no, yes = study.outcome.classes
@@ -79,7 +85,7 @@ def check_models(study: Study, device: str) -> None:
         study.student_model: False,
         study.method.teacher_model: study.method.teachers == "dp-sgd",
     }
-    untried = [name for name in models if not isinstance(model_spec(name), StackedSpec)]
+    untried = [name for name in models if not model_spec(name).stacked]
     images = study.encoding.images
     pretrained = sorted({images.backbone, *images.pins} & set(PRETRAINED)) if images else []
     if not (untried or pretrained or device == "cuda"):
@@ -96,24 +102,32 @@ def check_models(study: Study, device: str) -> None:
 
 
 def leaking_columns(records: Records, study: Study) -> list[str]:
-    """For records that `check_records` has passed."""
-    labelled, truth = task_of(study.outcome).read(records, study.label)
-    if not labelled.any():
+    """Return a message for each column that gives the outcome away. All rows must have a label."""
+    return leaks(*_suspects(records, study)) if len(records) else []
+
+
+def leak_faults(records: Records, study: Study, shares: Floats) -> Iterable[Fault]:
+    """Return `plain_leaks`. Only classes have them: other events may depend on everyone's label."""
+    if not (len(records) and outcome_kind(study.outcome).has_classes):
         return []
-    table = study.encoding.select(study.encoding.table(records), records.source)
-    suspects = [c for c in study.encoding.columns if not matching([c.name], study.data.confirm)]
-    events = task_of(study.outcome).events(truth[labelled])
-    return leaks(
-        suspects, table if labelled.all() else table.iloc[np.flatnonzero(labelled)], events
-    )
+    return plain_leaks(*_suspects(records, study), shares)
+
+
+def _suspects(
+    records: Records, study: Study
+) -> tuple[list[Number | Category], pd.DataFrame, Bools]:
+    """Return the columns that are not confirmed, the records' cells, and their events."""
+    kind, encoding = outcome_kind(study.outcome), study.encoding
+    columns = [c for c in encoding.columns if not matching([c.name], study.data.confirm)]
+    table = encoding.select(encoding.table(records), records.source)
+    return columns, table, kind.events(kind.read(records, study.label)[1])
 
 
 def unnamed_patient_ids(records: Records, data: Data) -> list[str]:
     """Ignoring such a column does not help: the rows would still belong to the same patients."""
     if data.patient:
         return []
-    names = [
-        str(name) for name in records.without(data.label, data.duration, data.site).table.columns
-    ]
+    others = records.without(data.label, data.site, *data.outcome_columns.values())
+    names = [str(name) for name in others.table.columns]
     known = matching(names, data.confirm)
     return repeated_ids(records.table, [name for name in names if name not in known])

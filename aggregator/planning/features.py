@@ -9,9 +9,10 @@ from protocols.records import cells
 from protocols.records.encode.column_types import ColumnSetting
 from protocols.records.encode.fitting import declared_encoding, draft_declaration, fit_encoding
 from protocols.records.encode.study import Encoding
-from protocols.records.events.encoding import EventEncoding
+from protocols.records.events.fitting import fit_events
 from protocols.records.images.backbones import PRETRAINED
-from protocols.records.images.encoding import ImageEncoding
+from protocols.records.images.fitting import fit_images
+from protocols.records.loading import NUMBER
 from protocols.records.read.headers import matching
 from protocols.records.records import Records
 from protocols.records.select.formulas import Formula
@@ -24,7 +25,9 @@ def feature_columns(names: Sequence[str], settings: Settings, *, images: bool = 
     """Those of `names` that the settings allow as features. Beside images, they must be named."""
     data, series = settings.data, settings.series
     roles = data.site, data.patient, series.record, series.start, settings.images.image_column
-    barred = matching(names, [*data.ignore, *settings.outcome_columns, *filter(None, roles)])
+    barred = matching(
+        names, [NUMBER, *data.ignore, *settings.outcome_columns, *filter(None, roles)]
+    )
     chosen = matching(names, data.features) if data.features or images else names
     return [name for name in chosen if name not in barred]
 
@@ -72,10 +75,8 @@ def _attachments(settings: Settings, pool: Records) -> Encoding:
             settings.images.backbone
         }
         pins = {name: each.fetch() for name, each in PRETRAINED.items() if name in named}
-        return Encoding(images=ImageEncoding.learn(pool.pictures, settings.images, pins))
-    return Encoding(
-        events=EventEncoding.learn(pool.hourly, settings.series) if pool.hourly else None
-    )
+        return Encoding(images=fit_images(pool.pictures, settings.images, pins))
+    return Encoding(events=fit_events(pool.hourly, settings.series) if pool.hourly else None)
 
 
 def _point_out_rules(features: Sequence[str], settings: Settings, observer: Observer) -> None:
@@ -95,7 +96,7 @@ def _check_pool(pool: Records, settings: Settings) -> None:
         for pattern in settings.data.features
         if not matching(pool.table.columns, [pattern])
     ]
-    for role, name in {"label": settings.label, "duration": settings.data.duration}.items():
+    for role, name in ({"label": settings.label} | settings.data.outcome_columns).items():
         if name and pool.has(name) and set(cells.keyed(pool.column(name)).spellings) != {""}:
             problems.append(
                 f"{pool.source} holds the {role} {name!r}. The pool is not protected, so it "

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -18,9 +18,6 @@ from fedpate.cli.options import (
 )
 from fedpate.cli.terminal import Terminal, say
 from protocols.errors import InputError
-
-if TYPE_CHECKING:
-    from student.student import Student
 
 LAST_COLUMN = re.compile(r"prediction|upper|risk_[\d.]+")
 
@@ -41,7 +38,6 @@ def predict(
 ) -> None:
     """Write a prediction for each record. It is a risk for each class or horizon, or a number."""
     import pandas as pd
-    import pyarrow as pa
 
     from protocols.disk.atomic import replacing
     from protocols.records.read.files import read_chunks
@@ -57,12 +53,7 @@ def predict(
     # A plain table goes piece by piece. Events and images are streamed as they are read.
     plain = model.description.encoding.kind == "table" and not model.sources.join
     patient = model.description.reading.patient
-    numbers = dict.fromkeys(_only_numbers(model, keep or []), pa.float64())
-    parts = (
-        read_chunks(records, model.sources, id_column=patient, numbers=numbers)
-        if plain
-        else [records]
-    )
+    parts = read_chunks(records, model.sources, id_column=patient) if plain else [records]
 
     def chunks() -> Iterator[pd.DataFrame]:
         for given in parts:
@@ -77,17 +68,6 @@ def predict(
     with replacing(out) as draft:
         write_csv(draft, chunks())
     say(f"Wrote {sum(sizes):,} predictions to {out}.")
-
-
-def _only_numbers(student: "Student", keep: list[str]) -> list[str]:
-    """Return the columns whose spelling does not matter to the predictions or to the output."""
-    from protocols.records.read.headers import matching
-
-    description, mapped = student.description, student.columns
-    spelt = [*keep, *description.reading.cohort.formula_columns, *mapped]
-    spelt += [each.source for each in mapped.values() if each.source]
-    numbers = [c.name for c in description.encoding.columns if c.type == "number" and not c.buckets]
-    return sorted(set(numbers).difference(matching(numbers, spelt)))
 
 
 def _check_replaceable(out: Path, records: Path) -> None:

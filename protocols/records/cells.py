@@ -1,10 +1,15 @@
-"""What a cell means. Each is parsed on its own, so no patient's value can change another's."""
+"""What a cell means. Each is parsed on its own, so no patient's value can change another's.
+
+Nor does a column's type count: 65, 65.0 and "65" are one cell, whichever way it is stored.
+"""
 
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -22,9 +27,10 @@ _WHOLE = re.compile(r"^([-+]?\d+)\.0*$")
 _TIDY_ID = r"[\w-]*\d[\w-]*"
 _CODED_GAP = re.compile(r"\.[a-z_]")  # how Stata and SAS write a number that is missing
 PLAIN_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
-USUAL_GAPS = ("", "?", "NA", "N/A", "#N/A", "null", "NULL", "nan", "NaN")
-_USUAL_GAPS, _NO_TEXT = pa.array(USUAL_GAPS), pa.scalar(None, pa.string())
+_USUAL_GAPS = pa.array(["", "?", "NA", "N/A", "#N/A", "null", "NULL"])
+_NO_TEXT = pa.scalar(None, pa.string())
+_EXACT_INTEGERS = 2**53
+PROBED_CELLS = 256
 _RESPELLINGS = (
     (r"^[\s\pZ]*[<>≤≥]?=?[\s\pZ]*|[\s\pZ]*%?[\s\pZ]*$", ""),  # ">89" is read as 89
     ("−", "-"),
@@ -34,6 +40,39 @@ _RESPELLINGS = (
     (r"^([-+]?\d+),(\d{1,2}|\d{4,})$", r"\1.\2"),  # "1,234" stays unread: it could be either
     (r"^([-+]?(?:0|\d{4,})),(\d{3})$", r"\1.\2"),
 )
+
+
+class Packed(pd.CategoricalDtype):
+    """A column that is stored as its distinct cells, and each row's place among them.
+
+    That saves room, and each distinct cell is parsed once for all the slices of the column. It
+    does not say that the column holds categories.
+    """
+
+    @cached_property
+    def numbers(self) -> dict[tuple[str, ...], Floats]:
+        """Each distinct cell's number and then NaN, by the codes for a missing value."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A packed column's numbers, which are fetched as rows are asked for."""
+
+    numbers: Floats
+    places: Ints
+
+    def __getitem__(self, rows: Ints | slice) -> Floats:
+        return self.numbers.take(self.places[rows], mode="wrap")
+
+
+def unpacked(cells: pd.Series) -> pd.Series:
+    """Return a column in the type that its file gave it."""
+    if not isinstance(cells.dtype, Packed):
+        return cells
+    places = cast(pd.Categorical, cells.array).codes
+    own = pa.array(cells.dtype.categories.array).take(pa.array(places, mask=places < 0))
+    return pd.Series(pd.arrays.ArrowExtensionArray(own), cells.index, name=cells.name, copy=False)
 
 
 @dataclass(frozen=True)
@@ -55,12 +94,11 @@ class Distinct:
 
 
 def distinct(cells: pd.Series, *, keep_zeros: bool = False) -> Distinct:
-    """Spellings without surrounding spaces. A gap is "", and 3.0 is "3" unless `keep_zeros`."""
+    """Spellings without surrounding spaces. A gap is "", and "3.0" is "3" unless `keep_zeros`."""
     if cells.dtype == object:  # 1 and True are equal as objects, so compare them as text
-        cells = cells.map(str, na_action="ignore")
+        cells = cells.map(_spelling, na_action="ignore")
     places, values = pd.factorize(cells)
-    # 0 and -0 are one value here, and whichever came first must not spell it.
-    stripped = (str(v + 0.0 if isinstance(v, float) else v).strip() for v in values.tolist())
+    stripped = (_spelling(value).strip() for value in values.tolist())
     spellings = [
         _WHOLE.sub(r"\1", text) if "." in text and not keep_zeros else text for text in stripped
     ]
@@ -82,9 +120,8 @@ def keyed(cells: pd.Series, missing: Collection[str] = ()) -> Distinct:
 
 
 def code_keys(cells: pd.Series, missing: Collection[str] = ()) -> Distinct:
-    """As `keyed`, but as `code_key` has them. A column of numbers has lost its zeros already."""
-    column = distinct(cells, keep_zeros=not pd.api.types.is_numeric_dtype(cells.dtype))
-    gaps = set(map(key, missing))
+    """As `keyed`, but as `code_key` has them."""
+    column, gaps = distinct(cells, keep_zeros=True), set(map(key, missing))
     return column.respelt("" if key(text) in gaps else code_key(text) for text in column.spellings)
 
 
@@ -95,7 +132,7 @@ def code_key(spelling: str) -> str:
 
 def respelt(cells: pd.Series, spell: Callable[[str], str]) -> pd.Series:
     """A column of text, with each cell as `spell` writes it."""
-    column = distinct(cells, keep_zeros=not pd.api.types.is_numeric_dtype(cells.dtype))
+    column = distinct(cells, keep_zeros=True)
     spellings = pd.array(list(map(spell, column.spellings)), dtype="str")
     return pd.Series(spellings.take(column.places), cells.index, name=cells.name)
 
@@ -107,7 +144,7 @@ def is_one_of(cells: pd.Series, spellings: Collection[str]) -> Bools:
 
 def identifiers(cells: pd.Series) -> pd.Series:
     """Ids as text, letter for letter: 007 is not 7. A missing id is empty."""
-    if pd.api.types.is_integer_dtype(cells.dtype):
+    if pd.api.types.is_integer_dtype((cells := unpacked(cells)).dtype):
         text = pc.fill_null(pc.cast(pa.array(cells), pa.string()), "")
         return pd.Series(pd.array(text, dtype="str"), index=cells.index)
     if _is_text(cells) and (all_digits(text := as_text(cells)) or matches(text, _TIDY_ID).all()):
@@ -119,7 +156,7 @@ def identifiers(cells: pd.Series) -> pd.Series:
 
 def check_unrounded(ids: pd.Series, source: str) -> None:
     """Refuse ids that a spreadsheet or a float has rounded, since that merges patients."""
-    if pd.api.types.is_numeric_dtype(ids.dtype):
+    if pd.api.types.is_numeric_dtype((ids := unpacked(ids)).dtype):
         if not pd.api.types.is_float_dtype(ids.dtype):
             return
         exact_up_to = 2.0 ** (np.finfo(ids[:0].to_numpy(na_value=np.nan).dtype).nmant + 1)
@@ -145,23 +182,34 @@ def check_unrounded(ids: pd.Series, source: str) -> None:
 
 def numbers(cells: pd.Series, missing: Collection[str] = ()) -> Floats:
     """Each cell as a finite number, or else NaN. `missing` lists sentinels such as 999."""
-    return compact_numbers(cells, missing).astype(np.float64)
+    return np.array(stored_numbers(cells, missing)[:], np.float64)
 
 
-def compact_numbers(cells: pd.Series, missing: Collection[str] = ()) -> Floats:
-    """As `numbers`, but in the column's own float32 or float64 memory where that will do."""
-    if cells.dtype in _FLOATS:
-        values = cells.to_numpy()
-    elif pd.api.types.is_numeric_dtype(cells.dtype):
-        own = getattr(cells.dtype, "numpy_dtype", cells.dtype)
-        values = cells.to_numpy(np.float32 if own == np.float32 else np.float64, na_value=np.nan)
-    else:
-        values = _parsed(as_text(cells))
+def stored_numbers(cells: pd.Series, missing: Collection[str] = ()) -> Floats | Lookup:
+    """As `numbers`, in the column's own memory where that will do."""
+    if isinstance(kind := cells.dtype, pd.CategoricalDtype):
+        known = kind.numbers if isinstance(kind, Packed) else {}
+        if (codes := tuple(missing)) not in known:
+            known[codes] = np.append(numbers(pd.Series(kind.categories), missing), np.nan)
+        return Lookup(known[codes], cast(pd.Categorical, cells.array).codes)
+    if isinstance(kind, np.dtype) and kind in (np.float32, np.float64):
+        return measured(cells.to_numpy(), missing)
+    if kind.kind in "fiub":
+        return measured(cells.to_numpy(np.float64, na_value=np.nan), missing)
+    if (
+        isinstance(kind, np.dtype) and kind == np.object_
+    ):  # One blank cell makes objects of booleans.
+        cells = cells.map(lambda cell: 1 * cell if isinstance(cell, bool | np.bool_) else cell)
+    return measured(_parsed(as_text(cells)), missing)
+
+
+def measured(values: Floats, missing: Collection[str] = ()) -> Floats:
+    """Return the values, with NaN for those that are infinite or one of the `missing` codes."""
     unusable = np.isinf(values)
     if missing:
-        with np.errstate(over="ignore"):  # A float32 column holds 99.9 as the nearest float32.
-            codes = _parsed(pa.array(list(missing), pa.string())).astype(values.dtype)
-        unusable |= np.isin(values, codes)
+        codes = _parsed(pa.array(list(missing), pa.string()))
+        with np.errstate(over="ignore"):  # What was once a float32 holds 99.9 as the nearest one.
+            unusable |= np.isin(values, [codes, codes.astype(np.float32)])
     return np.where(unusable, np.nan, values) if unusable.any() else values
 
 
@@ -175,18 +223,23 @@ def numbers_or_truths(cells: pd.Series, missing: Collection[str] = ()) -> Floats
     return values
 
 
+def unread_rows(cells: pd.Series, values: Floats, missing: Collection[str] = ()) -> Bools:
+    """Which cells gave no number, and are not known gaps."""
+    if (rows := np.isnan(values) & ~np.asarray(cells.array.isna())).any():
+        column, gaps = distinct(cells[rows]), {"", *map(key, missing)}
+        keys = map(key, column.spellings)
+        words = np.array([each not in gaps and not _CODED_GAP.fullmatch(each) for each in keys])
+        coded = np.isfinite(numbers(pd.Series(column.spellings, dtype="str")))
+        rows[rows] = (words & ~coded)[column.places]
+    return np.asarray(rows)
+
+
 def unread(cells: pd.Series, values: Floats, missing: Collection[str] = ()) -> dict[str, int]:
-    """The spellings that gave no number and are not known gaps, with how often each occurs."""
-    gaps = {"", *(key(spelling) for spelling in missing)}
-    given = ~np.isnan(cells.to_numpy()) if cells.dtype in _FLOATS else cells.array.isna() == 0
-    if not (absent := np.isnan(values) & given).any():
+    """The spellings of the `unread_rows`, with how often each occurs."""
+    if not (rows := unread_rows(cells, values, missing)).any():
         return {}
-    column = distinct(cells[absent])
-    return {
-        spelling: int(count)
-        for spelling, count in zip(column.spellings, column.counts, strict=True)
-        if (folded := key(spelling)) not in gaps and not _CODED_GAP.fullmatch(folded)
-    }
+    column = distinct(cells[rows])
+    return {text: int(n) for text, n in zip(column.spellings, column.counts, strict=True) if n}
 
 
 def sentinels(numbers: Floats) -> list[float]:
@@ -205,7 +258,8 @@ def sentinels(numbers: Floats) -> list[float]:
 
 
 def as_text(cells: pd.Series) -> pa.Array:
-    return pa.array(cells if _is_text(cells) else cells.astype("str"))
+    cells = unpacked(cells)
+    return pa.array((cells if _is_text(cells) else respelt(cells, str)).array)
 
 
 def all_digits(text: pa.Array) -> bool:
@@ -219,21 +273,33 @@ def matches(text: pa.Array, pattern: str) -> Bools:
 
 
 def _is_text(cells: pd.Series) -> bool:
-    return cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype)
+    return isinstance(cells.dtype, pd.StringDtype) or cells.dtype.kind == "U"
+
+
+def _spelling(value: object) -> str:
+    """A whole float is spelt as an integer, which one blank cell would have turned into a float."""
+    if isinstance(value, float | np.floating):
+        whole = abs(float(value)) < _EXACT_INTEGERS and float(value).is_integer()
+        return str(int(value) if whole else float(value))
+    return str(value)
 
 
 def _parsed(text: pa.Array) -> Floats:
-    if pc.any(blank := pc.is_in(text, _USUAL_GAPS)).as_py():
-        text = pc.if_else(blank, _NO_TEXT, text)
-    try:
-        parsed = pc.cast(text, pa.float64())
-    except pa.ArrowInvalid:  # the same rule, spelling by spelling
-        plain = pc.match_substring_regex(text, PLAIN_NUMBER)
-        spellings = pc.unique(text.filter(pc.invert(plain)))
-        respelt = pc.utf8_normalize(spellings, "NFKC")
-        for pattern, replacement in _RESPELLINGS:
-            respelt = pc.replace_substring_regex(respelt, pattern, replacement)
-        respelt = pc.if_else(pc.match_substring_regex(respelt, PLAIN_NUMBER), respelt, None)
-        text = pc.if_else(plain, text, pc.take(respelt, pc.index_in(text, spellings)))
-        parsed = pc.cast(text, pa.float64())
-    return np.asarray(parsed.to_numpy(zero_copy_only=False), dtype=np.float64)
+    """Arrow's cast reads just the `PLAIN_NUMBER`s, so its shortcuts change no cell's number."""
+    with suppress(pa.ArrowInvalid):
+        pc.cast(text[:PROBED_CELLS], pa.float64())  # A cast that fails is slow to do so.
+        return _floats(text)
+    text = pc.if_else(pc.is_in(text, _USUAL_GAPS), _NO_TEXT, text)
+    with suppress(pa.ArrowInvalid):
+        return _floats(text)
+    plain = pc.match_substring_regex(text, PLAIN_NUMBER)
+    spellings = pc.unique(text.filter(pc.invert(plain)))
+    respelt = pc.utf8_normalize(spellings, "NFKC")
+    for pattern, replacement in _RESPELLINGS:
+        respelt = pc.replace_substring_regex(respelt, pattern, replacement)
+    respelt = pc.if_else(pc.match_substring_regex(respelt, PLAIN_NUMBER), respelt, None)
+    return _floats(pc.if_else(plain, text, pc.take(respelt, pc.index_in(text, spellings))))
+
+
+def _floats(text: pa.Array) -> Floats:
+    return np.asarray(pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False))

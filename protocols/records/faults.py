@@ -6,10 +6,10 @@ its refusal would tell the study's author something.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from protocols.arrays import Bools
-from protocols.errors import raise_problems
+from protocols.arrays import Bools, Ints
+from protocols.errors import InputError, raise_problems
 
 MAX_NAMED = 20
 
@@ -30,6 +30,41 @@ class Fault:
     rows: Bools
     against: Bools | None = None
     stops: bool = True
+
+    def __getitem__(self, rows: Ints) -> "Fault":
+        """Return the fault of some of the records."""
+        against = None if self.against is None else self.against[rows]
+        return replace(self, rows=self.rows[rows], against=against)
+
+
+@dataclass
+class CheckResult:
+    """Faults, which would be misread, and doubts, which are for a person to judge.
+
+    `errors` are what the headers or the ids show. They stop anyone, a hospital too.
+    """
+
+    found: list[Fault] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def faults(self) -> list[str]:
+        """The messages that stop someone who holds all the records."""
+        return [fault.text for fault in self.found if fault.stops] + self.errors
+
+    def extend(self, other: "CheckResult") -> None:
+        self.found += other.found
+        self.doubts += other.doubts
+
+
+def report(faults: list[Fault] | None, text: str, rows: Bools) -> None:
+    """Add a fault to `faults` if any of the `rows` has it. With no list, raise it."""
+    if not rows.any():
+        return
+    if faults is None:
+        raise InputError(text)
+    faults.append(Fault(text, rows))
 
 
 def raise_faults(faults: Iterable[Fault]) -> None:

@@ -1,6 +1,12 @@
-"""The one way from files to a study's records: read, map to the study's terms, and select.
+"""The one way from files to a study's records, in two stages.
 
-The study's `Encoding` then turns the records into features.
+First this machine loads its files under its own settings: it reads, joins and maps them. That may
+refuse, and never loses a row in silence. Then the study views them: it attaches events or images,
+derives columns and selects the cohort. The view is a total function of one patient's rows. It raises
+only for what a header shows, or for ids that do not tell patients apart, and reports anything else as
+a `Fault`. The study's `Encoding` then turns the records into features.
+
+Joins, events, images and formulas are imported only for a study that has them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,25 +17,22 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from protocols.arrays import Bools
 from protocols.errors import InputError
 from protocols.observer import Observer
-from protocols.records.cells import check_unrounded, distinct
+from protocols.records.cells import check_unrounded
 from protocols.records.check.rows import check_first_row, without_totals
-from protocols.records.events.joining import record_column, with_events
-from protocols.records.events.tables import event_tables
-from protocols.records.images.pictures import ImageFiles, Pictures, image_column
+from protocols.records.faults import Fault, raise_faults
 from protocols.records.mapping import in_study_terms, with_gaps
-from protocols.records.outcome import Outcome
-from protocols.records.read.headers import find, folded, matching
-from protocols.records.read.joins import join_tables
-from protocols.records.read.numbers import NumberTypes
+from protocols.records.read.headers import find, folded
 from protocols.records.records import Records, Source
-from protocols.records.select.timeline import timeline_records
 from protocols.records.settings import LocalColumn, Reading, Sources
 
 Role = Literal["hospital", "pool", "test", "new"]
 Events = Path | str | pd.DataFrame | Sequence[Path | str | pd.DataFrame]
 
+#: An image's place in its archive. It is added after the view, and never at a hospital.
+NUMBER = "image_number"
 ARCHIVE_PARTS = {"hospital": "train", "pool": "val", "test": "test", "new": "test"}
 
 
@@ -43,11 +46,24 @@ class Table(NamedTuple):
     role: Role
     name: str = "The table"
     whole: bool = False
-    numbers: NumberTypes | None = None
 
     @property
     def path(self) -> Path | None:
         return Path(self.given) if isinstance(self.given, str | Path) else None
+
+
+class View(NamedTuple):
+    """The `whole` table as a study sees it, the rows `kept` for its cohort, and their `faults`."""
+
+    whole: Records
+    kept: Bools
+    faults: list[Fault]
+
+    @property
+    def cohort(self) -> Records:
+        if self.kept.all():
+            return self.whole
+        return replace(self.whole.take(np.flatnonzero(self.kept)), unfiltered=self.whole)
 
 
 def load_records(
@@ -81,29 +97,85 @@ def load_tables(
     columns: Mapping[str, LocalColumn] | None = None,
     events: Events | None = None,
 ) -> list[Records]:
-    """Each table as a study reads it.
+    """Return each table's cohort, for someone who holds all the records and so stops at any fault.
+
+    The arguments are those of `view_tables`.
+    """
+    views = view_tables(tables, reading, sources, observer=observer, columns=columns, events=events)
+    raise_faults(fault for view in views for fault in view.faults)
+    loaded = []
+    for view, table in zip(views, tables, strict=True):
+        # In a drafted study, a hospital with nobody in the cohort takes part like any other.
+        if not view.kept.any() and not (table.role == "hospital" and reading.kind):
+            raise InputError(
+                f"{view.whole.source}: the cohort rules leave out all {len(view.whole):,} stays. "
+                "None is left. Check the rules, and their units."
+            )
+        if view.whole.pictures and not view.whole.has(NUMBER) and _is_archive(table):
+            numbers = pd.Series(np.arange(len(view.whole)))
+            view = view._replace(whole=view.whole.with_columns({NUMBER: numbers}))
+        loaded.append(view.cohort)
+    return loaded
+
+
+def view_tables(
+    tables: Sequence[Table],
+    reading: Reading,
+    sources: Sources | None = None,
+    *,
+    observer: Observer | None = None,
+    columns: Mapping[str, LocalColumn] | None = None,
+    events: Events | None = None,
+) -> list[View]:
+    """Load each table, and return the study's view of it.
 
     `sources` and `columns` describe this machine's files, and `events` stands in for those of
     `sources`. A hospital's and a test set's rows are filtered by the cohort rules; a pool's and new
     ones are all kept. What the `observer` hears has exact counts, and is for the data's owner alone.
     """
     sources, observer, columns = sources or Sources(), observer or Observer(), columns or {}
-    reading = reading.model_copy(update={"series": reading.series.as_spelt(sources.local)})
-    parts = []
-    for table, joins in zip(tables, _joins(tables, sources.join), strict=True):
-        own = sources.model_copy(update={"join": joins})
-        records = _read(table, reading, own, _own_name(reading.patient, columns), observer)
-        parts.append(_with_images(in_study_terms(records, columns), table, reading, sources))
-    parts = _with_events(parts, tables, reading, sources, events, observer)
+    if sources.local:
+        reading = reading.model_copy(update={"series": reading.series.as_spelt(sources.local)})
+    parts, patient = [], _own_name(reading.patient, columns)
+    faults: list[list[Fault]] = [[] for _ in tables]
+    for at, table in enumerate(tables):
+        records = _read(table, reading, sources, patient, observer, faults[at])
+        if sources.join:
+            from protocols.records.read.joins import join_tables, own_joins
+
+            joined = join_tables(
+                records.table,
+                own_joins([each.path for each in tables], sources.join)[at],
+                sources,
+                patient=patient,
+                private=table.role == "hospital",
+                source=records.source,
+                observer=observer,
+            )
+            records = replace(records, table=joined)
+        if patient and records.has(patient) and table.role != "new":
+            check_unrounded(records.column(patient), records.source)
+        records = in_study_terms(records, columns)
+        if records.pictures is None and reading.kind in (None, "images"):
+            from protocols.records.images.finding import with_images
+
+            folder = sources.image_folder or (table.path.parent if table.path else Path())
+            records = with_images(records, folder, reading, faults[at])
+        parts.append(records)
+    parts = _with_events(parts, tables, reading, sources, events, observer, faults)
     return [
-        _in_cohort(_derived(records, table.role, reading, observer), table.role, reading, observer)
-        for records, table in zip(parts, tables, strict=True)
+        _view(records, table.role, reading, observer, own)
+        for records, table, own in zip(parts, tables, faults, strict=True)
     ]
 
 
 def in_terms_of(records: Records, reading: Reading, columns: Mapping[str, LocalColumn]) -> Records:
     """New records that are already loaded, with the mappings and the derived columns applied."""
-    return _derived(in_study_terms(records, columns), "new", reading, Observer())
+    return _view(in_study_terms(records, columns), "new", reading, Observer(), []).whole
+
+
+def _is_archive(table: Table) -> bool:
+    return isinstance(table.given, np.ndarray) or str(table.path).lower().endswith(".npz")
 
 
 def _own_name(name: str | None, columns: Mapping[str, LocalColumn]) -> str | None:
@@ -111,38 +183,23 @@ def _own_name(name: str | None, columns: Mapping[str, LocalColumn]) -> str | Non
     return {folded(key): own.source for key, own in columns.items()}.get(folded(name)) or name
 
 
-def _beside(tables: Sequence[Table], files: Sequence[object]) -> list[list[int]]:
-    """For each table, which files lie in its folder, and in no other table's folder below that."""
-    folders = [table.path and table.path.resolve().parent for table in tables]
-    homes = [
-        next((folder for folder in file.resolve().parents if folder in folders), None)
-        if isinstance(file, Path)
-        else None
-        for file in files
-    ]
-    return [[at for at, home in enumerate(homes) if home and home == own] for own in folders]
-
-
-def _joins(tables: Sequence[Table], files: Sequence[Path]) -> list[Sequence[Path]]:
-    """A table with files in its own folder does not take those in another table's."""
-    beside = _beside(tables, files)
-    placed = {at for own in beside for at in own}
-    return [
-        [file for at, file in enumerate(files) if not own or at in own or at not in placed]
-        for own in beside
-    ]
-
-
 def _read(
-    table: Table, reading: Reading, sources: Sources, patient: str | None, observer: Observer
+    table: Table,
+    reading: Reading,
+    sources: Sources,
+    patient: str | None,
+    observer: Observer,
+    faults: list[Fault],
 ) -> Records:
-    """The table under its own column names, with the tables that are joined to it."""
+    """Return the table under its own column names."""
     if isinstance(table.given, Records):
-        records = table.given
-    elif reading.cohort.from_events:
+        return table.given
+    if reading.cohort.from_events:
+        from protocols.records.select.timeline import timeline_records
+
         if table.path is None:
             raise InputError("This study makes its records from events. Give their file or folder.")
-        records = timeline_records(
+        return timeline_records(
             table.path,
             reading.cohort,
             reading.series,
@@ -151,48 +208,18 @@ def _read(
             label=(reading.label or "outcome") if table.role in ("hospital", "test") else None,
             censored=reading.censored,
             observer=observer,
+            faults=faults,
         )
-    else:
-        part = None if table.whole else ARCHIVE_PARTS[table.role]
-        records = Records.load(
-            table.given,
-            name=table.name,
-            saved_as=sources,
-            part=part,
-            id_column=patient,
-            numbers=table.numbers,
-        )
-        check_first_row(records)
-        records = without_totals(records, patient, observer)
-    if sources.join:
-        joined = join_tables(
-            records.table,
-            sources.join,
-            sources,
-            patient=patient,
-            private=table.role == "hospital",
-            source=records.source,
-            observer=observer,
-        )
-        records = replace(records, table=joined)
-    if patient and records.has(patient) and table.role != "new":
-        check_unrounded(records.column(patient), records.source)
-    return records
-
-
-def _with_images(records: Records, table: Table, reading: Reading, sources: Sources) -> Records:
-    if records.pictures is not None or reading.kind not in (None, "images"):
-        return records
-    named = reading.images.image_column
-    if named is None or (reading.kind and not records.has(named)):
-        ignored = matching(records.table.columns, reading.ignore)
-        named = image_column(records.table.drop(columns=ignored), records.source)
-    if named is None:
-        return records
-    folder = sources.image_folder or (table.path.parent if table.path else Path())
-    return replace(
-        records, pictures=Pictures.of(ImageFiles(records.column(named), folder.resolve()))
+    records = Records.load(
+        table.given,
+        name=table.name,
+        saved_as=sources,
+        part=None if table.whole else ARCHIVE_PARTS[table.role],
+        id_column=patient,
+        pack=table.role == "hospital",
     )
+    check_first_row(records)
+    return without_totals(records, patient, observer)
 
 
 def _with_events(
@@ -202,106 +229,60 @@ def _with_events(
     sources: Sources,
     events: Events | None,
     observer: Observer,
+    faults: Sequence[list[Fault]],
 ) -> list[Records]:
     given = [events] if isinstance(events, Path | str | pd.DataFrame) else events or sources.events
     timed = [Path(each) if isinstance(each, str) else each for each in given]
     if reading.cohort.from_events:
         timed = [*filter(None, (table.path for table in tables)), *timed]
-    files = _once([*timed, *sources.code_lists])
-    if not files:
+    if not (timed or sources.code_lists):
         return parts
-    if reading.kind not in (None, "events"):
-        raise InputError("This study has no time series. Leave out --events and --code-list.")
-    if any(records.pictures is not None for records in parts):
-        raise InputError("A study reads events or images, not both. Leave one out.")
-    record, listed = record_column(reading.series, reading.patient), len(_once(timed))
-    own_files = _beside(tables, files)
-    if sum(map(len, own_files)) != len(files):  # some file is several tables' or nobody's
-        own_files = []
-    return with_events(
-        parts,
-        [
-            event_tables(
-                each, sources, id_column=record, patient=reading.patient, code_list=at >= listed
-            )
-            for at, each in enumerate(files)
-        ],
-        reading.series,
-        patient=reading.patient,
-        own_files=own_files,
-        observer=observer,
-    )
+    from protocols.records.events.joining import with_events
+
+    paths = [table.path for table in tables]
+    return with_events(parts, paths, timed, reading, sources, observer=observer, faults=faults)
 
 
-def _once(files: Sequence[Path | pd.DataFrame]) -> list[Path | pd.DataFrame]:
-    """Without a second mention of a path, whose events would count twice."""
-    return list({e.resolve() if isinstance(e, Path) else id(e): e for e in files}.values())
+def _view(
+    records: Records, role: Role, reading: Reading, observer: Observer, faults: list[Fault]
+) -> View:
+    """Derive the study's columns, and apply its cohort rules.
 
-
-def _derived(records: Records, role: Role, reading: Reading, observer: Observer) -> Records:
-    """With the derived columns, and with the outcome blank where it holds a code for missing.
-
-    Formulas see such codes as blank too, but the columns that they read stay as they are, so that
-    a study cannot blank one patient's id or hide a column from the hospital's checks.
+    Formulas and rules see a code for missing as blank, and so does the outcome. Other columns stay
+    as they are, so that a study cannot hide one from the hospital's checks. Ids are never blanked.
     """
-    label, rules = reading.label or "", reading.cohort
-    known = with_gaps(records, reading.missing)
-    known = rules.derived(known, reading.series, observer, partial=role != "hospital")
-    ruled = {folded(name) for name in [*rules.formula_columns, *rules.outcome_columns]}
-    outcome = [n for n in reading.missing if n == label or folded(n) not in ruled]
-    changed = [n for n in [*rules.derive, *outcome] if known.has(n)]
-    if ids := reading.patient and find(known.table, reading.patient):
-        changed = [n for n in changed if find(known.table, n) != ids]
-    derived = records.with_columns({name: known.column(name) for name in changed})
-    if role == "pool" and derived.has(label) and not records.has(label):
+    label, rules, patient = reading.label or "", reading.cohort, reading.patient
+    ids = patient and find(records.table, patient)
+    missing = {
+        n: own for n, own in reading.missing.items() if not ids or find(records.table, n) != ids
+    }
+    known, kept, note = with_gaps(records, missing), np.ones(len(records), bool), None
+    if rules.derive or rules.select:
+        from protocols.records.select.members import applicable, members, with_derived
+
+        known = with_derived(known, rules, reading.series, observer, partial=role != "hospital")
+        if role == "test" and (rules := applicable(rules, known, patient)) != reading.cohort:
+            observer.notice(
+                f"{records.source} lacks the columns of some cohort rules; they are skipped."
+            )
+        if role in ("hospital", "test"):
+            made = {name: own for name, own in missing.items() if not records.has(name)}
+            kept, note = members(
+                with_gaps(known, made),
+                rules,
+                reading.series,
+                patient=patient,
+                observer=observer,
+                faults=faults,
+            )
+    if role == "pool" and known.has(label) and not records.has(label):
         raise InputError(
             f"{records.source} holds {', '.join(rules.sources(label))}, from which the label "
             "follows. The pool is not protected, so it must be unlabeled: remove the outcome."
         )
-    if (
-        reading.outcome
-        and (len(reading.outcome.classes) > 1 or reading.outcome.multi_label)
-        and derived.has(label)
-        and not records.has(label)
-    ):
-        return derived.with_columns(
-            {label: _within_classes(derived.column(label), reading.outcome)}
-        )
-    return derived
-
-
-def _within_classes(labels: pd.Series, outcome: Outcome) -> pd.Series:
-    """A derived label that is none of the classes is no label. It must not be a fault."""
-
-    def known(spelling: str) -> bool:
-        try:
-            return bool(outcome.read(pd.Series([spelling]), "")[0][0])
-        except InputError:
-            return False
-
-    spelt = distinct(labels)
-    return labels.where(np.array([known(each) for each in spelt.spellings])[spelt.places])
-
-
-def _in_cohort(records: Records, role: Role, reading: Reading, observer: Observer) -> Records:
-    if role in ("pool", "new"):
-        return records
-    rules = (
-        reading.cohort if role == "hospital" else reading.cohort.within(records, reading.patient)
-    )
-    if rules != reading.cohort:
-        observer.notice(
-            f"{records.source} lacks the columns of some cohort rules; they are skipped."
-        )
-    rows, notes = rules.members(
-        with_gaps(records, reading.missing),
-        observer,
-        patient=reading.patient,
-        series=reading.series,
-    )
-    # In a drafted study, a hospital with nobody in the cohort takes part like any other.
-    if not len(rows) and not (role == "hospital" and reading.kind):
-        raise InputError(f"{notes[0]} None is left. Check the cohort rules, and their units.")
-    for note in notes:
+    ruled = {folded(name) for name in [*rules.formula_columns, *rules.outcome_columns]}
+    changed = [*rules.derive, *(n for n in missing if n == label or folded(n) not in ruled)]
+    whole = records.with_columns({name: known.column(name) for name in changed if known.has(name)})
+    if note:
         observer.notice(note)
-    return records if len(rows) == len(records) else replace(records.take(rows), unfiltered=records)
+    return View(whole, kept, faults)

@@ -33,10 +33,12 @@ def in_study_terms(records: Records, columns: Mapping[str, LocalColumn]) -> Reco
 
 def with_gaps(records: Records, missing: Mapping[str, Sequence[str]]) -> Records:
     """Blank the cells that hold one of their column's codes for a missing value."""
-    own = {name: records.column(name) for name in missing if records.has(name)}
-    return records.with_columns(
-        {name: column.mask(cells.is_one_of(column, missing[name])) for name, column in own.items()}
-    )
+    blanked = {}
+    for name in filter(records.has, missing):
+        # As text whatever it holds, so that no cell depends on whether another one is blanked.
+        text = _mapped(records, name, LocalColumn(missing=tuple(missing[name])))
+        blanked[name] = text.mask(text == "")
+    return records.with_columns(blanked)
 
 
 def _mapped(records: Records, name: str, local: LocalColumn) -> pd.Series:

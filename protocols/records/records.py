@@ -1,9 +1,11 @@
 """Records as they were given, with the name by which messages refer to them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
@@ -12,14 +14,15 @@ from protocols.arrays import Ints
 from protocols.batches import as_slice
 from protocols.errors import InputError
 from protocols.limits import MAX_ROWS, check_limit
-from protocols.records.cells import identifiers
-from protocols.records.hourly import Hourly
-from protocols.records.images.pictures import Pictures, Pixels, from_arrays, read_archive
+from protocols.records.cells import identifiers, unpacked
 from protocols.records.read.file_format import FileFormat
 from protocols.records.read.files import read_table
 from protocols.records.read.headers import column, distinct_names, find, names_of, select
-from protocols.records.read.numbers import NumberTypes
 from protocols.records.read.stacking import stacked
+
+if TYPE_CHECKING:
+    from protocols.records.hourly import Hourly
+    from protocols.records.images.pictures import Pictures, Pixels
 
 
 @dataclass(frozen=True)
@@ -30,19 +33,19 @@ class Records:
     source: str
     hourly: Hourly | None = None
     pictures: Pictures | None = None
-    unfiltered: "Records | None" = None  # as they were before any cohort rule
+    unfiltered: Records | None = None  # as they were before any cohort rule
 
     @classmethod
     def load(
         cls,
-        given: "Source",
+        given: Source,
         *,
         name: str = "The table",
         saved_as: FileFormat | None = None,
         part: str | None = None,
         id_column: str | None = None,
-        numbers: NumberTypes | None = None,
-    ) -> "Records":
+        pack: bool = False,
+    ) -> Records:
         """From a file, a DataFrame or an array of images, for which `name` stands in messages.
 
         `part` picks train, val or test from a .npz that has those. In a folder, a file without
@@ -53,10 +56,12 @@ class Records:
         if isinstance(given, np.ndarray):
             return cls.of_images({"images": given}, name)
         if isinstance(given, str | Path) and Path(given).suffix.lower() == ".npz":
+            from protocols.records.images.pictures import read_archive
+
             table, pictures = read_archive(Path(given), part)
             records = cls(table, str(given), pictures=pictures)
         elif isinstance(given, str | Path):
-            table = read_table(Path(given), saved_as, id_column=id_column, numbers=numbers)
+            table = read_table(Path(given), saved_as, id_column=id_column, pack=pack)
             records = cls(table, str(given))
         elif not isinstance(given, pd.DataFrame):
             raise InputError(f"{name} must be a DataFrame or a path, not {type(given).__name__}.")
@@ -71,12 +76,14 @@ class Records:
         return records
 
     @classmethod
-    def of_images(cls, arrays: dict[str, Pixels], source: str) -> "Records":
+    def of_images(cls, arrays: dict[str, Pixels], source: str) -> Records:
+        from protocols.records.images.pictures import from_arrays
+
         table, pictures = from_arrays(arrays, source)
         return cls(table, source, pictures=pictures)
 
     @classmethod
-    def joined(cls, parts: Sequence["Records"], source: str) -> "Records":
+    def joined(cls, parts: Sequence[Records], source: str) -> Records:
         """The rows of several tables, in the columns that all of them have."""
         names = [name for name in parts[0].table.columns if all(part.has(name) for part in parts)]
         tables = [select(part.table, names, part.source) for part in parts]
@@ -85,8 +92,8 @@ class Records:
         return cls(
             stacked(tables),
             source,
-            Hourly.joined(hourly) if len(hourly) == len(parts) else None,
-            Pictures.joined(pictures) if len(pictures) == len(parts) else None,
+            hourly[0].joined(hourly) if len(hourly) == len(parts) else None,
+            pictures[0].joined(pictures) if len(pictures) == len(parts) else None,
         )
 
     def attachments_digest(self) -> bytes:
@@ -138,7 +145,7 @@ Source = Records | pd.DataFrame | Path | str | np.ndarray
 
 def patient_numbers(tables: Sequence[Records], column: str) -> Ints:
     """Return each row's patient, numbered from 0 across the tables in the order of their first rows."""
-    ids = [records.column(column) for records in tables]
+    ids = [unpacked(records.column(column)) for records in tables]
     if any(each.dtype.kind != "i" or each.hasnans for each in ids):  # Others need their spelling.
         ids = [records.ids(column) for records in tables]
     return np.asarray(pd.factorize(pd.concat(ids))[0])

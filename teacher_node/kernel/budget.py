@@ -12,13 +12,14 @@ come before its patients' first study in the filter, which then works within wha
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
 from protocols.privacy.renyi import ORDERS, conversion_cost, epsilon_from
 
@@ -64,6 +65,12 @@ class _Account(NamedTuple):
             self.plain_epsilon + self.filtered_epsilon, self.plain_delta + self.filtered_delta
         )
 
+    def after(self, charge: Charge, order: float | None, delta: float) -> Budget:
+        """Return `bound` once `charge` is added. No plain charge may follow a filtered one."""
+        if charge.divergence is None and self.filtered_studies:
+            return Budget(math.inf, delta)
+        return _Account(*np.add(self, _entry(charge)).tolist()).bound(order, delta)
+
     def bound(self, order: float | None, delta: float) -> Budget:
         """What the lifetime budget must cover, where `delta` is its δ."""
         if not (self.filtered_studies and order):
@@ -100,30 +107,55 @@ def admit(
 
     `divergence_at` gives the study's Rényi divergence at an order.
     """
-    options, patients = [], study.patients
-    if divergence_at and lifetime.delta:
-        order = _order(charges) or _best_order(lifetime)
-        divergence = divergence_at(order)
-        options.append(
-            Charge(cost=study.cost, patients=patients, order=order, divergence=divergence)
-        )
-    if not any(account.filtered_studies for account in _accounts(charges, patients)):
-        options.append(Charge(cost=study.cost, patients=patients))
-    options.sort(key=lambda option: _fraction_used(option, lifetime))
-    totals = [Budget(math.inf, lifetime.delta)]
-    for option in options:
-        after = [*charges, option]
-        bounds = [each.bound(_order(after), lifetime.delta) for each in _accounts(after, patients)]
-        totals.append(_largest(bounds))
-        if lifetime.covers(totals[-1]):
-            return option
-    total = min(totals, key=lambda each: each.epsilon)
-    spent = most_spent(charges, patients, lifetime.delta)
+    charge = _charge_for(charges, study, divergence_at, lifetime)
+    after = [
+        each.after(charge, _order([*charges, charge]), lifetime.delta)
+        for each in _accounts(charges, study.patients)
+    ]
+    if lifetime.covers(total := _largest(after)):
+        return charge
+    spent = most_spent(charges, study.patients, lifetime.delta)
     raise InputError(
         f"This study would take some patients to ε = {total.epsilon:.4g}, δ = {total.delta:.3g}, "
         f"past their lifetime budget of ε = {lifetime.epsilon:g}, δ = {lifetime.delta:g}. They "
         f"have spent ε = {spent.epsilon:.4g}, δ = {spent.delta:.3g}. Nothing was charged."
     )
+
+
+def affordable(
+    charges: Sequence[Charge],
+    study: Charge,
+    divergence_at: Callable[[float], float] | None,
+    lifetime: Budget,
+) -> Bools:
+    """Return which of the study's patients `admit` would take. Each is judged by their own past."""
+    charge = _charge_for(charges, study, divergence_at, lifetime)
+    sums, places = np.unique(_sums(charges, study.patients), axis=0, return_inverse=True)
+    order = _order([*charges, charge])
+    after = (_Account(*row).after(charge, order, lifetime.delta) for row in sums.tolist())
+    return np.array([lifetime.covers(each) for each in after], bool)[places]
+
+
+def _charge_for(
+    charges: Sequence[Charge],
+    study: Charge,
+    divergence_at: Callable[[float], float] | None,
+    lifetime: Budget,
+) -> Charge:
+    """Return the cheaper of a plain and a filtered charge, unless only the other is affordable.
+
+    That is judged for a patient who was in every study, so it does not depend on who really was.
+    """
+    options = [Charge(cost=study.cost, patients=study.patients)]
+    if divergence_at and lifetime.delta:
+        order = _order(charges) or _best_order(lifetime)
+        options.insert(0, replace(options[0], order=order, divergence=divergence_at(order)))
+    options.sort(key=lambda option: _fraction_used(option, lifetime))
+    (in_all,) = _accounts([replace(each, patients=None) for each in charges], None)
+    for option in options:
+        if lifetime.covers(in_all.after(option, _order([*charges, option]), lifetime.delta)):
+            return option
+    return options[0]
 
 
 def _fraction_used(charge: Charge, lifetime: Budget) -> float:
@@ -147,18 +179,28 @@ def _best_order(lifetime: Budget) -> float:
 
 def _accounts(charges: Sequence[Charge], patients: Patients) -> list[_Account]:
     """The distinct accounts among `patients`, or among everyone."""
+    sums = _sums(charges, patients)
+    distinct = pd.DataFrame(sums).drop_duplicates().to_numpy() if len(sums) > 1 else sums
+    return [_Account(*row) for row in distinct.tolist()]
+
+
+def _sums(charges: Sequence[Charge], patients: Patients) -> Floats:
+    """Return (patients, fields): each one's account."""
     if patients is None:
         known = [each.patients for each in charges if each.patients is not None]
         patients = np.concatenate([np.zeros(1, np.uint64), *known])
     sums = np.zeros((len(patients), len(_Account._fields)))
     for each in charges:
         shared = slice(None) if each.patients is None else np.isin(patients, each.patients)
-        cost = each.cost.epsilon, each.cost.delta
-        sums[shared] += (
-            (*cost, 0, 0, 0, 0) if each.divergence is None else (0, 0, *cost, each.divergence, 1)
-        )
-    distinct = pd.DataFrame(sums).drop_duplicates().to_numpy() if len(sums) > 1 else sums
-    return [_Account(*row) for row in distinct.tolist()]
+        sums[shared] += _entry(each)
+    return sums
+
+
+def _entry(charge: Charge) -> _Account:
+    epsilon, delta = charge.cost.epsilon, charge.cost.delta
+    if charge.divergence is None:
+        return _Account(epsilon, delta, 0, 0, 0, 0)
+    return _Account(0, 0, epsilon, delta, charge.divergence, 1)
 
 
 def _largest(budgets: Sequence[Budget]) -> Budget:

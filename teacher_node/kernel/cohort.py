@@ -74,13 +74,11 @@ class Cohort:
     def lifetime_ids(self) -> Hashes | None:
         """Names for the patients that are the same in every study, if they have ids.
 
-        They cover the whole file. Were only the cohort charged, a refusal for want of budget would
-        tell the coordinator whom a formula selects.
+        They cover the whole file, because a formula reads everyone, whomever it selects.
         """
         if not (column := self._study.data.patient):
             return None
-        names = (name.encode() for name in self._given.ids(column).unique().tolist())
-        return _keyed(names, self._secret.child("lifetime"))[:, 0]
+        return lifetime_ids(self._given, column, self._secret)
 
     def load(self) -> None:
         """Parse and hash the records now, so that no reply waits for that."""
@@ -144,6 +142,12 @@ class Cohort:
         answers = np.column_stack([self.truth, *groups]).astype("<f8") + 0.0
         rows = (content + own.tobytes() for content, own in zip(contents, answers, strict=True))
         return _keyed(rows, self._secret.child("rows", self._study.id))[:, 0]
+
+
+def lifetime_ids(records: Records, column: str, secret: Entropy) -> Hashes:
+    """Return a keyed hash of each patient's id, in the order of their first rows."""
+    names = (name.encode() for name in records.ids(column).unique().tolist())
+    return _keyed(names, secret.child("lifetime"))[:, 0]
 
 
 def _keyed(names: Iterable[bytes], key: Entropy, words: int = 1) -> Hashes:

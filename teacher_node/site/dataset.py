@@ -3,10 +3,12 @@
 import hashlib
 from pathlib import Path
 
+import numpy as np
+
 from protocols.errors import InputError
 from protocols.frozen import Frozen
 from protocols.observer import Observer
-from protocols.records.loading import load_records
+from protocols.records.loading import Table, View, view_tables
 from protocols.records.read.files import stored_files
 from protocols.records.records import Records
 from protocols.records.settings import LocalColumn, Sources
@@ -14,19 +16,29 @@ from protocols.study.study import Study
 
 
 class Dataset(Frozen):
+    """`left_out` numbers the rows of patients whose lifetime budget does not cover the study."""
+
     records: Path
     sources: Sources
     columns: dict[str, LocalColumn]
+    left_out: tuple[int, ...] = ()
+
+    def view(self, study: Study, observer: Observer) -> View:
+        """Return the study's view of all the rows. No cell can make that fail."""
+        table = Table(self.records, "hospital")
+        return view_tables(
+            [table], study.reading, self.sources, observer=observer, columns=self.columns
+        )[0]
 
     def load(self, study: Study, observer: Observer) -> Records:
-        return load_records(
-            self.records,
-            study.reading,
-            role="hospital",
-            sources=self.sources,
-            observer=observer,
-            columns=self.columns,
-        )
+        """Return the study's cohort."""
+        return self.cohort(self.view(study, observer))
+
+    def cohort(self, view: View) -> Records:
+        if not self.left_out:
+            return view.cohort
+        rows = np.delete(np.arange(len(view.whole)), self.left_out)
+        return View(view.whole.take(rows), view.kept[rows], []).cohort
 
     def missing(self) -> list[Path]:
         """The files and folders that are no longer where they were."""

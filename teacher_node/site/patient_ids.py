@@ -8,7 +8,7 @@ import numpy as np
 
 from protocols.records.read.headers import folded
 from protocols.records.records import Records
-from protocols.study.settings import Settings
+from protocols.study.settings import Data, Settings
 from protocols.study.study import Study
 from teacher_node.data_checks import unnamed_patient_ids
 from teacher_node.site.approved import approved_studies
@@ -26,8 +26,7 @@ def other_patient_ids(site: Site, study: Study, records: Records) -> list[str]:
     records = (records.unfiltered or records).without(*study.cohort.derive, *made)
     if column := study.data.patient:
         records = records.take(np.flatnonzero(~records.ids(column).duplicated()))
-    own = {"confirm": site.config.confirm, "label": None, "site": None, "patient": None}
-    return unnamed_patient_ids(records, study.data.model_copy(update=own))
+    return unnamed_patient_ids(records, Data(confirm=site.config.confirm))
 
 
 def changed_patient_column(site: Site, study: Study, dataset: Dataset) -> list[str]:

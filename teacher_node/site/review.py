@@ -1,14 +1,20 @@
 """Checking a study against a hospital's records, and approving it. Nothing is sent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from protocols.disk.atomic import write_private
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
+from protocols.outcomes import outcome_kind
 from protocols.privacy.secure_sum import Masks
-from protocols.records.records import Records
+from protocols.records.faults import Fault
+from protocols.records.loading import View
+from protocols.records.records import patient_numbers
 from protocols.records.settings import Sources
 from protocols.study.cards import party_problems
 from protocols.study.settings import validated
@@ -19,15 +25,21 @@ from teacher_node.data_checks import (
     check_models,
     check_records,
     flipped_label,
+    leak_faults,
     leaking_columns,
 )
 from teacher_node.kernel import policy
-from teacher_node.kernel.budget import Budget
-from teacher_node.kernel.cohort import Cohort
+from teacher_node.kernel.budget import Budget, Charge, admit, affordable
+from teacher_node.kernel.cohort import Cohort, lifetime_ids
+from teacher_node.kernel.ledger import Approval, Ledger
 from teacher_node.site.approved import DATASET, STUDY, approved_studies
 from teacher_node.site.dataset import Dataset
 from teacher_node.site.folder import Site
 from teacher_node.site.patient_ids import changed_patient_column, other_patient_ids
+from teacher_node.site.refusal import Weighed, refusals, row_shares, tolerance, weigh
+
+CONFIRM = "A hospital confirms a column under `confirm` in site.toml."
+NEW_PATIENT = np.zeros(1, np.uint64)  # a hash that no ledger holds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,48 +89,96 @@ def dataset_of(site: Site, records: Path, **options: Any) -> Dataset:
 def review(
     site: Site, study: Study, dataset: Dataset, *, device: str, observer: Observer
 ) -> Review:
-    """Raises every problem at once: the study's, the records' and the budget's."""
+    """Raises every problem at once: the study's, the records' and the budget's.
+
+    What the study's settings make of the records counts only as `refusals` weighs it.
+    """
     problems = _study_problems(site, study, device) + changed_patient_column(site, study, dataset)
     try:
         before = dataset.files_hash()
-        records = dataset.load(study, observer)
+        view = dataset.view(study, observer)
     except InputError as error:
         raise_problems([*problems, str(error)])
         raise
-    faults = _data_problems(site, study, records, observer)
-    cohort = None if faults else Cohort(records, study, site.secret)
-    pin, spending = dataset.pin(records), None
+    errors, faults = _data_problems(site, study, view, observer)
     with site.ledger() as ledger:
-        moved = [
-            each.approval
-            for each in approved_studies(site, ledger)
-            if each.approval.fingerprint == study.fingerprint and each.displaced
-        ]
+        approved = (each for each in approved_studies(site, ledger) if each.displaced)
+        moved = next(
+            (e.approval for e in approved if e.approval.fingerprint == study.fingerprint), None
+        )
+        cohort = spending = None
         try:
-            if moved and moved[0].data != pin:
-                problems.append(
-                    f"The study was approved on other records than {dataset.records}, or on these "
-                    "as read in another way. A study runs on one dataset: give the approved files."
-                )
             if not moved:
                 ledger.check_new(study.id)
-            if cohort and not moved:
-                spending = policy.spending(study, cohort, site.config.policy, ledger)
+            if not errors:
+                spent = _spent_rows(site, study, view, ledger, moved)
+                faults += weigh(
+                    [spent], row_shares(view.whole, study.data.patient), tolerance(site)
+                )
+                left_out = tuple(np.flatnonzero(spent.rows).tolist())
+                dataset = dataset.model_copy(update={"left_out": left_out})
+                cohort = Cohort(dataset.cohort(view), study, site.secret)
+                spending = (
+                    None if moved else policy.spending(study, cohort, site.config.policy, ledger)
+                )
         except InputError as error:
             problems.append(str(error))
-    if not pin.startswith(before):
-        problems.append(f"{dataset.records} changed while it was being read. Try again.")
-    raise_problems(problems + faults)
-    assert cohort
-    if not 0.5 <= cohort.patients / site.config.patients <= 2:
-        observer.notice(
-            f"The card declares about {site.config.patients:,} patients, and the records hold "
-            f"{cohort.patients:,}. The guarantee holds, but the teachers will be badly sized. "
-            "Correct site.toml, run `fedpate site card`, and have the study drafted again."
+    pin = dataset.pin(dataset.cohort(view))
+    if moved and moved.data != pin:
+        problems.append(
+            f"The study was approved on other records than {dataset.records}, or on these as read "
+            "in another way. A study runs on one dataset: give the approved files."
         )
+    if dataset.model_copy(update={"left_out": ()}).files_hash() != before:
+        problems.append(f"{dataset.records} changed while it was being read. Try again.")
+    if not moved:
+        problems += refusals(site, study, faults, observer)
+    raise_problems(problems + errors)
+    assert cohort is not None
+    _point_out_sizes(site, study, cohort, observer)
     return Review(
         site=site, study=study, dataset=dataset, cohort=cohort, pin=pin, spending=spending
     )
+
+
+def _spent_rows(
+    site: Site, study: Study, view: View, ledger: Ledger, approval: Approval | None
+) -> Fault:
+    """Return the rows of patients whose budget does not cover the study, or did not at `approval`.
+
+    Raises `InputError` if it would not cover a new patient either.
+    """
+    config, spent = site.config, np.zeros(len(view.whole), bool)
+    if column := study.data.patient:
+        ids = lifetime_ids(view.whole, column, site.secret)
+        if approval:
+            covered = np.isin(ids, ids if approval.patients is None else approval.patients)
+        else:
+            cost = Budget(study.privacy.epsilon, study.delta)
+            terms = partial(policy.divergence, study), config.policy.lifetime
+            admit(ledger.charges(), Charge(cost=cost, patients=NEW_PATIENT), *terms)
+            covered = affordable(ledger.charges(), Charge(cost=cost, patients=ids), *terms)
+        spent = ~covered[patient_numbers([view.whole], column)]
+    text = (
+        f"This study would take the patients of {spent.sum():,} rows past their lifetime budget of "
+        f"ε = {config.epsilon:g}, δ = {config.delta:g}. They cannot take part, and are not charged."
+    )
+    return Fault(text, spent, stops=bool(spent.any()))
+
+
+def _point_out_sizes(site: Site, study: Study, cohort: Cohort, observer: Observer) -> None:
+    config = site.config
+    if not 0.5 <= cohort.patients / config.patients <= 2:
+        observer.notice(
+            f"The card declares about {config.patients:,} patients, and the records hold "
+            f"{cohort.patients:,}. The guarantee holds, but the teachers will be badly sized. "
+            "Correct site.toml, run `fedpate site card`, and have the study drafted again."
+        )
+    if len(cohort) > 1.5 * max(config.patients * (study.data.most_rows or 1), config.rows or 0):
+        observer.notice(
+            f"The records have {len(cohort):,} rows. Give about that number as `rows` in "
+            "site.toml, or replies may be later than their public time."
+        )
 
 
 def _study_problems(site: Site, study: Study, device: str) -> list[str]:
@@ -143,23 +203,28 @@ def _study_problems(site: Site, study: Study, device: str) -> list[str]:
     return found
 
 
-def _data_problems(site: Site, study: Study, records: Records, observer: Observer) -> list[str]:
-    findings = check_records(records, study)
-    for doubt in findings.doubts:
+def _data_problems(
+    site: Site, study: Study, view: View, observer: Observer
+) -> tuple[list[str], list[Weighed]]:
+    """Return what the headers and the ids rule out, and the faults in the other cells."""
+    records, patient, tolerated = view.cohort, study.data.patient, tolerance(site)
+    checked = check_records(records, study, every_image=True)
+    for doubt in checked.doubts:
         observer.notice(doubt)
-    if findings.faults:
-        return findings.faults
+    faults = weigh([*view.faults, *checked.found], row_shares(view.whole, patient), tolerated)
+    if checked.errors:
+        return checked.errors, faults
     both = study.data.model_copy(update={"confirm": study.data.confirm + site.config.confirm})
+    confirmed = study.model_copy(update={"data": both})
     suspects = other_patient_ids(site, study, records)
-    study = study.model_copy(update={"data": both})
-    for doubt in flipped_label(records, study):
+    records = records.take(
+        np.flatnonzero(outcome_kind(study.outcome).read(records, study.label)[0])
+    )
+    shares = row_shares(records, patient)
+    for doubt in flipped_label(records, confirmed):
         observer.notice(doubt)
-    leaks = leaking_columns(records, study)
-    if study.cohort.can_single_out:  # which could hang a refusal on one patient
-        for text in leaks:
-            observer.notice(text)
-    else:
-        suspects += leaks
-    return [
-        f"{text} A hospital confirms a column under `confirm` in site.toml." for text in suspects
-    ]
+    for leak in leaking_columns(records, confirmed):
+        observer.notice(f"{leak} {CONFIRM}")
+    leaks = weigh(leak_faults(records, confirmed, shares), shares, tolerated)
+    faults += [replace(each, text=f"{each.text} {CONFIRM}") for each in leaks]
+    return [f"{text} {CONFIRM}" for text in suspects], faults

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from protocols.errors import InputError
+from protocols.outcomes import outcome_kind
 from protocols.records.read.headers import folded
 from protocols.records.settings import LocalColumn
 from protocols.study import plan
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 
 
 def approval_screen(review: "Review") -> str:
-    from student.tasks import task_of
-
     study, config = review.study, review.site.config
     assert study.coordinator and review.spending
     spent, after = review.spending
@@ -34,7 +33,7 @@ def approval_screen(review: "Review") -> str:
             f"Study {study.id}: predict {study.label!r}.",
             f"Your data: {review.dataset.records}",
             f"  {_rows(review)}",
-            *_wrapped(task_of(study.outcome).summary(review.cohort.truth)),
+            *_wrapped(outcome_kind(study.outcome).summary(review.cohort.truth)),
             *_reading(review),
             *(f"  Derived: {name!r} = {text!r}" for name, text in study.cohort.derive.items()),
             *(f"  Only rows where {text!r}" for text in study.cohort.require),
@@ -78,7 +77,9 @@ def ledger_screen(record: dict[str, Any]) -> str:
         f"of {lifetime['epsilon']:g}, δ = {spent['delta']:.3g} of {lifetime['delta']:g}."
     ]
     for study in record["studies"]:
-        whom = counted(study["patients"], "patient") if study["patients"] else "every patient"
+        whom = (
+            "every patient" if study["patients"] is None else counted(study["patients"], "patient")
+        )
         lines += [
             f"\nStudy {study['id']}, to predict {study['label']!r}: {study['state']}",
             f"  Approved {study['approved']} at ε = {study['epsilon']:g}, "
@@ -159,8 +160,10 @@ def _mapping(name: str, column: LocalColumn) -> str:
     parts = [f"your {column.source or name!r}"]
     parts += [f"with {old!r} as {new!r}" for old, new in column.codes.items()]
     parts += [f"with {code!r} as missing" for code in column.missing]
-    parts += [f"times {column.multiply:g}"] * (column.multiply != 1)
-    parts += [f"plus {column.add:g}"] * (column.add != 0)
+    if column.multiply != 1:
+        parts.append(f"times {column.multiply:g}")
+    if column.add != 0:
+        parts.append(f"plus {column.add:g}")
     return ", ".join(parts)
 
 

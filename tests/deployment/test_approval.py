@@ -157,7 +157,7 @@ def test_a_label_without_a_name_is_refused(parties, name):
 
 def test_check_lists_every_problem_at_once(parties):
     table = patients(400).astype({"age": str, "died": str})
-    table.loc[0, "patient"], table.loc[1, "died"], table.loc[:50, "age"] = "", "maybe", "12y"
+    table.loc[0, "patient"], table.loc[:99, "died"], table.loc[:99, "age"] = "", "maybe", "12y"
     table.to_csv(parties.records("A"), index=False)
     edit(parties.study, r"^\[running\]", "[running]\nseed = 1")
     with pytest.raises(InputError, match=r"(?s)4 problems.*seed.*'12y'.*'maybe'.*blank"):
@@ -192,12 +192,18 @@ def test_the_lifetime_budget_follows_each_patient(parties):
         parties.approve("A")
     next_study(parties)
     old, new = pd.read_csv(parties.records("A")), patients(400, seed=7, first_id=50_000)
-    pd.concat([new, old[:1]]).to_csv(parties.records("A"), index=False)
+    pd.concat([new, old[:100]]).to_csv(parties.records("A"), index=False)
     with pytest.raises(InputError, match="past their lifetime budget"):
         parties.approve("A")
-    new.to_csv(parties.records("A"), index=False)
-    parties.approve("A")
+    pd.concat([old[:1], new]).to_csv(parties.records("A"), index=False)
+    parties.approve("A")  # One patient must not tip a refusal, so they are left out instead.
     assert (spent(parties), len(parties.ledger("A")["studies"])) == (3, 2)
+    moved = parties.records("A").rename(parties.folder / "moved.csv")
+    assert "nothing was charged" in parties.site("A", "approve", parties.study, moved)
+    site = Site(parties.site_folder("A"))
+    with site.ledger() as ledger:
+        approved = approved_studies(site, ledger)[-1]
+    assert approved.records(approved.study()).ids("patient").tolist() == new.patient.tolist()
 
 
 def test_another_id_column_cannot_make_patients_look_new(parties):
@@ -232,14 +238,13 @@ def test_a_visit_number_cannot_stand_for_the_patient(parties, disguise):
         parties.approve("A")
 
 
-def test_a_leak_is_a_refusal_only_where_no_formula_could_have_made_it(parties, capsys):
-    table = patients(400)
+def test_a_leak_is_a_refusal_only_if_it_holds_for_many_patients(parties):
+    table = patients(400).assign(died=lambda own: (own.index < 100).astype(int))
     table.assign(age=50 + 30 * table.died).to_csv(parties.records("A"), index=False)
     with pytest.raises(InputError, match="gives the outcome away"):
         parties.approve("A")
-    next_study(parties, *STUDY, "--require", "pressure > 0")
+    next_study(parties, *STUDY, "--require", "pressure > 1000")
     parties.approve("A")
-    assert "'age' gives the outcome away" in capsys.readouterr().err
 
 
 def test_a_study_that_sent_nothing_is_refunded_once_and_for_good(parties):

@@ -10,13 +10,13 @@ from learners.examples import no_progress
 from learners.images.features import projected
 from learners.images.vectors import learn_vectors, learnt_shapes, vectors
 from learners.neighbours import NeighbourGraph
-from protocols.records.images.encoding import ImageEncoding
+from protocols.records.images.fitting import fit_images
 from protocols.records.images.pictures import Pictures
 from protocols.records.images.settings import ImageSettings
 
 
 def learn(pool):
-    encoding = ImageEncoding.learn(Pictures.of(pool), ImageSettings())
+    encoding = fit_images(Pictures.of(pool), ImageSettings())
     learnt = learn_vectors(encoding.rows(Pictures.of(pool)), seed=0, device="cpu")
     assert learnt_shapes(encoding) == {name: each.shape for name, each in learnt.items()}
     return encoding, load(save(learnt))

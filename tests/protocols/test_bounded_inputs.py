@@ -8,6 +8,7 @@ from learners.linear.fixed_point import LARGEST
 from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Category, Number
 from protocols.records.events.encoding import EventEncoding, Variable
+from protocols.records.events.fitting import fit_variable
 from protocols.records.images.encoding import ImageEncoding
 from protocols.records.images.pictures import Pictures
 from protocols.records.made_up import made_up_records
@@ -37,7 +38,7 @@ def test_sequences_and_tables(model, field, value):
 
 def test_the_rarest_value_of_a_pool_is_not_clipped():
     values = np.r_[np.random.default_rng(0).normal(0, 1e-3, 9_989), np.full(11, 1e6)]
-    learnt = Variable.learn("pulse", values)
+    learnt = fit_variable("pulse", values)
     encoding = series(**learnt.model_dump(exclude={"name"}))
     records = made_up_records(encoding, 5, np.random.default_rng(0))
     records.hourly.means[:] = 1e6

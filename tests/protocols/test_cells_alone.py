@@ -31,7 +31,7 @@ def assert_alone(read, values, dtype="str"):
 
 
 def times(column, clock=None):
-    found = parse_times(column, clock or Clock(), "", lenient=True)
+    found = parse_times(column, clock or Clock(), "", [])
     return np.column_stack([found.seconds, found.kinds])
 
 

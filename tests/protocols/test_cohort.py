@@ -7,6 +7,7 @@ from protocols.observer import Observer
 from protocols.records.events.settings import EventSettings
 from protocols.records.read.times import Clock
 from protocols.records.records import Records
+from protocols.records.select import members as select
 from protocols.records.select.cohort import CohortRules
 from protocols.records.select.formulas import Formula
 from simulations.synthetic_icu import synthetic_icu
@@ -26,7 +27,10 @@ PAPER = CohortRules(first_stay="admitted", require=("hours_in_icu >= 36", "age >
 
 def members(cohort, table, patient="patient", **events):
     records = Records.load(table)
-    return cohort.members(records, Observer(), patient=patient, series=EventSettings(**events))
+    kept, note = select.members(
+        records, cohort, EventSettings(**events), patient=patient, observer=Observer()
+    )
+    return np.flatnonzero(kept), [note]
 
 
 @pytest.mark.parametrize(
@@ -90,9 +94,11 @@ def test_a_pool_gets_the_derived_columns_whose_sources_it_has():
     cohort = CohortRules(derive={"days": "los / 24", "long": "days > 3", "old": "age > 80"})
     assert cohort.sources("long") == ["days", "los"]
     pool = Records.load(pd.DataFrame({"age": [90]}))
-    assert cohort.derived(pool, Clock(), Observer(), partial=True).table.to_dict("list") == {
+    assert select.with_derived(pool, cohort, Clock(), Observer(), partial=True).table.to_dict(
+        "list"
+    ) == {
         "age": [90],
         "old": [1],
     }
     with pytest.raises(InputError, match="no column 'los'"):
-        cohort.derived(pool, Clock(), Observer())
+        select.with_derived(pool, cohort, Clock(), Observer())

@@ -5,7 +5,9 @@ from pydicom import Dataset
 from pydicom.uid import RLELossless, SecondaryCaptureImageStorage
 
 from protocols.errors import InputError
-from protocols.records.images.pictures import ImageFiles, image_column
+from protocols.records.images.pictures import ImageFiles
+from protocols.records.loading import load_records
+from protocols.records.settings import Reading
 
 SHOWN = np.arange(256, dtype=np.uint8).reshape(16, 16)
 LEVEL = SHOWN / 255
@@ -79,7 +81,9 @@ def test_colour_is_kept_and_the_column_is_found(tmp_path):
     colours = np.stack([SHOWN, SHOWN.T, 255 - SHOWN], axis=2)
     write(tmp_path / "a.DCM", colours, 8, "RGB")
     np.testing.assert_array_equal(read(tmp_path / "a.DCM"), colours)
-    assert image_column(pd.DataFrame({"id": [1], "scan": ["a.DCM"]}), "scans.csv") == "scan"
+    assert load_records(
+        pd.DataFrame({"id": [1], "scan": ["a.DCM"]}), Reading(), role="new"
+    ).pictures
 
 
 def test_a_series_and_a_cut_file_are_named_and_their_tags_are_not(tmp_path):

@@ -6,6 +6,7 @@ from protocols.errors import InputError
 from protocols.records.events import encoding as encoding_module
 from protocols.records.events import tables
 from protocols.records.events.encoding import EventEncoding, Variable
+from protocols.records.events.fitting import check_events, fit_events, fit_variable
 from protocols.records.events.reading import read_events
 from protocols.records.events.settings import EventSettings
 from protocols.records.hourly import Hourly
@@ -89,14 +90,14 @@ def test_nothing_after_the_window_reaches_a_feature_or_the_encoding(cohort):
     changed = cohort.events.assign(value=lambda e: e.value.where(e.hours < 24, 1e6))
     changed = [changed, late, late.assign(variable="heart_rate")]
     one, other = (load(events, cohort.stays)[0] for events in (cohort.events, changed))
-    encoding = EventEncoding.learn(one, EventSettings())
-    assert EventEncoding.learn(other, EventSettings()) == encoding
+    encoding = fit_events(one, EventSettings())
+    assert fit_events(other, EventSettings()) == encoding
     assert_same(views(encoding, one), views(encoding, other))
 
 
 def test_one_patient_changes_no_other_patients_inputs(cohort):
     hourly, _ = load(cohort.events, cohort.stays)
-    encoding, others = EventEncoding.learn(hourly, EventSettings()), np.arange(1, len(hourly))
+    encoding, others = fit_events(hourly, EventSettings()), np.arange(1, len(hourly))
     first = cohort.stays.stay[0]
     wild = long((first, 1, "new code", 3), (first, 1, "heart_rate", 1e300), (first, 2, "ph", "?"))
     changed = views(encoding, load([wild, cohort.events], cohort.stays)[0])
@@ -142,7 +143,7 @@ def test_a_meds_window_closes_at_the_prediction_time():
     hourly, notes = read_events([events], labels, settings, record="stay")
     assert list(entries(hourly)) == [(0, "diagnosis//i10", 23)]
     assert notes == ["Rows of events left out: 1 have no time; 1 come after the window."]
-    summary = EventEncoding.learn(hourly, settings).summary(hourly)
+    summary = fit_events(hourly, settings).summary(hourly)
     assert summary.to_dict("list") == {"diagnosis//i10 (count)": [1]}
 
 
@@ -171,8 +172,8 @@ def test_codes_are_merged_converted_and_filtered():
 
 
 def test_a_sentinel_is_a_gap_only_where_the_pool_shows_it_to_be_one():
-    assert Variable.learn("weight", np.r_[-1, -1, np.linspace(50, 120, 99)]).gaps == (-1,)
-    assert Variable.learn("base excess", np.arange(-5.0, 5)).gaps == ()
+    assert fit_variable("weight", np.r_[-1, -1, np.linspace(50, 120, 99)]).gaps == (-1,)
+    assert fit_variable("base excess", np.arange(-5.0, 5)).gaps == ()
 
 
 def test_events_never_cross_patients_who_share_a_stay_number():
@@ -201,18 +202,18 @@ def test_events_that_cannot_be_placed_are_refused(events, stays, settings, messa
 
 
 def test_records_without_events_have_blank_summaries_and_finite_sequences(cohort):
-    encoding = EventEncoding.learn(load(cohort.events, cohort.stays)[0], EventSettings())
+    encoding = fit_events(load(cohort.events, cohort.stays)[0], EventSettings())
     hourly, notes = load(cohort.events)
     summary, series = views(encoding, hourly)
     assert "No event falls in the window" in notes[1]
     assert not np.nan_to_num(summary).any()
     assert np.isfinite(series).all()
-    assert "no event of the study" in encoding.check(hourly)[1][0]
+    assert "no event of the study" in check_events(encoding, hourly, "a").doubts[0]
 
 
 def test_sequences_made_on_demand_equal_the_array(cohort, monkeypatch):
     hourly, _ = load(cohort.events, cohort.stays)
-    encoding, rows = EventEncoding.learn(hourly, EventSettings()), np.array([9, 2, 9, 40])
+    encoding, rows = fit_events(hourly, EventSettings()), np.array([9, 2, 9, 40])
     dense = views(encoding, hourly)[1]
     monkeypatch.setattr(encoding_module, "MAX_DENSE_BYTES", 0)
     parts = [load(cohort.events[::-1], cohort.stays[:20])[0], hourly[np.arange(20, len(hourly))]]

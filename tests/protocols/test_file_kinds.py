@@ -14,7 +14,7 @@ import pytest
 
 from protocols.errors import InputError
 from protocols.records import cells
-from protocols.records.read import blocks, files, grids
+from protocols.records.read import files, grids
 from protocols.records.read.file_format import FileFormat
 from protocols.records.read.files import read_table, stored_files
 from protocols.records.read.times import Clock, parse_times
@@ -144,8 +144,7 @@ def test_in_a_folder_a_file_without_ids_is_one_stay(tmp_path):
 
 @pytest.mark.parametrize("limit", [("MAX_ROWS", 2_000), ("memory_bytes", lambda: 80_000)])
 def test_a_table_past_a_limit_is_refused_before_its_end_is_read(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 4_096)
-    monkeypatch.setattr(blocks, "OPENING_BYTES", 1_000)
+    monkeypatch.setattr(grids, "BLOCK_BYTES", 1_024)
     monkeypatch.setattr(grids, "OPENING_CHARACTERS", 1_000)
     monkeypatch.setattr(files, *limit)
     with pytest.raises(InputError, match="too many rows"):

@@ -6,8 +6,11 @@ from PIL import Image
 from protocols.errors import InputError
 from protocols.records.images import pictures as pictures_module
 from protocols.records.images.encoding import ImageEncoding
-from protocols.records.images.pictures import ImageFiles, Pictures, image_column, read_archive
+from protocols.records.images.fitting import fit_images
+from protocols.records.images.pictures import ImageFiles, Pictures, read_archive
 from protocols.records.images.settings import ImageSettings
+from protocols.records.loading import load_records
+from protocols.records.settings import Reading
 
 GREY = np.random.default_rng(0).integers(256, size=(6, 20, 20), dtype=np.uint8)
 ALL = np.arange(6)
@@ -34,7 +37,7 @@ def test_any_layout_of_an_archive_gives_the_same_rows(images, resident, tmp_path
     monkeypatch.setattr(pictures_module, "MAX_RESIDENT_BYTES", resident)
     np.savez_compressed(tmp_path / "a.npz", images=images, labels=ALL[:, None])
     table, pictures = read_archive(tmp_path / "a.npz")
-    rows = ImageEncoding.learn(pictures, ImageSettings()).rows(pictures)
+    rows = fit_images(pictures, ImageSettings()).rows(pictures)
     assert (table.labels.tolist(), rows.shape) == (ALL.tolist(), (6, 1, 20, 20))
     assert rows[ALL].dtype == np.float32
     np.testing.assert_allclose(rows[ALL[::-2]][:, 0], GREY[::-2] / 255, atol=1e-6)
@@ -79,9 +82,10 @@ def test_files_of_any_depth_and_mode_read_alike_wherever_they_lie(tmp_path):
     Image.fromarray(GREY[0]).save(tmp_path / "a.JPG", quality=100)
     names = ["8.png", "images_001\\8.png", "16.png", "rgba.png", "a.JPG"]
     table = pd.DataFrame({"id": ALL[:5], "hash": b"\xff", "path": names})
-    assert image_column(table, "") == "path"
+    (found,) = load_records(table, Reading(), role="new").pictures.stores
+    assert [path.name for path in found.paths[2:]] == names[2:]
     with pytest.raises(InputError, match="'path' and 'side' both hold image paths"):
-        image_column(table.assign(side=[None] * 4 + ["side.png"]), "")
+        load_records(table.assign(side=[None] * 4 + ["side.png"]), Reading(), role="new")
     images = SAME.rows(files(tmp_path, *names))[ALL[:5]]
     assert np.abs(images - GREY[0] / 255).max() < 0.01
 
@@ -91,7 +95,7 @@ def test_large_images_are_scaled_to_256_and_cropped_about_the_centre(tmp_path):
     wide[:, 250:774] = 255
     Image.fromarray(wide).save(tmp_path / "a.png")
     pictures = files(tmp_path, "a.png")
-    image = ImageEncoding.learn(pictures, ImageSettings()).rows(pictures)[ALL[:1]]
+    image = fit_images(pictures, ImageSettings()).rows(pictures)[ALL[:1]]
     assert image.shape == (1, 1, 256, 256)
     assert image.min() == 1
 

@@ -9,13 +9,14 @@ from protocols.observer import Observer
 from protocols.records.check.drift import check_table
 from protocols.records.check.mistakes import against_the_rest
 from protocols.records.encode import fitting
-from protocols.records.encode.column_types import ColumnSetting, infer_type
+from protocols.records.encode.column_types import ColumnSetting
 from protocols.records.encode.fitting import fit_encoding
+from protocols.records.encode.inference import infer_type
 from protocols.records.events import reading
-from protocols.records.events.encoding import Variable
+from protocols.records.events.fitting import fit_variable, variable_doubts
 from protocols.records.events.reading import read_events
 from protocols.records.events.settings import EventSettings
-from protocols.records.images.encoding import ImageEncoding
+from protocols.records.images.fitting import fit_images, image_faults
 from protocols.records.images.pictures import Pictures
 from protocols.records.images.settings import ImageSettings
 from protocols.records.loading import load_records
@@ -193,9 +194,9 @@ def test_a_skewed_column_in_another_unit_or_with_a_new_sentinel(change, doubt):
     assert check_table(encoding, own, "a").doubts == []
     (found,) = check_table(encoding, own.assign(x=change(own.x)), "a").doubts
     assert doubt in found
-    variable = Variable.learn("x", pool.x.to_numpy())
-    assert variable.doubts(own.x.to_numpy()) == []
-    assert doubt.removeprefix("x") in variable.doubts(change(own.x).to_numpy())[0]
+    variable = fit_variable("x", pool.x.to_numpy())
+    assert variable_doubts(variable, own.x.to_numpy()) == []
+    assert doubt.removeprefix("x") in variable_doubts(variable, change(own.x).to_numpy())[0]
 
 
 def test_summer_time_holds_in_the_years_of_deidentified_dates():
@@ -233,8 +234,10 @@ def test_images_of_another_depth_and_inverted_ones():
     shade = (0.15 + np.mgrid[:20, :20][0] / 40 + RNG.normal(0, 0.05, (60, 20, 20))).clip(0, 1)
 
     def faults(pool, own):
-        encoding = ImageEncoding.learn(Pictures.of(pool), ImageSettings())
-        return " ".join(encoding.rows(Pictures.of(own)).faults(5))
+        encoding = fit_images(Pictures.of(pool), ImageSettings())
+        return " ".join(
+            each.text for each in image_faults(encoding, Pictures.of(own)) if each.stops
+        )
 
     eight, twelve, sixteen = (
         (shade * white).astype(kind) for white, kind in ((255, "u1"), (4095, "u2"), (65535, "u2"))

@@ -7,7 +7,7 @@ import pytest
 
 from protocols.errors import InputError
 from protocols.observer import Observer
-from protocols.records.events.encoding import EventEncoding
+from protocols.records.events.fitting import fit_events
 from protocols.records.loading import Table, load_records, load_tables
 from protocols.study.settings import Settings
 
@@ -122,7 +122,7 @@ def test_event_files_with_their_own_column_names(tmp_path):
         load("patient.csv", **options, tables=tables, time_unit="minutes")
     tables["lab"]["event_variable"] = "labname"
     records, _ = load("patient.csv", **options, tables=tables, time_unit="minutes")
-    encoding = EventEncoding.learn(records.hourly, Settings().series)
+    encoding = fit_events(records.hourly, Settings().series)
     assert [each.name for each in encoding.variables] == ["heartrate", "sodium"]
     assert (seen(records)[0], seen(records)[1]["heartrate"]) == ({"sodium": 140}, 80)
 

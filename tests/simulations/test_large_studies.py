@@ -1,4 +1,4 @@
-"""What only a very large study does: floats for text, sampled rounds, and a process for each core."""
+"""What only a very large study does: sampled rounds, and a process for each core."""
 
 import multiprocessing
 import os
@@ -15,11 +15,9 @@ from aggregator.pool import Pool
 from aggregator.rounds import run_rounds
 from protocols.errors import InputError
 from protocols.observer import Observer
-from protocols.records import cells
 from protocols.study.settings import Settings
-from simulations import federation, large_tables
+from simulations import federation
 from simulations.preparing import prepare
-from simulations.splitting import load_simulation
 from simulations.trusted.running import TrustedSums, run_trusted
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.responder import Responder
@@ -29,57 +27,6 @@ from tests.teacher_node.test_one_patient import assert_charged
 
 CUDA = Settings().with_options(device="cuda").running
 forks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
-
-
-@pytest.fixture
-def large_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(large_tables, "LARGE_BYTES", 0)
-    rng, table = np.random.default_rng(0), cohorts.patients(2000)
-    table.assign(
-        dx=[f"{each:03d}" for each in rng.integers(200, size=2000)],
-        unit=rng.integers(50, size=2000) / 10,
-        bed=rng.integers(60, size=2000),
-        drawn=1.7e9 + rng.normal(0, 30, 2000).round(1),
-    ).to_csv(tmp_path / "a.csv", index=False)
-    return tmp_path / "a.csv"
-
-
-def test_only_measurements_are_held_as_floats(large_file):
-    options = {"category": ["unit"], "site": "bed", "derive": ["old=age > 80"]}
-    settings = Settings().with_options(label="died", patient="patient", **options)
-    (records,) = load_simulation(settings, Observer(), records=large_file)[0].values()
-    floats = {n: str(kind) for n, kind in records.table.dtypes.items() if kind.kind == "f"}
-    floats.pop("old", None)
-    assert floats == {"pressure": "float32", "lactate": "float32", "drawn": "float64"}
-
-
-@pytest.mark.parametrize("code", ["999", "99.9", "99999999", "-1e50"])
-def test_one_patients_word_leaves_the_others_codes_for_missing_alone(tmp_path, monkeypatch, code):
-    monkeypatch.setattr(large_tables, "LARGE_BYTES", 0)
-    settings = Settings().with_options(label="died", missing=[f"lactate={code}", "lactate=lost"])
-    table = cohorts.patients(500)
-    table["lactate"] = table.lactate.astype("str").where(table.index % 5 > 0, code)
-
-    def values(last):
-        table.loc[499, "lactate"] = last
-        table.to_csv(tmp_path / "a.csv", index=False)
-        (records,) = load_simulation(settings, Observer(), records=tmp_path / "a.csv")[0].values()
-        return cells.numbers(records.column("lactate"), [code])[:-1]
-
-    np.testing.assert_array_equal(clean := values("1.5"), values("lost"))
-    assert np.isnan(clean[::5]).all()
-
-
-def test_floats_give_the_features_that_text_gives(large_file, monkeypatch):
-    settings = Settings().with_options(label="died", patient="patient", seed=0)
-
-    def features():
-        prepared = prepare(settings, Observer(), records=large_file)
-        return prepared.study.encoding.encode(prepared.data.hospitals["hospital 1"].table)
-
-    compact = features()
-    monkeypatch.setattr(large_tables, "LARGE_BYTES", 1e12)
-    np.testing.assert_allclose(compact, features(), atol=1e-5)
 
 
 def test_a_leak_is_found_among_the_few_labelled_rows_of_a_large_table(monkeypatch):

@@ -12,7 +12,7 @@ from protocols.privacy.secure_sum import public_key
 from protocols.study.request import RefusedError
 from protocols.study.settings import validated
 from protocols.study.study import Study
-from teacher_node.kernel.budget import Budget, Charge, most_spent
+from teacher_node.kernel.budget import Budget, Charge, admit, affordable, most_spent
 from teacher_node.kernel.ledger import Approval, Ledger
 from teacher_node.kernel.policy import Policy, divergence, objections
 from tests.cohorts import Federation, simulation
@@ -118,6 +118,23 @@ def test_a_patient_pays_for_the_dearer_of_teaching_and_being_held_out():
         step = held_out.model_copy(update={"scale": factor * held_out.scale})
         assert cost(*taught, step) == max(cost(*taught), cost(step))
         assert (cost(step) > cost(*taught)) == (factor < 1)
+
+
+def test_whether_a_patient_can_afford_a_study_depends_on_nobody_else():
+    ledger, lifetime = Ledger(), Budget(8, 1e-4)
+    ledger.approve(approval("plain", 5, [1, 2]), lifetime)
+    ledger.approve(approval("filtered", 1, [2, 3]), lifetime, gaussian(1))
+    for divergence_at in (None, gaussian(1), gaussian(4), lambda order: 100.0):
+        terms = divergence_at, lifetime
+        together = affordable(ledger.charges(), approval("new", 4, [1, 2, 3, 4]), *terms)
+        alone = [
+            affordable(ledger.charges(), approval("new", 4, [n]), *terms) for n in (1, 2, 3, 4)
+        ]
+        assert together.tolist() == np.concatenate(alone).tolist() and together[3]
+        admit(ledger.charges(), approval("new", 4, 1 + np.flatnonzero(together)), *terms)
+        for patient in 1 + np.flatnonzero(~together):
+            with pytest.raises(InputError, match="lifetime budget"):
+                admit(ledger.charges(), approval("new", 4, [patient]), *terms)
 
 
 def test_delta_adds_up_too():

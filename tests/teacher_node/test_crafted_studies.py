@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from learners.teachers.graded import clipped_sum
 from protocols.errors import InputError
 from protocols.privacy.noise import Entropy
 from protocols.study.methods.ensemble import Votes
 from protocols.study.methods.networks import NetworkVotes
 from protocols.study.request import RefusedError, Request
 from teacher_node.data_checks import check_records
+from teacher_node.handlers import handle
 from teacher_node.kernel.cohort import Cohort
-from teacher_node.work import Context, prepare
+from teacher_node.kernel.work import Context
 from tests import cohorts
 
 SECRET = Entropy.for_simulation(0)
@@ -39,18 +39,12 @@ def test_a_time_to_an_event_cannot_have_two_heads(survival):
         Cohort(records, study, SECRET)
 
 
-def test_a_vote_is_never_repeated_to_fill_the_sum():
-    one = np.zeros(1, int)
-    with pytest.raises(ValueError, match="shape that is charged for"):
-        clipped_sum(lambda _: (np.ones((1, 1)), np.ones((1, 3))), one, one, (2, 3))
-
-
 def test_the_ensemble_does_not_vote_on_an_outcome_without_classes(survival):
     study, records = survival
     context = Context(study, study.hospitals[0], Cohort(records, study, SECRET), "cpu", SECRET)
     queries = np.zeros((1, len(study.encoding.names)), np.float32)
     with pytest.raises(RefusedError, match="not in the plan"):
-        prepare(
+        handle(
             Votes(question="class", queries=1, heads=1, answers=2),
             Request(b"", 0, {"queries": queries}),
             context,

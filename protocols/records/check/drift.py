@@ -1,7 +1,7 @@
 """Comparing a table with the study's encoding. What is found stays with whoever holds the table."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,10 @@ from protocols.records.encode.column_types import (
     sentinel_problem,
     unread_problem,
 )
-from protocols.records.encode.features import FeatureMap, Parsed
-from protocols.records.encode.table import Category, Number, TableEncoding
+from protocols.records.encode.features import Parsed, Stored
+from protocols.records.encode.table import Category, Number, TableEncoding, numeric_columns
+from protocols.records.faults import CheckResult, Fault
+from protocols.records.read import headers
 
 RARE = 0.05
 FEW_ROWS_SLACK = 2  # widths of the pool's range, by which a few rows' median may lie outside it
@@ -24,82 +26,90 @@ MIN_KNOTS = 11  # With fewer, many of the pool's values tie, and a median may we
 USUAL_LEVELS = 0.75  # This share of the levels' range holds about 95% of the pool.
 
 
-@dataclass
-class CheckResult:
-    """A fault would be misread, and stops the work. A doubt is for a person to judge."""
-
-    faults: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-
-
 def check_table(
-    encoding: TableEncoding, table: pd.DataFrame, source: str, *, doubts: bool = True
+    encoding: TableEncoding,
+    table: pd.DataFrame,
+    source: str,
+    *,
+    doubts: bool = True,
+    parsed: Parsed | None = None,
 ) -> CheckResult:
-    """Unreadable cells, and with `doubts`, likely unit mix-ups, unknown categories and unusual gaps."""
-    table, found = encoding.select(table, source), CheckResult()
-    for column in encoding.columns:
-        if not (doubts or _may_be_unread(column, table)):
-            continue
+    """Unreadable cells, and with `doubts`, likely unit mix-ups, unknown categories and unusual gaps.
+
+    `parsed` saves reading the table again, if the caller has it.
+    """
+    table, result = table if parsed else encoding.select(table, source), CheckResult()
+    for at in _worth_examining(encoding, table):
+        column, found = encoding.columns[at], CheckResult()
+        own = headers.column(table, column.name, source)
         if isinstance(column, Number):
-            measured = _check_number(column, table[column.name], found)
-        else:
-            measured = _check_category(column, table[column.name], found)
-        usual = measured if column.measured is None else column.measured
-        if len(table) >= MIN_TO_COMPARE and abs(measured - usual) > 0.5:
-            found.doubts.append(
-                f"column {column.name!r} has a value in {measured:.0%} of rows, against "
-                f"{usual:.0%} in the pool."
-            )
-    return CheckResult(
-        [f"{source}: {text}" for text in found.faults],
-        [f"{source}: {text}" for text in found.doubts],
-    )
+            values = parsed.columns[at][0] if parsed else cells.stored_numbers(own, column.missing)
+            if not column.buckets:
+                found = _unread(column, own, np.asarray(values[:]))
+            if doubts:
+                found.doubts += _number_doubts(column, own, values)
+        elif doubts:
+            found.doubts += _category_doubts(column, own)
+        result.found += [replace(each, text=f"{source}: {each.text}") for each in found.found]
+        result.doubts += [f"{source}: {text}" for text in found.doubts]
+    return result
 
 
-def _may_be_unread(column: Number | Category, table: pd.DataFrame) -> bool:
-    if isinstance(column, Category):
-        return False
-    own = table[column.name]
-    return own.dtype != np.float64 or bool(np.isinf(own.to_numpy()).any())
+def _worth_examining(encoding: TableEncoding, table: pd.DataFrame) -> list[int]:
+    """Return the columns' places, less those that hold a few numbers within the pool's range."""
+    if not 0 < len(table) < MIN_TO_COMPARE:
+        return list(range(len(encoding.columns)))
+    names, block = numeric_columns(table)
+    least, most = np.fmin.reduce(block, axis=1).tolist(), np.fmax.reduce(block, axis=1).tolist()
+    ranges = dict(zip(names, zip(least, most, strict=True), strict=True))
+    return [
+        at
+        for at, column in enumerate(encoding.columns)
+        if column.type != "number"
+        or (own := ranges.get(column.name)) is None
+        or own[0] < column.knots[0]
+        or own[1] > column.knots[-1]
+    ]
 
 
-def unremarkable(row: Parsed, features_of: FeatureMap) -> set[int]:
-    """Return the places of the columns in which `check_table` would find nothing, for one row."""
-    values, knots = row.numbers(features_of.numbers, np.zeros(1, int)), features_of.knots
-    slack = FEW_ROWS_SLACK * (knots.highest - knots.lowest)
-    odd = (values < knots.lowest - slack) | (values > knots.highest + slack)
-    return set(row.plain).difference(features_of.numbers[at] for at in np.flatnonzero(odd))
-
-
-def _check_number(column: Number, own: pd.Series, found: CheckResult) -> float:
-    values = cells.compact_numbers(own, column.missing)
-    unread = cells.unread(own, values, column.missing)
-    # Faults need every cell; doubts do not.
-    values = values[:: 1 + len(values) // MAX_ROWS_EXAMINED]
-    read = values[~np.isnan(values)]
-    if column.open:
-        if len(np.unique(read)) + len(unread) > 1 and len(own) >= MIN_TO_COMPARE:
-            found.doubts += _unlike_the_pool(column, own)
-        if column.buckets:
-            return column.measured or 0
-    elif column.buckets:
-        return len(read) / len(values)
+def _unread(column: Number, own: pd.Series, values: Floats) -> CheckResult:
+    if not (rows := cells.unread_rows(own, values, column.missing)).any():
+        return CheckResult()
+    unread = cells.unread(own[rows], values[rows], column.missing)
     with_digits = {text: count for text, count in unread.items() if re.search(r"\d", text)}
-    words = sum(unread.values())
-    if with_digits or words > max(MAX_WORDS * len(own), 3):
-        found.faults.append(unread_problem(column.name, with_digits or unread))
-    elif unread:
-        found.doubts.append(
-            f"column {column.name!r} has words such as {next(iter(unread))!r} in {words:,} of its "
-            "cells. They count as missing."
-        )
+    stops = bool(with_digits or rows.sum() > max(MAX_WORDS * len(own), 3))
+    fault = Fault(unread_problem(column.name, with_digits or unread), rows, stops=stops)
+    doubt = (
+        f"column {column.name!r} has words such as {next(iter(unread))!r} in {rows.sum():,} of its "
+        "cells. They count as missing."
+    )
+    return CheckResult([fault], [] if stops else [doubt])
+
+
+def _number_doubts(column: Number, own: pd.Series, stored: Stored) -> list[str]:
+    values = np.asarray(stored[:: 1 + len(own) // MAX_ROWS_EXAMINED], float)
+    read, found = values[~np.isnan(values)], []
+    if column.open and len(own) >= MIN_TO_COMPARE:
+        found += _unlike_the_pool(column, own)
+    if column.buckets:
+        return found
     if len(read) and not column.open:
-        found.doubts += _unusual_values(column, read)
-    return len(read) / len(values)
+        found += _unusual_values(column, read)
+    return found + _unusual_gaps(column, len(read) / max(len(values), 1), len(own))
+
+
+def _unusual_gaps(column: Number | Category, measured: float, rows: int) -> list[str]:
+    if column.measured is None or rows < MIN_TO_COMPARE or abs(measured - column.measured) <= 0.5:
+        return []
+    return [
+        f"column {column.name!r} has a value in {measured:.0%} of rows, against "
+        f"{column.measured:.0%} in the pool."
+    ]
 
 
 def _unlike_the_pool(column: Number, own: pd.Series) -> list[str]:
-    if cells.keyed(own, column.missing).counts.max() > (1 - RARE) * len(own):
+    given = cells.keyed(own, column.missing)
+    if sum(map(bool, given.spellings)) <= 1 or given.counts.max() > (1 - RARE) * len(own):
         return []
     return [
         f"column {column.name!r} is empty or constant in the pool but varies here, so its range is "
@@ -132,16 +142,16 @@ def _unusual_values(column: Number, values: Floats) -> list[str]:
     ]
 
 
-def _check_category(column: Category, own: pd.Series, found: CheckResult) -> float:
-    keyed = cells.keyed(own, column.missing)
+def _category_doubts(column: Category, own: pd.Series) -> list[str]:
+    keyed, rows = cells.keyed(own, column.missing), max(len(own), 1)
     counts = dict(zip(keyed.spellings, keyed.counts.tolist(), strict=True))
     known = {"", *map(cells.key, column.categories)}
     unknown = {key: count for key, count in counts.items() if key not in known and count}
-    share, usual = sum(unknown.values()) / len(own), 1 - (column.listed or 1)
-    if share > 2 * usual + 0.05:
-        found.doubts.append(
+    share, usual, found = sum(unknown.values()) / rows, 1 - (column.listed or 1), []
+    if unknown and share > 2 * usual + 0.05:
+        found.append(
             f"{share:.0%} of column {column.name!r} is in categories that the study does not list, "
             f"such as {max(unknown, key=lambda key: unknown[key])!r}. If they are other spellings "
             f"of {', '.join(repr(each) for each in column.categories[:6] if each)}, map them."
         )
-    return 1 - int(counts.get("", 0)) / len(own)
+    return found + _unusual_gaps(column, 1 - counts.get("", 0) / rows, len(own))

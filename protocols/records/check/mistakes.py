@@ -5,7 +5,7 @@ They are looked for in labelled records, by whoever holds them. They set nothing
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ import pandas as pd
 from protocols.arrays import Bools, Floats, Ints
 from protocols.records import cells
 from protocols.records.encode.table import Category, Number
+from protocols.records.faults import Fault
 from protocols.records.read.headers import looks_like_id
 
 MAX_ROWS_EXAMINED = 30_000
@@ -33,12 +34,34 @@ def leaks(columns: Iterable[Number | Category], table: pd.DataFrame, truth: Bool
     for column in columns:
         bands, named = _bands(column, table[column.name])
         if how := next(filter(None, (_gives_away(bands, named, head) for head in rarer)), None):
-            found.append(
-                f"Column {column.name!r} gives the outcome away: {how}. If it is recorded after "
-                f"the moment of prediction, use --ignore {column.name!r}. If it is truly known by "
-                f"then, use --confirm {column.name!r}."
-            )
+            found.append(_leak(column.name, how))
     return found
+
+
+def plain_leaks(
+    columns: Iterable[Number | Category], table: pd.DataFrame, truth: Bools, shares: Floats
+) -> Iterator[Fault]:
+    """Yield, for each column and head, the rarer class against the rows that the column misplaces.
+
+    Unlike `leaks`, this has no threshold. A patient, whose rows' `shares` add up to 1, adds between
+    0 and 1 to the weight of either, whichever class is then the rarer one, overall or in a band.
+    """
+    for column in columns:
+        bands, named = _bands(column, table[column.name])
+        for head in truth.T:
+            has, lacks = (
+                np.bincount(bands[rows], shares[rows], max(named) + 1) for rows in (head, ~head)
+            )
+            text = _leak(column.name, "alone it tells nearly every record's class")
+            rarer = head if has.sum() <= lacks.sum() else ~head
+            yield Fault(text, rarer, head != (has > lacks)[bands], stops=False)
+
+
+def _leak(name: str, how: str) -> str:
+    return (
+        f"Column {name!r} gives the outcome away: {how}. If it is recorded after the moment of "
+        f"prediction, use --ignore {name!r}. If it is truly known by then, use --confirm {name!r}."
+    )
 
 
 def repeated_ids(table: pd.DataFrame, names: Iterable[str]) -> list[str]:
@@ -78,7 +101,7 @@ def _repeats_patients(name: str, column: pd.Series) -> bool:
         return False
     if any(re.match(r"\d{1,4}-\w+-\d{2,4}$|-", text) for text in opening):  # dates, negatives
         return False
-    counts = cells.identifiers(column).value_counts().drop("", errors="ignore")
+    counts = (spelt := cells.identifiers(column)).value_counts().drop("", errors="ignore")
     rows, different = int(counts.sum()), len(counts)
     if different in (rows, 0) or rows < 0.9 * len(column):
         return False
@@ -97,7 +120,7 @@ def _repeats_patients(name: str, column: pd.Series) -> bool:
     pairs, by_chance = (ordered * (ordered - 1)).sum() / 2, rows**2 / (2 * span)
     flat = max(fifths) < 1.6 * min(fifths)
     sparse = pairs > 30 * by_chance + 5 and np.gcd.reduce(np.nan_to_num(values).astype(int)) == 1
-    in_runs = (column.to_numpy()[1:] == column.to_numpy()[:-1]).sum() > (rows - different) / 2
+    in_runs = (spelt.to_numpy()[1:] == spelt.to_numpy()[:-1]).sum() > (rows - different) / 2
     return bool(in_runs or (flat and (sparse or (different > 0.99 * span and different > 300))))
 
 

@@ -18,6 +18,8 @@ def without_totals(records: Records, patient: str | None, observer: Observer) ->
 
     Without ids, such a row shows only by its place at the end, so it is refused instead.
     """
+    if records.table.empty:  # An archive may hold nothing but images.
+        return records
     table, first = records.table, str(records.table.columns[0])
     ids = (find(table, patient) if patient else None) or (first if looks_like_id(first) else None)
     if ids and (totals := _is_total(table[ids])).any():
@@ -44,6 +46,7 @@ def check_first_row(records: Records) -> None:
 
 
 def _is_total(column: pd.Series) -> Bools:
+    column = cells.unpacked(column)
     if pd.api.types.is_numeric_dtype(column.dtype) or cells.all_digits(cells.as_text(column)):
         return np.zeros(len(column), bool)
     return cells.matches(cells.as_text(column), _TOTAL)

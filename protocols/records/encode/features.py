@@ -4,7 +4,7 @@ Features are scaled so that each deserves the same prior weight: a column's leve
 and its bend, which is less likely to matter, has less.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,9 +13,12 @@ import numpy as np
 from protocols.arrays import Floats, Ints
 from protocols.batches import as_slice
 from protocols.knots import Knots
+from protocols.records.cells import Lookup
 
 if TYPE_CHECKING:
     from protocols.records.encode.table import Category, Number
+
+Stored = Floats | Ints | Lookup
 
 BEND_SCALE = 0.65
 BEND_CENTRE = 0.8
@@ -25,14 +28,10 @@ CATEGORY_SCALE = 1.5
 
 @dataclass(frozen=True)
 class Parsed:
-    """All that features are made from, whatever the knots: see each kind of column's `parsed`.
-
-    The columns at the places `plain` are known to have held nothing but finite numbers and gaps.
-    """
+    """All that features are made from, whatever the knots: see each kind of column's `parsed`."""
 
     length: int
-    columns: Sequence[Sequence[Floats | Ints]]
-    plain: Collection[int] = ()
+    columns: Sequence[Sequence[Stored]]
 
     def values(self, place: int, rows: Ints) -> Floats:
         """Return some rows' numbers in the column at `place`, or the places of their categories."""

@@ -13,7 +13,8 @@ from protocols.errors import InputError, raise_problems
 from protocols.limits import MAX_FEATURES, check_limit
 from protocols.observer import Observer
 from protocols.records import cells
-from protocols.records.encode.column_types import ColumnSetting, infer_type
+from protocols.records.encode.column_types import ColumnSetting
+from protocols.records.encode.inference import infer_type
 from protocols.records.encode.table import Category, Number, TableEncoding
 
 KNOT_QUANTILES = special.ndtr(np.linspace(-2.6, 2.6, 13))
@@ -78,7 +79,7 @@ def _with_buckets(
     def wanted(column: Number | Category) -> int:
         own = settings[column.name]
         if isinstance(column, Number):
-            return UNSEEN_BUCKETS * (column.open and not own.stated_type)
+            return UNSEEN_BUCKETS if column.open and not own.stated_type else 0
         listed = set(map(cells.key, column.categories)) - {""}
         if own.categories or listed == {"0", "1"}:
             return 0
@@ -146,7 +147,7 @@ def fit_category(
 ) -> Category | None:
     """Return the stated categories, or else those that at least the share `rarest` of rows have."""
     # Zeros tell codes apart where some have decimals. Elsewhere 3.0 is how a float spells 3.
-    coded = not pd.api.types.is_numeric_dtype(column.dtype) and bool(
+    coded = not pd.api.types.is_numeric_dtype(cells.unpacked(column).dtype) and bool(
         cells.matches(cells.as_text(column), r"\w*\d\.(\d*[1-9]\d*|00+)").any()
     )
     key_of, keys_of = (cells.code_key, cells.code_keys) if coded else (cells.key, cells.keyed)

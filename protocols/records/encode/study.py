@@ -1,7 +1,7 @@
 """A study's whole encoding: of its table, and of its events or images."""
 
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import pandas as pd
 
@@ -11,8 +11,10 @@ from protocols.records.encode.table import Number, TableEncoding
 from protocols.records.events.encoding import EventEncoding
 from protocols.records.hourly import Hourly
 from protocols.records.images.encoding import ImageEncoding
-from protocols.records.images.pictures import Pictures
 from protocols.records.records import Records
+
+if TYPE_CHECKING:
+    from protocols.records.images.pictures import Pictures
 
 MAX_KNOTS = 64
 
@@ -63,7 +65,7 @@ def hourly_of(records: Records) -> Hourly:
     return records.hourly
 
 
-def pictures_of(records: Records) -> Pictures:
+def pictures_of(records: Records) -> "Pictures":
     if records.pictures is None:
         raise InputError(
             f"This study reads images, but {records.source} has none. Give a .npz, or a table "

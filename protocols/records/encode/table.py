@@ -1,5 +1,6 @@
 """The fixed map from a table's cells to a model's features. `features.py` has its arithmetic."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
@@ -17,6 +18,7 @@ from protocols.records.encode.features import (
     GAP_SCALE,
     FeatureMap,
     Parsed,
+    Stored,
 )
 from protocols.records.encode.features import CATEGORY_SCALE as CATEGORY_SCALE
 from protocols.records.read.headers import names_of, select
@@ -45,6 +47,19 @@ def _bucket_bounds(name: str, buckets: int) -> dict[str, tuple[float, float]]:
 
 def _features(column: "Number | Category", own: pd.Series) -> list[Floats]:
     return list(FeatureMap([column])(Parsed(len(own), [column.parsed(own)]), np.arange(len(own))).T)
+
+
+def numeric_columns(table: pd.DataFrame) -> tuple[list[str], Floats]:
+    """Return the names and the (columns, rows) of those that are stored as numbers.
+
+    In a short table, it costs less to fetch them all at once. A long one gives none.
+    """
+    if len(table) >= FEW_ROWS:
+        return [], np.zeros((0, len(table)))
+    places = [at for at, kind in enumerate(table.dtypes.tolist()) if kind.kind in "fiu"]
+    if len(places) < table.shape[1]:
+        table = table.take(places, axis=1)
+    return names_of(table), table.to_numpy(float, na_value=np.nan).T
 
 
 class Number(Frozen):
@@ -88,7 +103,8 @@ class Number(Frozen):
     @property
     def kinds(self) -> list[str]:
         """What each feature stands for."""
-        return ["level"] + ["bend"] * self.bend + ["gap"] * self.gap + ["flag"] * self.buckets
+        optional = [kind for kind, used in (("bend", self.bend), ("gap", self.gap)) if used]
+        return ["level", *optional] + ["flag"] * self.buckets
 
     @property
     def flags(self) -> int:
@@ -96,12 +112,16 @@ class Number(Frozen):
 
     def parsed(self, column: pd.Series) -> list[Floats | Ints]:
         """Return the numbers, and with `buckets`, each row's bucket or −1."""
-        values = cells.compact_numbers(column, self.missing)
+        return [part[:] for part in self.stored(column)]
+
+    def stored(self, column: pd.Series) -> list[Stored]:
+        """As `parsed`, in the column's own memory where that will do."""
+        values = cells.stored_numbers(column, self.missing)
         if not self.buckets:
             return [values]
         keyed = cells.keyed(column, self.missing)
         own = [bucket_of(key, self.buckets) if key else -1 for key in keyed.spellings]
-        return [values, np.where(np.isnan(values), np.array(own, np.int16)[keyed.places], -1)]
+        return [values, np.where(np.isnan(values[:]), np.array(own, np.int16)[keyed.places], -1)]
 
     def encode(self, column: pd.Series) -> list[Floats]:
         return _features(self, column)
@@ -165,6 +185,9 @@ class Category(Frozen):
 
         return [np.array(list(map(flag, keyed.spellings)), kind)[keyed.places]]
 
+    def stored(self, column: pd.Series) -> Sequence[Stored]:
+        return self.parsed(column)
+
     def encode(self, column: pd.Series) -> list[Floats]:
         return _features(self, column)
 
@@ -198,31 +221,16 @@ class TableEncoding(Frozen):
         return select(table, (column.name for column in self.columns), source)
 
     def parse(self, table: pd.DataFrame, source: str = "The table") -> Parsed:
-        places = {name: at for at, name in enumerate(names_of(table))}
-        if not all(column.name in places for column in self.columns):
+        names, block = numeric_columns(table)
+        floats = dict(zip(names, cells.measured(block), strict=True))
+        rest = {c.name for c in self.columns if c.name not in floats or c.missing or c.flags}
+        if not all(name in table.columns for name in rest):
             return self.parse(self.select(table, source), source)
-        plain = self._plain_numbers(table, places) if len(table) < FEW_ROWS else {}
-        columns = [plain.get(at) or c.parsed(table[c.name]) for at, c in enumerate(self.columns)]
-        return Parsed(len(table), columns, plain.keys())
-
-    def _plain_numbers(
-        self, table: pd.DataFrame, places: dict[str, int]
-    ) -> dict[int, list[Floats | Ints]]:
-        """Return the columns that hold only finite numbers and gaps, all fetched at once."""
-        numeric = [dtype.kind in "fiu" for dtype in table.dtypes.tolist()]
-        found = {
-            at: places[column.name]
-            for at, column in enumerate(self.columns)
-            if numeric[places[column.name]] and column.type == "number"
-            if not (column.missing or column.buckets)
-        }
-        own = list(found.values())
-        if all(numeric):
-            block = table.to_numpy(float, na_value=np.nan).T[own]
-        else:
-            block = table.take(own, axis=1).to_numpy(float, na_value=np.nan).T
-        endless = np.isinf(block).any(axis=1)
-        return {at: [row] for at, row, odd in zip(found, block, endless, strict=True) if not odd}
+        columns = [
+            each.stored(table[each.name]) if each.name in rest else [floats[each.name]]
+            for each in self.columns
+        ]
+        return Parsed(len(table), columns)
 
     def encode(self, table: pd.DataFrame, source: str = "The table") -> Floats:
         parsed, features_of = self.parse(table, source), FeatureMap(self.columns)

@@ -1,7 +1,6 @@
 """A model's view of hourly means. Which variables count, and their scales, come from the pool."""
 
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -9,20 +8,13 @@ from pydantic import Field, PositiveFloat
 
 from protocols.arrays import Floats, Ints
 from protocols.batches import batches
-from protocols.errors import InputError
 from protocols.frozen import Frozen
-from protocols.limits import MIN_TO_COMPARE
-from protocols.records.cells import sentinels
-from protocols.records.events.settings import LONGEST_LOOKBACK, LONGEST_WINDOW, EventSettings
+from protocols.records.events.settings import LONGEST_LOOKBACK, LONGEST_WINDOW
 from protocols.records.hourly import LARGEST_VALUE, Hourly, slot
-from protocols.records.read.headers import is_key
 
 STATISTICS = ("mean", "last", "min", "max", "count")
-SENTINELS = (-1.0, -9.0, -99.0, -999.0, -9999.0, 999.0, 9999.0, 99999.0)
-RAREST_SHARE = 0.01
-TAIL = 0.001
 #: No standardised value is larger, whatever a study states. One that is drafted from a pool stays
-#: within it unaided: a share TAIL of the values lies at each limit, so sqrt(1 / TAIL) bounds it.
+#: within it unaided: a thousandth of the values lies at each limit, so sqrt(1000) bounds it.
 LARGEST_SCORE = 32.0
 RECORDS_AT_ONCE = 4_096
 MAX_DENSE_BYTES = 1 << 30
@@ -46,53 +38,6 @@ class Variable(Frozen):
     measured: float = 0.0
     usual: tuple[float, float] | None = None
 
-    @classmethod
-    def learn(cls, name: str, means: Floats, measured: float = 0.0) -> Self:
-        values = means[~np.isnan(means)].astype(np.float64)
-        if len(values) <= RAREST_SHARE * len(means):
-            return cls(name=name, occurs=True, measured=measured)
-        suspect, gaps = np.isin(values, SENTINELS), []
-        if suspect.any() and np.ptp(values[~suspect] if not suspect.all() else [0]) > 1:
-            low, high = np.quantile(values[~suspect], [TAIL, 1 - TAIL])
-            gaps = [v for v in np.unique(values[suspect]) if v < 0 <= low or v > max(2 * high, 0)]
-        values = values[~np.isin(values, gaps)]
-        low, high = np.quantile(values, [TAIL, 1 - TAIL])
-        values = values.clip(low, high)
-        centre, spread = (values.mean(), values.std()) if high > low else (0.0, abs(high))
-        return cls(
-            name=name,
-            gaps=tuple(gaps),
-            low=low,
-            high=high,
-            centre=centre,
-            spread=spread or 1.0,
-            measured=measured,
-            usual=tuple(np.quantile(values, [0.025, 0.975])) if len(values) >= 200 else None,
-        )
-
-    def doubts(self, values: Floats) -> list[str]:
-        """A sentinel that the pool lacks, or a median that suggests another unit."""
-        values = values[~np.isin(values, self.gaps)]
-        strays = [each for each in sentinels(values) if not self.low <= each <= self.high]
-        if stray := next((v for v in strays if (values == v).mean() >= RAREST_SHARE), None):
-            return [
-                f"variable {self.name!r} holds {stray:g}, apart from its other values. If that "
-                f"means unknown, use --not-measured={stray:g}."
-            ]
-        low, high = self.usual or (self.low, self.high)
-        if not len(values) or low <= (middle := np.median(values)) <= high:
-            return []
-        return [
-            f"variable {self.name!r} has a median of {middle:g}, but the study expects {low:g} to "
-            f"{high:g}. Is it in another unit?"
-        ]
-
-    @property
-    def is_id(self) -> bool:
-        """Whether it is a wide table's column of row or stay numbers, and no measurement."""
-        serial = self.name.endswith("id") and max(self.centre, self.low) > 10_000
-        return not self.occurs and (serial or is_key(self.name))
-
     @property
     def statistics(self) -> tuple[str, ...]:
         return STATISTICS if self.high > self.low else ("count",)
@@ -104,23 +49,6 @@ class EventEncoding(Frozen):
     window: int = Field(ge=1, le=LONGEST_WINDOW)
     lookback: int = Field(ge=0, le=LONGEST_LOOKBACK)
     variables: tuple[Variable, ...]
-
-    @classmethod
-    def learn(cls, pool: Hourly, settings: EventSettings) -> Self:
-        """The commonest variables among those that at least 1% of the pool's records have."""
-        variable = pool.variable
-        records = np.bincount(variable[pool.series_starts], minlength=len(pool.variables))
-        ranked = sorted(zip(-records, pool.variables, strict=True))[: settings.most_variables]
-        names = sorted(name for count, name in ranked if -count >= max(1, RAREST_SHARE * len(pool)))
-        if not names:
-            raise InputError(
-                "The pool has too few events in its window. Give the pool's events too, and check "
-                "their ids and the unit of their times."
-            )
-        means = (pool.means[variable == pool.variables.index(name)] for name in names)
-        shares = (round(records[pool.variables.index(name)] / len(pool), 3) for name in names)
-        variables = tuple(v for v in map(Variable.learn, names, means, shares) if not v.is_id)
-        return cls(window=settings.window, lookback=settings.lookback, variables=variables)
 
     @property
     def columns(self) -> list[str]:
@@ -181,25 +109,6 @@ class EventEncoding(Frozen):
         # Variables lie in the order in which the files first named them, for whichever patient.
         entries = entries[np.argsort(hourly.keys)]
         return [own.tobytes() for own in np.split(entries, np.cumsum(hourly.sizes)[:-1])]
-
-    def check(self, hourly: Hourly) -> tuple[list[str], list[str]]:
-        """Faults and doubts: no events at all, codes that need mapping, and other units."""
-        sample = hourly[np.arange(0, len(hourly), 1 + len(hourly) // RECORDS_AT_ONCE)]
-        sample = sample.named([each.name for each in self.variables])
-        if not len(sample.keys):
-            text = "no event of the study's variables falls in its window. Check the ids and codes."
-            return ([text], []) if len(hourly) >= MIN_TO_COMPARE else ([], [text])
-        variable, absent, doubts = sample.variable, [], []
-        for number, each in enumerate(self.variables):
-            values = sample.means[variable == number]
-            values = values[~np.isnan(values) | each.occurs]
-            if not len(values) and each.measured * len(sample) >= MIN_TO_COMPARE:
-                absent.append(each.name)
-            elif len(values) >= MIN_TO_COMPARE and each.high > each.low:
-                doubts += each.doubts(values)
-        if absent:
-            doubts.append(f"no event is of {', '.join(absent[:20])}. Do their codes need mapping?")
-        return [], doubts
 
     def _each(self, field: str) -> Floats:
         values = np.array([getattr(each, field) for each in self.variables], float)

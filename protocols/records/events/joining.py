@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,35 +12,53 @@ from protocols.observer import Observer
 from protocols.records.cells import identifiers
 from protocols.records.events.layout import first_of
 from protocols.records.events.reading import read_events
-from protocols.records.events.settings import EventSettings
-from protocols.records.events.stays import STARTS
-from protocols.records.events.tables import EventTable
+from protocols.records.events.settings import STARTS, EventSettings
+from protocols.records.events.tables import EventTable, event_tables
+from protocols.records.faults import Fault
 from protocols.records.read.headers import folded, names_a_record
+from protocols.records.read.joins import files_beside
 from protocols.records.records import Records
+from protocols.records.settings import Reading, Sources
 
 
 def with_events(
     tables: Sequence[Records],
-    files: Sequence[Sequence[EventTable]],
-    settings: EventSettings,
+    paths: Sequence[Path | None],
+    timed: Sequence[Path | pd.DataFrame],
+    reading: Reading,
+    sources: Sources,
     *,
-    patient: str | None,
-    own_files: Sequence[Sequence[int]] | None = None,
     observer: Observer,
+    faults: Sequence[list[Fault]],
 ) -> list[Records]:
-    """Each table with its records' hourly means. A file is read once for all that it serves.
+    """Each table with the hourly means of its `timed` events and code lists, and its own `faults`.
 
-    Any of `files` may hold any table's events, unless tables share ids. Then each takes those that
-    `own_files` lists for it, or else one file each, in order.
+    A file is read once for all the tables that it serves. Any file may hold any table's events,
+    unless tables share ids. Then each takes those in the folder of its path, or else one file
+    each, in order.
     """
-    record = record_column(settings, patient)
+    if reading.kind not in (None, "events"):
+        raise InputError("This study has no time series. Leave out --events and --code-list.")
+    if any(records.pictures is not None for records in tables):
+        raise InputError("A study reads events or images, not both. Leave one out.")
+    settings, patient = reading.series, reading.patient
+    if not (record := settings.record or patient):
+        raise InputError(
+            "Name the column that joins events to records, with --record or --patient."
+        )
+    given, listed = _once([*timed, *sources.code_lists]), len(_once(timed))
+    files = [
+        event_tables(each, sources, id_column=record, patient=patient, code_list=at >= listed)
+        for at, each in enumerate(given)
+    ]
+    own_files = files_beside(paths, given)
     static = [str(name) for each in tables for name in each.table.columns]
     keys = [_keys(each, settings, record, patient, files) for each in tables]
     joins: dict[tuple[str, ...], tuple[list[int], Sequence[int]]] = {}
     if not (shared := _shared_id(keys, record) if tables[1:] else None):
         for at, own in enumerate(keys):
             joins.setdefault(tuple(own.columns), ([], range(len(files))))[0].append(at)
-    elif own_files and all(own_files):
+    elif all(own_files) and sum(map(len, own_files)) == len(files):  # Each file is one table's.
         joins = {(str(at),): ([at], own) for at, own in enumerate(own_files)}
     elif len(files) == len(tables):
         observer.notice("Tables share ids, so each takes one file of events, in the order given.")
@@ -54,6 +73,7 @@ def with_events(
     joined = list(tables)
     for places, chosen in joins.values():
         stays = pd.concat([keys[at] for at in places], ignore_index=True)
+        found: list[Fault] = []
         hourly, notes = read_events(
             [table for at in chosen for table in files[at]],
             stays,
@@ -64,20 +84,21 @@ def with_events(
             source=" and ".join(tables[at].source for at in places)
             if not places[3:]
             else "the records",
+            faults=found,
         )
         for note in notes:
             observer.notice(note)
         ends = np.cumsum([len(tables[at]) for at in places])
         for at, end in zip(places, ends, strict=True):
-            own_hourly = hourly[np.arange(end - len(tables[at]), end)] if places[1:] else hourly
-            joined[at] = replace(tables[at], hourly=own_hourly)
+            rows = np.arange(end - len(tables[at]), end)
+            joined[at] = replace(tables[at], hourly=hourly[rows] if places[1:] else hourly)
+            faults[at].extend(fault[rows] for fault in found)
     return joined
 
 
-def record_column(settings: EventSettings, patient: str | None) -> str:
-    if record := settings.record or patient:
-        return record
-    raise InputError("Name the column that joins events to records, with --record or --patient.")
+def _once(files: Sequence[Path | pd.DataFrame]) -> list[Path | pd.DataFrame]:
+    """Without a second mention of a path, whose events would count twice."""
+    return list({e.resolve() if isinstance(e, Path) else id(e): e for e in files}.values())
 
 
 def _keys(

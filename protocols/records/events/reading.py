@@ -15,10 +15,12 @@ from protocols.records.events.layout import Layout, laid_out
 from protocols.records.events.settings import Conversion, EventSettings
 from protocols.records.events.stays import Stays
 from protocols.records.events.tables import EventTable, event_tables
+from protocols.records.faults import Fault, raise_faults, report
 from protocols.records.hourly import LARGEST_VALUE, VARIABLE_BITS, Hourly, packed, slot
+from protocols.records.read.clock import Clock
 from protocols.records.read.file_format import FileFormat
 from protocols.records.read.headers import folded, matching
-from protocols.records.read.times import BLANK, OFFSET, Clock, parse_times, stated_unit
+from protocols.records.read.times import BLANK, OFFSET, parse_times, stated_unit
 
 WEEK_SECONDS = 7 * 86_400
 PEAK_BYTES_AN_EVENT = 80  # with room for the rest of the program
@@ -33,8 +35,11 @@ def read_events(
     patient: str | None = None,
     static: Sequence[str] = (),
     source: str = "the records",
+    faults: list[Fault] | None = None,
 ) -> tuple[Hourly, list[str]]:
     """Each record's hourly means, and notes on what was left out, for the data's owner alone.
+
+    An event that cannot be placed is left out, and its record is reported to `faults`.
 
     Example:
         >>> stays = pd.DataFrame({"stay": [7]})
@@ -42,7 +47,7 @@ def read_events(
         >>> read_events([events], stays, EventSettings(), record="stay")[0].means
         array([70.], dtype=float32)
     """
-    reader, static = _Reader(settings), [*static, *records.columns]
+    reader, static = _Reader(settings, len(records)), [*static, *records.columns]
     stays: dict[tuple[str, str, str | None], Stays] = {}
     for given in sources:
         tables = (
@@ -56,8 +61,15 @@ def read_events(
             ):
                 if (ids := (layout.record, layout.joins, layout.patient)) not in stays:
                     stays[ids] = Stays(records, layout, settings, patient=patient, source=source)
+                    blank = stays[ids].blank
+                    text = f"{blank.sum():,} rows of {source} have no {layout.joins!r}."
+                    report(faults, f"{text} Fill in every id.", blank)
                 reader.add(chunk, table, layout, own, stays[ids])
-            reader.check_unit(table.name)
+            found = reader.faults(table.name)
+            if faults is None:
+                raise_faults(found)
+            else:
+                faults += found
     hourly = reader.hourly(len(records))
     return hourly, reader.notes(hourly, source)
 
@@ -65,7 +77,7 @@ def read_events(
 class _Reader:
     """Keeps twelve bytes for each event inside a window, and counts the others."""
 
-    def __init__(self, settings: EventSettings) -> None:
+    def __init__(self, settings: EventSettings, records: int) -> None:
         self.settings, self.variable_of = settings, settings.variable_of
         self.conversions = {folded(code): each for code, each in settings.convert.items()}
         self.missing = settings.not_measured
@@ -76,7 +88,13 @@ class _Reader:
         self.room = memory_bytes() // PEAK_BYTES_AN_EVENT
         self.rows: Counter[str] = Counter()
         self.unread: Counter[str] = Counter()
-        self.past_a_week: Counter[str] = Counter()  # by column: those offsets, less the others
+        self.records = records
+        self._new_table()
+
+    def _new_table(self) -> None:
+        self.problem, self.faulty = "", np.zeros(self.records, bool)
+        # Each record's offsets of no stated unit that are past a week as hours, less its others
+        self.unitless, self.past_a_week = "", np.zeros(self.records)
 
     def add(
         self, chunk: pd.DataFrame, table: EventTable, layout: Layout, clock: Clock, stays: Stays
@@ -84,20 +102,28 @@ class _Reader:
         if layout.time is None:
             self._add_untimed(chunk, layout, stays, table.name)
             return
-        times = parse_times(chunk[layout.time], clock, table.name)
-        if table.untimed == "blank" and (blank := times.kinds == BLANK).any():
+        unread: list[Fault] = []
+        times = parse_times(chunk[layout.time], clock, table.name, unread)
+        faulty = np.any([np.zeros(len(chunk), bool), *(each.rows for each in unread)], axis=0)
+        if table.untimed == "blank" and (blank := (times.kinds == BLANK) & ~faulty).any():
             self._add_untimed(chunk[blank], layout, stays, table.name)
-            chunk, times = chunk[~blank], times[~blank]
-        if not stated_unit(layout.time, clock):
-            offsets = np.abs(times.seconds[times.kinds == OFFSET])
-            self.past_a_week[layout.time] += 2 * int((offsets > WEEK_SECONDS).sum()) - len(offsets)
-        settings = self.settings
+            chunk, times, faulty = chunk[~blank], times[~blank], faulty[~blank]
+        settings, unplaced = self.settings, list[Fault]()
         matched, early, inside = np.zeros((3, len(chunk)), bool)
-        for rows, record, seconds in stays.match(chunk, times, table.name):
+        for rows, record in stays.pairs(chunk, table.name):
+            own, seen = times[rows], len(unplaced)
+            seconds = stays.seconds(record, own, table.name, unplaced)
+            for marked in (faulty[rows], *(each.rows for each in unplaced[seen:])):
+                self.faulty[record[marked]] = True
+            if not stated_unit(layout.time, clock):
+                late = np.where(np.abs(own.seconds) > WEEK_SECONDS, 1, -1) * (own.kinds == OFFSET)
+                self.past_a_week += np.bincount(record, late, self.records)
+                self.unitless = layout.time
             hour = np.floor(np.round(seconds - 3600 * settings.opens, 3) / 3600)
             kept = (hour >= -settings.lookback) & (hour < settings.window)
             matched[rows] = inside[rows[kept]] = early[rows[hour < -settings.lookback]] = True
             self._keep(chunk.iloc[rows[kept]], layout, record[kept], hour[kept].astype(np.int64))
+        self.problem = self.problem or next((each.text for each in unread + unplaced), "")
         timed = matched & ~np.isnan(times.seconds)
         reasons = {
             "belong to no record here": ~matched,
@@ -107,14 +133,17 @@ class _Reader:
         }
         self.rows.update({reason: int(rows.sum()) for reason, rows in reasons.items()})
 
-    def check_unit(self, source: str) -> None:
-        """Refuse offsets of no stated unit if, as hours, most of them would be past a week."""
-        for name in +self.past_a_week:
-            raise InputError(
-                f"{source}: read as hours, most times in column {name!r} would be over a week "
-                "into the stay. Say what they count with --time-unit minutes, seconds or hours."
+    def faults(self, source: str) -> list[Fault]:
+        """Return the faults of the table that was just added, by record, and begin another."""
+        found = [Fault(self.problem, self.faulty)] if self.problem else []
+        if (late := self.past_a_week).any():
+            text = (
+                f"{source}: read as hours, most times in column {self.unitless!r} would be over a "
+                "week into the stay. Say what they count with --time-unit minutes, seconds or hours."
             )
-        self.past_a_week.clear()
+            found.append(Fault(text, late > 0, late < 0, stops=bool(late.sum() > 0)))
+        self._new_table()
+        return found
 
     def hourly(self, records: int) -> Hourly:
         keys, self.keys = np.concatenate(self.keys), []
@@ -168,8 +197,7 @@ class _Reader:
                 rows = np.flatnonzero(~np.isnan(values))
                 yield rows, np.full(len(rows), variable), values[rows] * multiply + add
         if layout.variable:
-            listed = layout.prefix and not pd.api.types.is_numeric_dtype(events[layout.variable])
-            codes = distinct(events[layout.variable], keep_zeros=bool(listed))
+            codes = distinct(events[layout.variable], keep_zeros=bool(layout.prefix))
             unnamed = np.array([not code for code in codes.spellings])
             self.rows["name no variable"] += int(codes.counts[unnamed].sum())
             named = [self._code(code and layout.prefix + code) for code in codes.spellings]

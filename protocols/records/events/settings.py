@@ -6,11 +6,16 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from protocols.errors import raise_problems
 from protocols.frozen import Frozen
+from protocols.records.read.clock import Clock, in_hours
 from protocols.records.read.headers import folded
-from protocols.records.read.times import Clock, in_hours
 from protocols.sections import ColumnName, Flag, Globs, Several, Text
 
 ENTRY_TIME = "entry_time"  # the start of a record that was made from events
+END = "prediction_time"  # a MEDS label's, at which the window closes
+STARTS = (
+    *(END, "intime", "admittime", "admitted"),
+    *("admission_time", "admit_time", "start_time", "start"),
+)
 LONGEST_WINDOW, LONGEST_LOOKBACK = 2_000, 10**6  # hours
 Span = BeforeValidator(in_hours)
 

@@ -1,7 +1,6 @@
 """Which stay an event belongs to, and how far into that stay it came."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -10,15 +9,10 @@ from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
 from protocols.records.cells import check_unrounded, identifiers
 from protocols.records.events.layout import Layout, first_of
-from protocols.records.events.settings import ENTRY_TIME, EventSettings
+from protocols.records.events.settings import END, ENTRY_TIME, STARTS, EventSettings
+from protocols.records.faults import Fault, report
 from protocols.records.read.headers import column, folded
 from protocols.records.read.times import BLANK, LOCAL, OFFSET, Times, parse_times
-
-END = "prediction_time"  # a MEDS label's, at which the window closes
-STARTS = (
-    *(END, "intime", "admittime", "admitted"),
-    *("admission_time", "admit_time", "start_time", "start"),
-)
 
 
 class Starts:
@@ -26,24 +20,23 @@ class Starts:
     column with a usual name for an admission or a MEDS prediction time."""
 
     def __init__(self, records: pd.DataFrame, settings: EventSettings, source: str) -> None:
-        self._records, self._settings, self._source = records, settings, source
+        self._named, self._unread = bool(settings.start), list[Fault]()
+        self._column = None
+        if name := settings.start or first_of(records, STARTS):
+            start = parse_times(column(records, name, source), settings, source, self._unread)
+            closes = 3600 * settings.closes if folded(name) == END else 0
+            self._column = Times(start.seconds - closes, start.kinds)
 
-    def of(self, record: Ints, times: Times) -> Times:
+    def of(self, record: Ints, times: Times, faults: list[Fault] | None) -> Times:
         """The origin of each time, which is one of that `record`'s. Its own kind decides."""
         origins = Times(np.zeros(len(record)), np.full(len(record), OFFSET))
-        named = (times.kinds >= LOCAL) | bool(self._settings.start)
-        if named.any() and self._column:
+        named = (times.kinds >= LOCAL) | self._named
+        if self._column and named.any():
             own = self._column[record[named]]
             origins.seconds[named], origins.kinds[named] = own.seconds, own.kinds
+            for fault in self._unread:
+                report(faults, fault.text, fault.rows[record] & named)
         return origins
-
-    @cached_property
-    def _column(self) -> Times | None:
-        settings = self._settings
-        if not (name := settings.start or first_of(self._records, STARTS)):
-            return None
-        start = parse_times(column(self._records, name, self._source), settings, self._source)
-        return Times(start.seconds - 3600 * settings.closes * (folded(name) == END), start.kinds)
 
 
 class Stays:
@@ -65,15 +58,17 @@ class Stays:
         self.layout, self.settings = layout, settings
         self.record, self.source, self.starts = record, source, Starts(records, settings, source)
         ids = identifiers(column(records, record, source))
-        if blanks := int((ids == "").sum()):
-            raise InputError(f"{blanks:,} rows of {source} have no {record!r}. Fill in every id.")
+        self.blank = np.asarray(ids == "")
         owners = identifiers(column(records, patient, source)) if patient else None
         if layout.patient and owners is not None:
             ids = owners + "\x1f" + ids
+        if self.blank.any():  # Each gets an id that no event has.
+            ids = ids.mask(self.blank, "\x1f" + pd.Series(ids.index, ids.index).astype("str"))
         group, distinct = pd.factorize(ids)
         self.ids = pd.Index(distinct, dtype=object)
         self.order = np.argsort(group, kind="stable")
         self.sizes = np.bincount(group)
+        self.several = self.sizes[group] > 1
         self.firsts = np.cumsum(self.sizes) - self.sizes
         owner = np.arange(len(ids)) if owners is None else pd.factorize(owners)[0]
         shared = owner != owner[self.order[self.firsts]][group]
@@ -93,32 +88,28 @@ class Stays:
             rank += 1
             rows = rows[self.sizes[group[rows]] > rank]
 
-    def match(
-        self, events: pd.DataFrame, times: Times, source: str
-    ) -> Iterator[tuple[Ints, Ints, Floats]]:
-        """Rows of `events`, their records, and the seconds since each start; a stay at a time."""
-        for rank, (rows, record) in enumerate(self.pairs(events, source)):
-            start = self.starts.of(record, own := times[rows])
-            if (
-                rank
-                and (
-                    (own.kinds == OFFSET) & ((start.kinds != OFFSET) | (not self.settings.start))
-                ).any()
-            ):
-                raise InputError(
-                    f"{self.source} has several stays for one {self.record!r}, and {source} does "
-                    "not say which an event belongs to. Name a column of stay ids with --record, "
-                    "or, as for rolling windows, name each row's own start time with --start."
-                )
-            if self.settings.start == ENTRY_TIME:  # blank for those who never enter the cohort
-                known = start.kinds != BLANK
-                rows, record, own, start = rows[known], record[known], own[known], start[known]
-            if ((start.kinds == BLANK) & (own.kinds != BLANK)).any():
-                raise InputError(
-                    f"Some rows of {self.source} have no start time, so their window is unknown. "
-                    "Fill it in, or remove those rows."
-                )
-            yield rows, record, own.since(start, f"{source} and {self.source}")
+    def seconds(self, record: Ints, times: Times, source: str, faults: list[Fault]) -> Floats:
+        """Return how long after the start of its `record` each event came, or NaN."""
+        start = self.starts.of(record, times, faults)
+        counted = (start.kinds != OFFSET) | (not self.settings.start)
+        unplaced = self.several[record] & (times.kinds == OFFSET) & counted
+        report(
+            faults,
+            f"{self.source} has several stays for one {self.record!r}, and {source} does not say "
+            "which an event belongs to. Name a column of stay ids with --record, or, as for "
+            "rolling windows, name each row's own start time with --start.",
+            unplaced,
+        )
+        unknown = start.kinds == BLANK
+        if self.settings.start != ENTRY_TIME:  # That is blank for those who never enter the cohort.
+            report(
+                faults,
+                f"Some rows of {self.source} have no start time, so their window is unknown. Fill "
+                "it in, or remove those rows.",
+                unknown & (times.kinds != BLANK),
+            )
+        seconds = times.since(start, f"{source} and {self.source}", faults)
+        return np.where(unplaced | unknown, np.nan, seconds)
 
     def _groups(self, events: pd.DataFrame, source: str) -> Ints:
         places, values = pd.factorize(events[self.layout.record], use_na_sentinel=False)

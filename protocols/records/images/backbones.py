@@ -7,14 +7,9 @@ import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
-
-from pydantic import Field
 
 from protocols.errors import InputError
 
-Backbone = Literal["pool", "densenet121", "resnet18", "convnext_tiny", "dinov2_small"]
-Pins = dict[str, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
 SMALLEST_INPUT = 32
 WEIGHTS_FILE = "model.safetensors"
 INSTALL = "Pretrained networks need an optional extra: pip install 'fedpate[pretrained]'"
@@ -70,9 +65,10 @@ class Pretrained:
         except ImportError as error:
             raise InputError(INSTALL) from error
         except OSError as error:
+            tried = ", and could not be downloaded" if download else ""
             raise InputError(
-                f"The weights of {self.name} are not on this machine"
-                f"{', and could not be downloaded' * download}. Run `hf download {self.repository} "
+                f"The weights of {self.name} are not on this machine{tried}. "
+                f"Run `hf download {self.repository} "
                 f"{WEIGHTS_FILE} --revision {self.revision}`, or put that file in a folder and name "
                 f"the folder in {self.variable}."
             ) from error

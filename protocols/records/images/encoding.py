@@ -1,30 +1,26 @@
 """Bringing every image to the study's size, colours and range. Each is converted on its own."""
 
+from __future__ import annotations
+
 import os
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-from PIL import Image, ImageOps
 from pydantic import Field, PositiveFloat
 
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
 from protocols.frozen import Frozen
-from protocols.records.images.backbones import PRETRAINED, SMALLEST_INPUT, Backbone, Pins
-from protocols.records.images.pictures import ImageFiles, Pictures, Pixels
-from protocols.records.images.settings import LARGEST_SIDE, SMALLEST_SIDE, ImageSettings
+from protocols.records.images.settings import LARGEST_SIDE, SMALLEST_SIDE, Backbone, Pins
 
-PAPER_SIDE = 256  # Suriyakumar, Papernot, Goldenberg and Ghassemi 2021, appendix B.2
+if TYPE_CHECKING:
+    from protocols.records.images.pictures import Pictures, Pixels
+
 MAX_FEATURES = 800
-SMALLEST_FOR_PRETRAINED = 96
-POOL_SAMPLE = 64
 LARGEST_WHITE = 1e30  # Within this factor of 1, dividing by white is finite in float32.
-THUMBNAIL_SIDE, MIN_TO_JUDGE = 4, 8
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -51,58 +47,11 @@ class ImageEncoding(Frozen):
     brightness: float | None = None
     pattern: tuple[float, ...] | None = Field(default=None, min_length=16, max_length=16)
 
-    @classmethod
-    def learn(cls, pool: Pictures, settings: ImageSettings, pins: Pins | None = None) -> Self:
-        """The pool's own size if that is uniform and at most 256×256, and else 256×256."""
-        sizes, coloured, brightest = Counter[tuple[int, ...]](), 0, []
-        for row in _spread(len(pool), POOL_SAMPLE):
-            pixels = np.atleast_3d(pool.pixels(row))
-            sizes[pixels.shape[:2]] += 1
-            coloured += bool((pixels[..., :3] != pixels[..., :1]).any())
-            if pixels.dtype not in (np.uint8, np.bool_):
-                brightest.append(float(np.nan_to_num(pixels, posinf=0).max()))
-        if pins and (settings.image_size or PAPER_SIDE) < SMALLEST_INPUT:
-            raise InputError(f"{min(pins)} needs an --image-size of at least {SMALLEST_INPUT}.")
-        (height, width), times = sizes.most_common(1)[0]
-        least = SMALLEST_FOR_PRETRAINED if pins else SMALLEST_SIDE
-        usable = least <= min(height, width) and max(height, width) <= PAPER_SIDE
-        if settings.image_size or not usable or 2 * times <= sizes.total():
-            height = width = settings.image_size or min(PAPER_SIDE, max(least, *map(min, sizes)))
-        whites = [2**bits - 1 for bits in (1, 8, 10, 12, 14, 16)]
-        top = max(brightest, default=0)
-        white = next((each for each in whites if top <= 1.001 * each), top) if brightest else None
-        colours: Literal[1, 3] = 3 if 10 * coloured > sizes.total() else 1
-        most = (
-            min(MAX_FEATURES, PRETRAINED[settings.backbone].width)
-            if settings.backbone != "pool"
-            else MAX_FEATURES
-        )
-        encoding = cls(
-            colours=colours,
-            height=height,
-            width=width,
-            white=white,
-            backbone=settings.backbone,
-            layers=2,
-            pins=pins or {},
-            features=max(1, min(most, len(pool) // 2)),
-            augment=settings.augment,
-        )
-        thumbnails = _thumbnails(encoding.rows(pool)[_spread(len(pool), POOL_SAMPLE)])
-        mean = thumbnails.mean(axis=0).round(3)
-        shared = np.mean(_correlations(thumbnails, mean) > 0.3) >= 0.8
-        return encoding.model_copy(
-            update={
-                "brightness": round(float(mean.mean()), 3),
-                "pattern": tuple(mean.tolist()) if shared else None,
-            }
-        )
-
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.colours, self.height, self.width
 
-    def rows(self, pictures: Pictures, *, lenient: bool = False) -> "Images":
+    def rows(self, pictures: Pictures, *, lenient: bool = False) -> Images:
         """`lenient` blanks an image that cannot be read, where an error would tell of a patient."""
         return Images(self, pictures, lenient)
 
@@ -125,6 +74,8 @@ class ImageEncoding(Frozen):
         return min(max(white, 1 / LARGEST_WHITE), LARGEST_WHITE)
 
     def _resized(self, plane: Pixels) -> Pixels:
+        from PIL import Image, ImageOps
+
         size = self.width, self.height
         return np.asarray(ImageOps.fit(Image.fromarray(plane), size, Image.Resampling.BILINEAR))
 
@@ -157,62 +108,14 @@ class Images:
 
         for number in np.unique(pictures.store):
             store, own = pictures.stores[number], np.flatnonzero(pictures.store == number)
-            if isinstance(store, ImageFiles):
+            if not isinstance(store, np.ndarray):
                 with ThreadPoolExecutor(os.cpu_count()) as threads:
                     list(threads.map(read, own))
             else:
                 images[own] = self.encoding.converted(store[pictures.place[own]])
         return images
 
-    def faults(self, most: int, *, files: bool = True) -> list[str]:
-        """Files that cannot be read, and pixels in another range than the pool's, or inverted."""
-        pictures, found = self.pictures, list[str]()
-
-        def fault(row: int) -> str | None:
-            try:
-                pictures.pixels(row)
-            except InputError as error:
-                return str(error)
-            return None
-
-        for number in np.unique(pictures.store):
-            store, own = pictures.stores[number], np.flatnonzero(pictures.store == number)
-            if isinstance(store, ImageFiles):
-                with ThreadPoolExecutor(os.cpu_count()) as threads:
-                    found += filter(None, threads.map(fault, own if files else []))
-            sample = own[_spread(len(own), 2 * MIN_TO_JUDGE)]
-            with suppress(InputError):  # A file that cannot be read is named when it is needed.
-                found += self._unlike_the_pool([pictures.pixels(row) for row in sample])
-        return found[:most] + [f"{len(found) - most:,} more images cannot be read."] * (
-            len(found) > most
-        )
-
-    def _unlike_the_pool(self, sample: list[Pixels]) -> list[str]:
-        encoding, usual = self.encoding, self.encoding.brightness or 0
-        thumbnails = _thumbnails(np.concatenate([encoding.converted(p[None]) for p in sample]))
-        brightness, enough = float(thumbnails.mean()), len(sample) >= MIN_TO_JUDGE
-        brightest = max(sample, key=lambda pixels: pixels.max() / encoding.white_of(pixels))
-        white = encoding.white_of(brightest)
-        low, high = min(pixels.min() for pixels in sample), brightest.max()
-        dark = brightness < usual / (3 if enough else 10) and high <= white / 4
-        if dark or not -0.05 * white <= low <= high <= 1.05 * white:
-            return [
-                f"The images' pixels run from {low:g} to {high:g}, but the study expects 0 to "
-                f"{white:g}. Rescale them to that bit depth, or store them as 8-bit integers."
-            ]
-        if encoding.pattern:
-            alike = _correlations(thumbnails, np.array(encoding.pattern))
-            inverted = bool(np.mean(alike < (-0.3 if enough else -0.8)) >= 0.7)
-        else:
-            inverted = enough and abs(usual - 0.5) > 0.2 and abs(brightness + usual - 1) < 0.1
-        if inverted and encoding.brightness is not None:
-            return [
-                "The images are light where the pool's are dark, as DICOM's MONOCHROME1 is. Invert "
-                "them."
-            ]
-        return []
-
-    def remembered(self, compute: Callable[["Images"], Floats]) -> Floats:
+    def remembered(self, compute: Callable[[Images], Floats]) -> Floats:
         """A row for each image. Only images that no earlier call has seen go to `compute`."""
         pictures, encoding = self.pictures, self.encoding
         form = encoding.shape, encoding.white, encoding.backbone, *encoding.pins.values()
@@ -227,23 +130,3 @@ class Images:
                 memory, key = slots[row]
                 memory[key] = values
         return np.array([memory[key] for memory, key in slots])
-
-
-def _spread(count: int, most: int) -> Ints:
-    """Up to `most` places, evenly spaced over `count`."""
-    return np.unique(np.linspace(0, count - 1, most).astype(int))
-
-
-def _thumbnails(images: Floats) -> Floats:
-    """(n, colours, height, width) to (n, 16): the mean grey of each block of a 4×4 grid."""
-    side = THUMBNAIL_SIDE
-    high, wide = images.shape[2] // side, images.shape[3] // side
-    grey = images[:, :, : side * high, : side * wide].mean(axis=1, dtype=np.float64)
-    return np.asarray(
-        grey.reshape(-1, side, high, side, wide).mean(axis=(2, 4)).reshape(-1, side**2)
-    )
-
-
-def _correlations(thumbnails: Floats, pattern: Floats) -> Floats:
-    own, usual = thumbnails - thumbnails.mean(axis=1, keepdims=True), pattern - pattern.mean()
-    return np.asarray(own @ usual / (np.linalg.norm(own, axis=1) * np.linalg.norm(usual) + 1e-9))

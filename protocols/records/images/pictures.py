@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+import os
 import shutil
 import tempfile
 import zipfile
@@ -22,11 +23,10 @@ from protocols.errors import InputError
 from protocols.records.cells import identifiers
 
 Pixels = NDArray[Any]
-SUFFIXES = (".png", ".jpg", ".jpeg", ".dcm", ".dicom")
 DICOM_MARK_AT, DICOM_MARK = 128, b"DICM"
 MAX_RESIDENT_BYTES = 1 << 28
 FINDINGS_MARK = "|"
-NUMBER, LABELS = "image_number", "labels"
+LABELS = "labels"
 
 
 class ImageFiles:
@@ -34,7 +34,9 @@ class ImageFiles:
 
     def __init__(self, paths: pd.Series, folder: Path) -> None:
         self.paths = [folder / text.replace("\\", "/") for text in identifiers(paths)]
-        if lost := [at for at, p in enumerate(self.paths) if p.parent == folder and not p.exists()]:
+        # Unlike Path's, this test takes any text, however long.
+        absent = (at for at, path in enumerate(self.paths) if not os.path.exists(path))  # noqa: PTH110
+        if lost := [at for at in absent if self.paths[at].parent == folder]:
             below: dict[str, list[Path]] = {}
             for path in folder.rglob("*"):
                 below.setdefault(path.name, []).append(path)
@@ -109,7 +111,7 @@ class Pictures:
         content = hashlib.sha256()
         for number, place in zip(self.store, self.place, strict=True):
             store = self.stores[number]
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 own = (
                     store.paths[place].read_bytes()
                     if isinstance(store, ImageFiles)
@@ -127,26 +129,6 @@ class Pictures:
                 if isinstance(store, ImageFiles)
                 else store[places]
             )
-
-
-def image_column(table: pd.DataFrame, source: str) -> str | None:
-    """The column of paths to images, if the opening rows have one.
-
-    It must have no rival in any row, or one patient's cells could decide everyone's image.
-    """
-
-    def paths(cells: pd.Series) -> int:
-        return sum(str(cell).strip().lower().endswith(SUFFIXES) for cell in cells)
-
-    if not any(paths(cells) > len(cells) / 2 for _, cells in table.head(20).items()):
-        return None
-    first, *rivals = (str(name) for name, cells in table.items() if paths(cells))
-    if rivals:
-        raise InputError(
-            f"{source}: columns {first!r} and {rivals[0]!r} both hold image paths. Name the one "
-            "to use with --image-column."
-        )
-    return first
 
 
 def read_archive(path: Path, part: str | None = None) -> tuple[pd.DataFrame, Pictures]:
@@ -182,7 +164,7 @@ def read_archive(path: Path, part: str | None = None) -> tuple[pd.DataFrame, Pic
     table = pd.concat(tables, ignore_index=True)
     if prefixes == ["val_"]:
         table = table.drop(columns=LABELS, errors="ignore")
-    return table.assign(**{NUMBER: table.index}), Pictures.joined(pictures)
+    return table, Pictures.joined(pictures)
 
 
 def from_arrays(arrays: dict[str, Pixels], source: str) -> tuple[pd.DataFrame, Pictures]:
@@ -198,7 +180,7 @@ def from_arrays(arrays: dict[str, Pixels], source: str) -> tuple[pd.DataFrame, P
         )
     if not images.size:
         raise InputError(f"{source} has no images.")
-    table = pd.DataFrame({NUMBER: np.arange(len(images))})
+    table = pd.DataFrame(index=range(len(images)))
     for name, values in arrays.items():
         if name in ("images", "findings") or values.ndim not in (1, 2):
             continue

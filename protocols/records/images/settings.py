@@ -1,12 +1,13 @@
 """What a study says about its images."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from protocols.records.images.backbones import Backbone
 from protocols.sections import ColumnName, Flag, Section
 
+Backbone = Literal["pool", "densenet121", "resnet18", "convnext_tiny", "dinov2_small"]
+Pins = dict[str, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
 SMALLEST_SIDE, LARGEST_SIDE = 16, 1_024
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from protocols.records.read.clock import TimeUnit
 from protocols.records.read.headers import matching
-from protocols.records.read.times import TimeUnit
 from protocols.sections import Flag, Section, Several
 
 

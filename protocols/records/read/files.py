@@ -15,15 +15,13 @@ import pyarrow as pa
 from protocols.errors import InputError
 from protocols.limits import MAX_ROWS, memory_bytes
 from protocols.records.read import grids, typed
-from protocols.records.read.blocks import BLOCK_BYTES
 from protocols.records.read.file_format import FileFormat, table_name
 from protocols.records.read.headers import distinct_names, folded, is_key, second_header
-from protocols.records.read.numbers import NumberTypes, as_floats
-from protocols.records.read.stacking import Stack
-from protocols.threads import prefetched
+from protocols.records.read.stacking import GrowingColumn
+from protocols.threads import prefetched, threaded_map
 
 WORKBOOKS, DATABASES = (".xlsx", ".xlsm"), (".duckdb", ".ddb", ".db")
-READERS: dict[str, Callable[[Path, FileFormat, NumberTypes], Iterator[pa.Table]]] = {
+READERS: dict[str, Callable[[Path, FileFormat], Iterator[pa.Table]]] = {
     **dict.fromkeys((".parquet", ".pq"), typed.read_parquet),
     **dict.fromkeys(typed.STATISTICAL_READERS, typed.read_statistical),
     **dict.fromkeys((".csv", ".tsv", ".psv"), grids.read_delimited),
@@ -41,21 +39,25 @@ def read_table(
     saved_as: FileFormat | None = None,
     *,
     id_column: str | None = None,
-    numbers: NumberTypes | None = None,
+    pack: bool = False,
 ) -> pd.DataFrame:
-    """The whole table. One that is too large is refused as soon as that shows."""
-    room = memory_bytes() // 4
-    stack = Stack(
-        numbers or {}, pieces=stored_bytes(path) / BLOCK_BYTES if numbers else 1, room=room
-    )
-    for chunk in read_chunks(path, saved_as, id_column=id_column, numbers=numbers):
-        if stack.rows and set(chunk.columns) != set(stack.names):
+    """The whole table. One that is too large is refused as soon as that shows.
+
+    With `pack`, columns with few distinct cells come `Packed`.
+    """
+    columns: dict[str, GrowingColumn] = {}
+    rows, room = 0, memory_bytes() // 4
+    for chunk in read_chunks(path, saved_as, id_column=id_column):
+        columns = columns or {name: GrowingColumn(pack=pack) for name in chunk.columns}
+        if set(chunk.columns) != set(columns):
             raise InputError(
                 f"The files in {path} have different columns, so they are not one table. Name one "
                 "of them, and the others with --join, --code-list or --events."
             )
-        stack.add(chunk)
-        if (rows := stack.rows) > MAX_ROWS or stack.bytes > room:
+        pieces = [(column, chunk[name]) for name, column in columns.items()]
+        threaded_map(lambda pair: pair[0].add(pair[1]), pieces)
+        rows += len(chunk)
+        if rows > MAX_ROWS or sum(each.bytes for each in columns.values()) > room:
             most = (
                 f"{MAX_ROWS:,}" if rows > MAX_ROWS else f"{rows:,}, at this width on this machine"
             )
@@ -63,24 +65,19 @@ def read_table(
                 f"{path} has too many rows; the limit is {most}. Export only the cohort's rows and "
                 "the columns that you need. Measurements over time belong in --events."
             )
-    return stack.table()
+    return pd.DataFrame({name: columns.pop(name).whole() for name in list(columns)}, copy=False)
 
 
 def read_chunks(
-    path: Path,
-    saved_as: FileFormat | None = None,
-    *,
-    id_column: str | None = None,
-    numbers: NumberTypes | None = None,
+    path: Path, saved_as: FileFormat | None = None, *, id_column: str | None = None
 ) -> Iterator[pd.DataFrame]:
     """The table in pieces of bounded size, in order.
 
     A folder's files are read one after another. In one that has no column of ids, `id_column` is
-    added, with the file's name in every row. The `numbers` come as floats, in each piece in which
-    they hold no word.
+    added, with the file's name in every row.
     """
     paths, id_column = (tables_in(path), id_column) if path.is_dir() else ([path], None)
-    return read_files(paths, saved_as, id_column=id_column, numbers=numbers, source=path)
+    return prefetched(read_files(paths, saved_as, id_column=id_column, source=path))
 
 
 def read_files(
@@ -88,25 +85,23 @@ def read_files(
     saved_as: FileFormat | None,
     *,
     id_column: str | None = None,
-    numbers: NumberTypes | None = None,
     source: Path,
 ) -> Iterator[pd.DataFrame]:
     """As `read_chunks`. Small files with the same columns share a piece."""
     waiting: list[pa.Table] = []
     rows, any_rows = 0, False
     for path in paths:
-        pieces = _pieces(path, saved_as or FileFormat(), id_column, numbers or {})
-        for table in prefetched(pieces) if numbers else pieces:
+        for table in _pieces(path, saved_as or FileFormat(), id_column):
             if waiting and not table.schema.equals(waiting[0].schema):
-                yield _frame(waiting, numbers)
+                yield _frame(waiting)
                 waiting, rows = [], 0
             waiting.append(table)
             rows, any_rows = rows + len(table), True
             if rows >= MERGED_ROWS or len(paths) == 1:
-                yield _frame(waiting, numbers)
+                yield _frame(waiting)
                 waiting, rows = [], 0
     if waiting:
-        yield _frame(waiting, numbers)
+        yield _frame(waiting)
     if not any_rows:
         raise NoRowsError(f"{source} has no rows.")
 
@@ -134,26 +129,18 @@ def stored_files(path: Path) -> list[Path]:
     return [path.parent if path.parent.is_file() else path, *catalogs]
 
 
-def stored_bytes(path: Path) -> int:
-    return sum(each.stat().st_size for each in stored_files(path) if each.is_file())
-
-
 def _suffix(path: Path) -> str:
     return path.name.removeprefix(table_name(path)).lower().removesuffix(".gz")
 
 
-def _pieces(
-    path: Path, saved_as: FileFormat, id_column: str | None, numbers: NumberTypes
-) -> Iterator[pa.Table]:
+def _pieces(path: Path, saved_as: FileFormat, id_column: str | None) -> Iterator[pa.Table]:
     """One file's rows, under the names that `saved_as` gives its columns."""
     names, renames = None, saved_as.of(path).columns
     with _explained(path):
-        for table in _stored_pieces(path, saved_as, {} if renames else numbers):
+        for table in _stored_pieces(path, saved_as):
             if names is None and len(table):
                 names = _renamed(table.column_names, renames, path)
-                if saved_as.second_header and second_header(
-                    _frame([table.rename_columns(names)], None)
-                ):
+                if saved_as.second_header and second_header(_frame([table.rename_columns(names)])):
                     table = table.slice(1)
             if not (names and len(table)):
                 continue
@@ -165,12 +152,12 @@ def _pieces(
             yield table
 
 
-def _stored_pieces(path: Path, saved_as: FileFormat, numbers: NumberTypes) -> Iterator[pa.Table]:
+def _stored_pieces(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
     whole = path.parent if path.parent.is_file() else path
     if (suffix := _suffix(whole)) in UNREAD_SUFFIXES:
         raise InputError(f"{path} is a {suffix} file. Save it as CSV, Parquet or .xlsx.")
     if suffix not in WORKBOOKS + DATABASES:
-        return READERS.get(suffix, grids.read_delimited)(path, saved_as, numbers)
+        return READERS.get(suffix, grids.read_delimited)(path, saved_as)
     names = [each.name for each in tables_in(whole)]
     chosen = names if whole == path else [n for n in names if folded(n) == folded(path.name)]
     if not names:
@@ -190,23 +177,14 @@ def _renamed(names: Sequence[str], columns: dict[str, str], path: Path) -> list[
     return distinct_names([wanted.get(folded(name), name) for name in names])
 
 
-def _frame(tables: Sequence[pa.Table], numbers: NumberTypes | None) -> pd.DataFrame:
+def _frame(tables: Sequence[pa.Table]) -> pd.DataFrame:
     table = tables[0] if len(tables) == 1 else pa.concat_tables(tables).combine_chunks()
-    floats = {
-        name: values
-        for name in table.column_names
-        if numbers and name in numbers
-        if (values := as_floats(table[name], numbers[name])) is not None
-    }
-    frame: pd.DataFrame = table.drop_columns(list(floats)).to_pandas(
+    frame: pd.DataFrame = table.to_pandas(
         types_mapper=lambda kind: None if pa.types.is_dictionary(kind) else pd.ArrowDtype(kind),
         ignore_metadata=True,
         use_threads=False,  # They may be busy with the next piece, and there is little to copy.
     )
-    if not floats:
-        return frame
-    columns = {name: floats[name] if name in floats else frame[name] for name in table.column_names}
-    return pd.DataFrame(columns, copy=False)
+    return frame
 
 
 @contextmanager
@@ -223,4 +201,6 @@ def _explained(path: Path) -> Iterator[None]:
                 f"{path} is not in the expected text encoding. Save it as UTF-8, or name its "
                 "encoding, for example --encoding cp1252 or --encoding utf-16."
             ) from None
+        if "straddl" in str(error):  # Arrow's word for a row that is longer than its block
+            raise InputError(f"{path} has a row without end. Is a quotation mark open?") from None
         raise InputError(f"{path} cannot be read as a table: {error}") from None

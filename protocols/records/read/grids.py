@@ -4,27 +4,25 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from protocols.errors import InputError
 from protocols.limits import MAX_COLUMNS, check_limit
-from protocols.records.cells import PLAIN_NUMBER, USUAL_GAPS
-from protocols.records.read.blocks import Block, row_blocks
+from protocols.records.cells import PLAIN_NUMBER
 from protocols.records.read.file_format import FileFormat
-from protocols.records.read.numbers import NumberTypes
 
 OPENING_ROWS = 30
 OPENING_CHARACTERS = 1 << 20
-PIECE_BYTES = 1 << 21
+BLOCK_BYTES, BLOCKS_A_PIECE = 1 << 21, 12  # A row may be as long as a block.
 BLOCK_CELLS = 1 << 20
 _SIGN = r"^\s*[-+<>]?"
 _DECIMAL_COMMA = _SIGN + r"(\d*|\d{1,3}(\.\d{3})+),\d+([eE].\d+)?\s*$"
@@ -55,8 +53,8 @@ class _Opening(NamedTuple):
         return width > 1, -odd, width
 
 
-def read_delimited(path: Path, saved_as: FileFormat, numbers: NumberTypes) -> Iterator[pa.Table]:
-    """Where all of a block's `numbers` are plainly written, they come as floats."""
+def read_delimited(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
+    """Stream a CSV file. An empty cell is null."""
     with io.TextIOWrapper(pa.input_stream(path), saved_as.encoding, newline="") as file:
         text = file.read(OPENING_CHARACTERS).lstrip("\ufeff")
     if not text.strip():
@@ -68,17 +66,19 @@ def read_delimited(path: Path, saved_as: FileFormat, numbers: NumberTypes) -> It
     if not opening.rows:
         raise InputError(f"{path} has no header: its first line is too long to be one.")
     delimiter, header = opening.delimiter, _header_row(opening.rows)
-    names = _names(opening.rows[header], path)
+    names, skipped = _names(opening.rows[header], path), opening.lines[header + 1]
+    for row in opening.rows[: header + 1]:
+        _check_quotes(pa.array(row, pa.string()), delimiter, len(names), path)
+    if next(islice(io.StringIO(text, newline=""), skipped, None), None) is None:
+        return
     decimal = saved_as.decimal or ("," if delimiter == ";" else None)
     in_doubt = not saved_as.decimal and (
         delimiter == ";" or any(map(_SURE_DECIMAL_COMMA.match, chain(*opening.rows)))
     )
-    blocks = row_blocks(path, saved_as.encoding, delimiter, opening.lines[header])
-    typed = {} if decimal or in_doubt else numbers
-    for place, block in enumerate(blocks):
-        parse = partial(_parsed, block, names, delimiter, first=place == 0)
-        if not (table := typed and _typed_table(parse, names, typed)):
-            table = _table(parse({}).columns, names)
+    for piece in _pieces(path, saved_as.encoding, delimiter, len(names), skipped):
+        for cells in piece.columns:
+            _check_quotes(cells, delimiter, len(names), path)
+        table = _table(piece.columns, names)
         if in_doubt:
             _check_points(table, path)
         if decimal:
@@ -87,39 +87,49 @@ def read_delimited(path: Path, saved_as: FileFormat, numbers: NumberTypes) -> It
         yield table
 
 
-def _parsed(
-    block: Block, names: Sequence[str], delimiter: str, numbers: NumberTypes, *, first: bool
-) -> pa.Table:
-    """Return every column of a block, as text but for `numbers`. The `first` has the header."""
-    places = [str(place) for place in range(len(names))]
-    # Text gives float64 in every block, so that a word in one cannot change how the rest is rounded.
-    kinds = [pa.float64() if name in numbers else pa.string() for name in names]
-    piece = PIECE_BYTES if numbers else len(block.text) + 1  # No row may be longer than a piece.
-    return arrow_csv.read_csv(
-        pa.BufferReader(block.text),
+def _pieces(
+    path: Path, encoding: str, delimiter: str, width: int, skipped: int
+) -> Iterator[pa.Table]:
+    """Yield the rows after the `skipped` lines, with every column as text."""
+    places = [str(place) for place in range(width)]
+    with arrow_csv.open_csv(
+        path,
         arrow_csv.ReadOptions(
-            skip_rows_after_names=int(first), column_names=places, block_size=piece
+            skip_rows=skipped, column_names=places, block_size=BLOCK_BYTES, encoding=encoding
         ),
         arrow_csv.ParseOptions(
             delimiter=delimiter,
-            newlines_in_values=block.quoted,
+            newlines_in_values=True,
             invalid_row_handler=lambda row: "error" if row.text.strip(f" `{delimiter}") else "skip",
         ),
         arrow_csv.ConvertOptions(
-            column_types=dict(zip(places, kinds, strict=True)), null_values=USUAL_GAPS
+            column_types=dict.fromkeys(places, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
         ),
-    )
+    ) as reader:
+        while batches := list(islice(reader, BLOCKS_A_PIECE)):
+            yield pa.Table.from_batches(batches)
 
 
-def _typed_table(
-    parse: Callable[[NumberTypes], pa.Table], names: Sequence[str], numbers: NumberTypes
-) -> pa.Table | None:
-    """Return a block's table with floats, unless only its text can tell what some row means."""
-    with suppress(pa.ArrowInvalid):
-        whole = parse(numbers)
-        if len(table := _table(whole.columns, names)) == len(whole):
-            return table
-    return None
+def _check_quotes(cells: pa.Array, delimiter: str, width: int, path: Path) -> None:
+    """Refuse a quoted cell that has swallowed rows.
+
+    Each row that it swallows brings a line and `width - 1` delimiters. The commas of a real note
+    are fewer, and have spaces after them.
+    """
+    characters = (chunk.buffers()[2] for chunk in pa.chunked_array(cells).chunks)
+    if not any(own and np.frombuffer(own, np.uint8).min() <= ord("\r") for own in characters):
+        return
+    for cell in cells.filter(pc.match_substring_regex(cells, r"[\r\n]")).to_pylist():
+        breaks = len(re.findall(r"[\r\n]+", cell))
+        marks = cell.count(delimiter) - cell.count(f"{delimiter} ")
+        if marks >= (width - 1) * max(1, breaks / 2):
+            raise InputError(
+                f"{path}: the quotation mark before {cell.splitlines()[0][:40]!r} is not closed "
+                "on its line, so the rows after it would be lost in that cell. Close it or remove "
+                "it. If the cell truly holds those lines, save the table as Parquet."
+            )
 
 
 def sheet_names(path: Path) -> list[str]:
@@ -185,10 +195,8 @@ def _table(columns: Sequence[pa.Array], names: Sequence[str]) -> pa.Table:
     for unwanted in ([""] * len(named), named):
         matches = pa.repeat(True, len(table))
         for cells, text in zip(table.columns, unwanted, strict=True):
-            if pa.types.is_floating(cells.type):
-                matches = pc.and_(matches, pc.is_null(cells))
-            else:
-                matches = pc.and_(matches, pc.equal(pc.utf8_trim(cells, " \t\xa0\ufeff"), text))
+            trimmed = pc.fill_null(pc.utf8_trim(cells, " \t\xa0\ufeff"), "")
+            matches = pc.and_(matches, pc.equal(trimmed, text))
             if not pc.any(matches).as_py():
                 break
         else:

@@ -32,7 +32,8 @@ def folded(name: object) -> str:
 
 def names_of(table: pd.DataFrame) -> list[str]:
     """Iterating over pandas's own index of names takes ten times as long."""
-    return list(np.asarray(table.columns))
+    names: list[str] = np.asarray(table.columns).tolist()
+    return names
 
 
 def find(table: pd.DataFrame, name: str) -> str | None:
@@ -92,6 +93,8 @@ def second_header(table: pd.DataFrame) -> list[str]:
 
 def distinct_names(names: Sequence[str]) -> list[str]:
     """Number the columns that share a name, so that only asking for that name is an error."""
+    if len(set(names)) == len(names):
+        return list(names)
     times, seen, distinct = Counter(names), Counter[str](), []
     for name in names:
         seen[name] += 1

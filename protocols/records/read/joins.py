@@ -16,6 +16,28 @@ from protocols.records.read.headers import column, find, folded, looks_like_id, 
 from protocols.records.read.stacking import stacked
 
 
+def own_joins(tables: Sequence[Path | None], files: Sequence[Path]) -> list[list[Path]]:
+    """Return each table's files. One with files in its own folder takes none of another table's."""
+    beside = files_beside(tables, files)
+    placed = {at for own in beside for at in own}
+    return [
+        [file for at, file in enumerate(files) if not own or at in own or at not in placed]
+        for own in beside
+    ]
+
+
+def files_beside(tables: Sequence[Path | None], files: Sequence[object]) -> list[list[int]]:
+    """For each table, which files lie in its folder, and in no other table's folder below that."""
+    folders = [table and table.resolve().parent for table in tables]
+    homes = [
+        next((folder for folder in file.resolve().parents if folder in folders), None)
+        if isinstance(file, Path)
+        else None
+        for file in files
+    ]
+    return [[at for at, home in enumerate(homes) if home and home == own] for own in folders]
+
+
 def join_tables(
     records: pd.DataFrame,
     paths: Sequence[Path],

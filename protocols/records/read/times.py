@@ -2,22 +2,18 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
-from zoneinfo import available_timezones
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import field_validator
 
 from protocols.arrays import Bools, Floats, Ints
-from protocols.errors import InputError
-from protocols.records.cells import MISSING, numbers
-from protocols.sections import Flag, Section
+from protocols.records.cells import MISSING, as_text, numbers, respelt, unpacked
+from protocols.records.faults import Fault, report
+from protocols.records.read.clock import SECONDS
+from protocols.records.read.clock import Clock as Clock
 
-TimeUnit = Literal["seconds", "minutes", "hours", "days"]
-SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86_400, "years": 31_557_600}
 BLANK, OFFSET, LOCAL, ZONED = range(4)
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _UNIT_WORDS = {
@@ -26,6 +22,7 @@ _UNIT_WORDS = {
     "hours": {"hr", "hrs", "hour", "hours"},
     "days": {"day", "days"},
 }
+_NO_TIME = sorted({*MISSING, "inf", "-inf"})
 _ZONED_SECONDS = (-6.2e10, 2.53e11)  # the years 5 to 9987
 _ELAPSED = (
     r"^(?:(?P<before>-?)(?P<days>\d{1,6}) days?,? ?)?"  # as Python and pandas write durations
@@ -36,33 +33,6 @@ _STAMP = (
     r"(?:[t ,:]+(?P<hour>\d{1,2}):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:\.\d+)?))? ?"
     r"(?P<half>[ap]m)? ?(?P<zone>z|utc|gmt|(?P<sign>[-+])(?P<ahead>\d\d):?(?P<more>\d\d)?)?)?$"
 )
-
-
-class Clock(Section):
-    """How times are written."""
-
-    time_unit: TimeUnit | None = None
-    """The unit of times that are plain numbers, unless their column's name tells it; else hours."""
-    dates: Annotated[str | None, Flag("ORDER")] = None
-    """day-first, month-first or a format such as %d/%m/%Y %H:%M, where dates leave it open."""
-    timezone: Annotated[str | None, Flag("ZONE")] = None
-    """The zone of timestamps that name none, such as Europe/London."""
-
-    @field_validator("dates")
-    @classmethod
-    def _is_an_order_or_a_format(cls, dates: str | None) -> str | None:
-        if dates not in (None, "day-first", "month-first") and not re.search("%[yY]", dates or ""):
-            raise InputError("dates is day-first, month-first or a format such as %d/%m/%Y %H:%M.")
-        if "%Z" in (dates or ""):
-            raise InputError("dates cannot read a zone's name (%Z). Use %z, or give --timezone.")
-        return dates
-
-    @field_validator("timezone")
-    @classmethod
-    def _is_known(cls, zone: str | None) -> str | None:
-        if zone is not None and zone not in available_timezones():
-            raise InputError(f"{zone!r} is not a time zone. Write it like America/New_York.")
-        return zone
 
 
 @dataclass(frozen=True)
@@ -78,55 +48,55 @@ class Times:
     def __getitem__(self, rows: Ints | Bools) -> "Times":
         return Times(self.seconds[rows], self.kinds[rows])
 
-    def since(self, start: "Times", names: str, *, lenient: bool = False) -> Floats:
+    def since(self, start: "Times", names: str, faults: list[Fault] | None = None) -> Floats:
         """Seconds after `start`, or NaN. An offset already counts from a start that is a date."""
         counted = (self.kinds == OFFSET) & (start.kinds != OFFSET)
         clash = (self.kinds != start.kinds) & (self.kinds >= LOCAL) & (start.kinds != BLANK)
-        if not lenient and (clash & (start.kinds == OFFSET)).any():
-            raise InputError(
-                f"{names}: a date cannot be counted from a number. Name the records' column of "
-                "admission dates with --start."
-            )
-        if not lenient and clash.any():
-            raise InputError(
-                f"{names}: some times name their time zone and others do not. Give the zone of "
-                "those that do not, for example --timezone Europe/London."
-            )
+        report(
+            faults,
+            f"{names}: a date cannot be counted from a number. Name the records' column of "
+            "admission dates with --start.",
+            clash & (start.kinds == OFFSET),
+        )
+        report(
+            faults,
+            f"{names}: some times name their time zone and others do not. Give the zone of "
+            "those that do not, for example --timezone Europe/London.",
+            clash & (start.kinds != OFFSET),
+        )
         seconds = np.round(self.seconds - np.where(counted, 0, start.seconds), 3)
         return np.where(clash, np.nan, seconds)
 
 
-def parse_times(cells: pd.Series, clock: Clock, source: str, *, lenient: bool = False) -> Times:
-    """A column's times. A cell that is neither blank nor a time is an error, unless `lenient`."""
-    values = pa.array(cells.map(str, na_action="ignore") if cells.dtype == object else cells)
-    if pa.types.is_dictionary(values.type):
-        values = pc.cast(values, values.type.value_type)
+def parse_times(
+    cells: pd.Series, clock: Clock, source: str, faults: list[Fault] | None = None
+) -> Times:
+    """A column's times. A cell that is not a time is blank, and is reported to `faults`."""
+    cells = unpacked(cells)
     unit = SECONDS[stated_unit(str(cells.name), clock) or "hours"]
-    pattern = clock.dates if "%" in (clock.dates or "") else None
-    if pa.types.is_temporal(values.type):
-        found = _typed(values)
-    elif pd.api.types.is_numeric_dtype(cells.dtype) and not pattern:
+    pattern = "%" in (clock.dates or "")
+    mixed = cells.dtype == object or isinstance(cells.dtype, pd.CategoricalDtype)
+    typed = None if mixed else pa.array(cells)
+    if typed is not None and pa.types.is_temporal(typed.type):
+        found = _typed(typed)
+    elif pd.api.types.is_any_real_numeric_dtype(cells.dtype) and not pattern:
         found = _known(numbers(cells) * unit, OFFSET)
     else:
-        text = pc.cast(values, pa.string())
-        careful = pattern or cells.dtype == object  # a formula can make any mix of spellings
+        text = pc.cast(as_text(cells), pa.string())
+        careful = pattern or mixed  # a formula can make any mix of spellings
         quick = None if careful else _uniform(pc.if_else(pc.equal(text, ""), None, text), unit)
-        found = quick or _spelt(text, unit, clock, f"Column {cells.name!r} of {source}", lenient)
+        found = quick or _spelt(text, unit, clock, f"Column {cells.name!r} of {source}", faults)
     return _in_zone(found, clock.timezone) if clock.timezone else found
 
 
-def as_column(seconds: Floats, kind: int) -> pd.Series:
-    """Seconds as the durations or timestamps that `parse_times` reads back as times of `kind`."""
-    if kind == OFFSET:
-        return pd.Series(np.round(1e3 * seconds.clip(-1e10, 1e10)).astype("m8[ms]"))
-    stamps = pd.Series(np.round(1e3 * seconds.clip(*_ZONED_SECONDS)).astype("M8[ms]"))
-    return stamps.dt.tz_localize("UTC") if kind == ZONED else stamps
-
-
-def in_hours(span: object) -> object:
-    """A setting such as "90 days" as a number of hours. Anything else is left as it is."""
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?) ?(hour|day|year)s?\s*", str(span))
-    return round(float(match[1]) * SECONDS[f"{match[2]}s"] / 3600) if match else span
+def as_column(times: Times) -> pd.Series:
+    """Return times as text that `parse_times` reads back, each in its own kind."""
+    column = pd.Series("", range(len(times.kinds)), dtype="str")
+    spans = pd.Series(np.round(1e3 * times.seconds.clip(-1e10, 1e10)).astype("m8[ms]"))
+    stamps = pd.Series(np.round(1e3 * times.seconds.clip(*_ZONED_SECONDS)).astype("M8[ms]"))
+    for kind, own in ((OFFSET, spans), (LOCAL, stamps), (ZONED, stamps.dt.tz_localize("UTC"))):
+        column = column.mask(rows := times.kinds == kind, respelt(own.where(rows), str))
+    return column
 
 
 def stated_unit(column: str, clock: Clock) -> str | None:
@@ -166,11 +136,14 @@ def _uniform(text: pa.Array, unit: int) -> Times | None:
             cast = pc.cast(text, kind)
         except pa.ArrowInvalid:
             continue
-        return _known(_floats(cast) * unit, OFFSET) if kind == pa.float64() else _typed(cast)
+        found = _known(_floats(cast) * unit, OFFSET) if kind == pa.float64() else _typed(cast)
+        return found if (found.kinds == BLANK).sum() == text.null_count else None
     return None
 
 
-def _spelt(text: pa.Array, unit: int, clock: Clock, where: str, lenient: bool) -> Times:
+def _spelt(
+    text: pa.Array, unit: int, clock: Clock, where: str, faults: list[Fault] | None
+) -> Times:
     text = pc.fill_null(text, "")
     spellings = pc.unique(text)
     trimmed = pc.utf8_trim_whitespace(spellings)
@@ -192,20 +165,20 @@ def _spelt(text: pa.Array, unit: int, clock: Clock, where: str, lenient: bool) -
     plain = numbers(pd.Series(others, dtype=pd.ArrowDtype(pa.string()))) * unit
     offsets = _known(np.fmin(86_400 * days + _sign(elapsed) * _time_of_day(elapsed), plain), OFFSET)
     found.seconds[rest], found.kinds[rest] = offsets.seconds, offsets.kinds
-    unread = (found.kinds == BLANK) & ~np.asarray(pc.is_in(tidy, pa.array(sorted(MISSING))))
-    unread &= not lenient
-    if (unread & ambiguous).any():
-        raise InputError(
-            f"{where} holds {spellings.filter(unread & ambiguous)[0].as_py()!r}, whose day and "
-            "month could be either way round. Give --dates day-first or --dates month-first."
-        )
-    if unread.any():
-        raise InputError(
-            f"{where} holds {spellings.filter(unread)[0].as_py()!r}, which is not a time"
-            f"{f' under --dates {clock.dates}' if clock.dates else ''}. Write a number of hours "
-            "or a date like 2024-03-31 14:05, or give --dates a format such as '%Y%m%d %H%M'."
-        )
-    return found[np.asarray(pc.index_in(text, spellings))]
+    unread = (found.kinds == BLANK) & ~np.asarray(pc.is_in(tidy, pa.array(_NO_TIME)))
+    places = np.asarray(pc.index_in(text, spellings))
+    causes = {
+        "whose day and month could be either way round. Give --dates day-first or --dates "
+        "month-first.": unread & ambiguous,
+        f"which is not a time{f' under --dates {clock.dates}' if clock.dates else ''}. Write a "
+        "number of hours or a date like 2024-03-31 14:05, or give --dates a format such as "
+        "'%Y%m%d %H%M'.": unread & ~ambiguous,
+    }
+    for cause, own in causes.items():
+        if own.any():
+            example = spellings[int(own.argmax())].as_py()
+            report(faults, f"{where} holds {example!r}, {cause}", own[places])
+    return found[places]
 
 
 def _number(parts: pa.Array, name: str) -> Floats:

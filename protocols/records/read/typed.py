@@ -24,7 +24,7 @@ STATISTICAL_READERS = {
 }
 
 
-def read_parquet(path: Path, *_: object) -> Iterator[pa.Table]:
+def read_parquet(path: Path, _: FileFormat) -> Iterator[pa.Table]:
     from pyarrow import parquet
 
     file = parquet.ParquetFile(path, pre_buffer=False)
@@ -53,7 +53,7 @@ def read_database_table(path: Path, name: str) -> Iterator[pa.Table]:
             yield pa.table(list(map(_without_decimals, batch.columns)), batch.schema.names)
 
 
-def read_statistical(path: Path, saved_as: FileFormat, _: object) -> Iterator[pa.Table]:
+def read_statistical(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
     """Values that the file declares missing are blank, and labelled ones become their labels."""
     import pyreadstat
 

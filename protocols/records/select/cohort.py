@@ -4,19 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Self
 
-import numpy as np
-import pandas as pd
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from protocols.arrays import Bools, Ints
 from protocols.errors import InputError
-from protocols.observer import Observer
-from protocols.records.events.settings import ENTRY_TIME, EventSettings, Span
-from protocols.records.events.stays import STARTS, Starts
+from protocols.records.events.settings import ENTRY_TIME, STARTS, Span
 from protocols.records.read.headers import folded, matching
-from protocols.records.read.times import Clock, parse_times
-from protocols.records.records import Records
-from protocols.records.select.formulas import Formula
 from protocols.sections import ColumnName, Flag, Section, Several, Text
 
 # Columns of a record that was made from events
@@ -64,8 +56,7 @@ class CohortRules(Section):
 
     @model_validator(mode="after")
     def _parses(self) -> Self:
-        for text in (*self.derive.values(), *self.require):
-            Formula(text)
+        _columns(*self.derive.values(), *self.require)
         if (self.entry_codes or self.follow_up) and not self.from_events:
             raise InputError("entry_codes and follow_up go with outcome_codes, which is not set")
         return self
@@ -76,19 +67,19 @@ class CohortRules(Section):
         return bool(self.outcome_codes)
 
     @property
-    def can_single_out(self) -> bool:
-        """Whether the study's author could aim these rules at one patient."""
-        return bool(self.derive or self.require or self.from_events)
-
-    @property
     def formula_columns(self) -> list[str]:
-        return [n for text in (*self.derive.values(), *self.require) for n in Formula(text).columns]
+        return _columns(*self.derive.values(), *self.require)
 
     @property
     def outcome_columns(self) -> list[str]:
         """The columns that tell of the outcome, whatever the label is."""
         made = [ENTRY_TIME, OUTCOME_TIME, DAYS_AT_RISK] if self.from_events else []
         return [*filter(None, [self.outcome_time]), *made]
+
+    @property
+    def select(self) -> bool:
+        """Whether any rule can leave a record out."""
+        return bool(self.require or self.first_stay or self.outcome_time or self.from_events)
 
     def problems(self, *, ids: Sequence[str | None], start: str | None) -> list[str]:
         """A formula may not single a patient out, nor say who or when a record is."""
@@ -102,7 +93,7 @@ class CohortRules(Section):
         ] + [
             f"The formula {text!r} reads an id. Formulas may read any other column."
             for text in (*self.derive.values(), *self.require)
-            if matching(Formula(text).columns, named)
+            if matching(_columns(text), named)
         ]
 
     def sources(self, name: str) -> list[str]:
@@ -110,71 +101,14 @@ class CohortRules(Section):
         found = [name]
         for derived, text in reversed(self.derive.items()):
             if folded(derived) in map(folded, found):
-                found += Formula(text).columns
+                found += _columns(text)
         return list(dict.fromkeys(found[1:]))
 
-    def derived(
-        self, records: Records, clock: Clock, observer: Observer, *, partial: bool = False
-    ) -> Records:
-        """With the derived columns. `partial` passes over those whose sources a pool lacks."""
-        for name, text in self.derive.items():
-            formula = Formula(text)
-            if records.has(name) and not partial:
-                raise InputError(
-                    f"{records.source} already has a column {name!r}. Derive it under another name."
-                )
-            if not partial or all(map(records.has, formula.columns)):
-                values = formula.values(records.table, clock, records.source, observer)
-                records = records.with_columns({name: values})
-        return records
 
-    def within(self, records: Records, patient: str | None) -> Self:
-        """Without the rules whose columns these records lack."""
-        ordered = records.has(self.first_stay) and records.has(patient)
-        kept = {
-            "first_stay": self.first_stay if ordered else None,
-            "require": tuple(t for t in self.require if all(map(records.has, Formula(t).columns))),
-            "outcome_time": self.outcome_time if records.has(self.outcome_time) else None,
-        }
-        return self.model_copy(update=kept)
+def _columns(*formulas: str) -> list[str]:
+    """Return the columns that formulas read. Raises `InputError` if one is malformed."""
+    if not formulas:
+        return []
+    from protocols.records.select.formulas import Formula
 
-    def members(
-        self, records: Records, observer: Observer, *, patient: str | None, series: EventSettings
-    ) -> tuple[Ints, list[str]]:
-        """The rows in the cohort, and a note of how many each rule left out."""
-        kept, counts = np.ones(len(records), bool), []
-        for reason, passes in self._verdicts(records, patient, series, observer):
-            if left_out := int((kept & ~passes).sum()):
-                counts.append(f"{left_out:,} {reason}")
-            kept &= passes
-        note = f"{records.source}: of {len(records):,} stays, left out {'; '.join(counts)}."
-        return np.flatnonzero(kept), [note] if counts else []
-
-    def _verdicts(
-        self, records: Records, patient: str | None, series: EventSettings, observer: Observer
-    ) -> list[tuple[str, Bools]]:
-        verdicts = []
-        if self.from_events:
-            verdicts.append(
-                ("that have no entry event", records.column(ENTRY_TIME).notna().to_numpy())
-            )
-        if self.first_stay:
-            if patient is None:
-                raise InputError("To keep first stays, name the patient column with --patient.")
-            order = parse_times(records.column(self.first_stay), series, records.source).seconds
-            rank = pd.Series(order).groupby(records.ids(patient)).rank("first", na_option="bottom")
-            verdicts.append(("that are not the patient's first", rank.to_numpy() == 1))
-        for text in self.require:
-            holds = Formula(text).holds(records.table, series, records.source, observer)
-            verdicts.append((f"that fail {text!r}", holds != 0))
-            verdicts.append((f"where a blank leaves {text!r} open", ~np.isnan(holds)))
-        if timed := OUTCOME_TIME if self.from_events else self.outcome_time:
-            outcome = parse_times(records.column(timed), series, records.source)
-            start = Starts(records.table, series, records.source).of(
-                np.arange(len(records)), outcome
-            )
-            hours = outcome.since(start, f"Column {timed!r} of {records.source}") / 3600
-            earliest = series.closes + self.gap
-            in_time = np.isnan(outcome.seconds) | (hours >= earliest)
-            verdicts.append((f"whose outcome comes before hour {earliest:g}", in_time))
-        return verdicts
+    return [name for text in formulas for name in Formula(text).columns]

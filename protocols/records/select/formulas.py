@@ -20,8 +20,10 @@ from protocols.arrays import Floats
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records import cells
+from protocols.records.faults import Fault
+from protocols.records.read.clock import SECONDS, Clock
 from protocols.records.read.headers import column
-from protocols.records.read.times import SECONDS, Clock, parse_times
+from protocols.records.read.times import parse_times
 
 LONGEST = 1_000
 Operation = Callable[[Any, Any], Any]
@@ -114,7 +116,7 @@ class _Evaluation:
                 yes, no = (self.value(part).astype(object) for part in (body, otherwise))
                 return yes.where(holds == 1, no).where(~np.isnan(holds), None)
             case ast.Call(ast.Name("left"), [text, ast.Constant(int() as length)], []):
-                return cells.respelt(self.value(text).astype(object), partial(_left, length=length))
+                return cells.respelt(self.value(text), partial(_left, length=length))
         return pd.Series(self._computed(node), self.table.index, np.float64)
 
     def truth(self, node: ast.expr) -> Floats:
@@ -145,17 +147,12 @@ class _Evaluation:
         raise SyntaxError
 
     def _elapsed(self, later: pd.Series, earlier: pd.Series) -> Floats:
-        def seconds(lenient: bool) -> Floats:
-            end, start = (
-                parse_times(t, self.clock, self.source, lenient=lenient) for t in (later, earlier)
-            )
-            return end.since(start, self.source, lenient=lenient)
-
-        try:
-            return seconds(lenient=False)
-        except InputError as error:
-            self.observer.notice(f"{error} Until then, {self.formula.text!r} is blank there.")
-            return seconds(lenient=True)
+        faults: list[Fault] = []
+        end, start = (parse_times(t, self.clock, self.source, faults) for t in (later, earlier))
+        seconds = end.since(start, self.source, faults)
+        for fault in faults[:1]:
+            self.observer.notice(f"{fault.text} Until then, {self.formula.text!r} is blank there.")
+        return seconds
 
     def _compared(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Floats:
         if isinstance(op, ast.In | ast.NotIn) and isinstance(right, ast.List | ast.Tuple):

@@ -4,7 +4,6 @@ Everyone has a row, whether or not they enter, and no code that a study names ca
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -18,25 +17,20 @@ from protocols.records import cells
 from protocols.records.events.layout import PATIENT_IDS, Layout, first_of, laid_out
 from protocols.records.events.settings import ENTRY_TIME, EventSettings
 from protocols.records.events.tables import EventTable, event_tables, is_meds
+from protocols.records.faults import Fault, raise_faults
 from protocols.records.read import omop
+from protocols.records.read.clock import SECONDS, Clock
 from protocols.records.read.file_format import FileFormat
 from protocols.records.read.files import tables_in
 from protocols.records.read.headers import folded, matching
-from protocols.records.read.times import BLANK, OFFSET, SECONDS, as_column, parse_times
+from protocols.records.read.times import BLANK, OFFSET, Times, as_column, parse_times
 from protocols.records.records import Records
 from protocols.records.select.cohort import DAYS_AT_RISK, OUTCOME_TIME, CohortRules
 
 MEDS_BIRTH = "meds_birth"
 MAX_PARTS = 32  # summaries of chunks that are held before they are merged
 Matcher = Callable[[str], bool]
-
-
-@dataclass(frozen=True)
-class _Milestones:
-    """Each patient's times in seconds, by id. NaN is never. `kind` is that of all the times."""
-
-    times: pd.DataFrame  # first, last, birth, entry, outcome
-    kind: int
+Unread = list[tuple[str, pd.Series]]  # a message, and the ids of the patients that it is about
 
 
 def timeline_records(
@@ -49,6 +43,7 @@ def timeline_records(
     label: str | None,
     censored: bool,
     observer: Observer,
+    faults: list[Fault],
 ) -> Records:
     """The patients of an OMOP or MEDS dataset, or of any tables of events.
 
@@ -60,20 +55,23 @@ def timeline_records(
         for each in (rules.entry_codes, rules.outcome_codes)
     ]
     tables = event_tables(path, saved_as, id_column=patient, patient=patient)
-    found = _scan(tables, series, patient, entry=codes[0], outcome=codes[1])
-    times, table = found.times, pd.DataFrame({patient: found.times.index})
-    if cdm and found.kind == OFFSET:
-        raise InputError(
-            f"The dates in {path} are numbers. Give their format, as in --dates %Y%m%d."
-        )
+    unread: Unread = []
+    times = _scan(tables, series, patient, unread, entry=codes[0], outcome=codes[1])
+    table = pd.DataFrame({patient: times.index})
     if cdm:
-        table, times = _omop_people(cdm, times, patient, series, saved_as)
+        table, times = _omop_people(cdm, times, patient, series, saved_as, unread)
+    if unread:  # As one fault, since where the chunks end depends on other patients.
+        faults.append(Fault(unread[0][0], times.index.isin(pd.concat(ids for _, ids in unread))))
+    faults += _kind_faults(times, path, dated=bool(cdm))
+    kinds = np.where(times["least_kind"] == times["kind"], times["kind"], BLANK)
+    times.loc[kinds == BLANK, ["entry", "outcome"]] = np.nan
     entry, outcome = times["entry"].to_numpy(), times["outcome"].to_numpy()
     if cdm or is_meds(path):
         table["age"] = np.round((entry - times["birth"].to_numpy()) / SECONDS["years"], 1)
-    table[ENTRY_TIME] = as_column(entry, found.kind)
+    table[ENTRY_TIME] = as_column(Times(entry, kinds))
     if label is None:
         if not len(entered := np.flatnonzero(~np.isnan(entry))):
+            raise_faults(faults)
             raise InputError(f"Nobody in {path} has an event of {', '.join(rules.entry_codes)}.")
         return Records(table, str(path)).take(entered)
     closes, follow_up = entry + 3600 * series.closes, 3600 * (rules.follow_up or np.inf)
@@ -82,10 +80,28 @@ def timeline_records(
     # Only a CDM says until when a patient was observed. Elsewhere no event means no outcome.
     lost = ~happened & ~(at_risk >= (follow_up if rules.follow_up else 0)) & bool(cdm)
     lost &= not censored  # A time to an event keeps them, for as long as they were at risk.
-    table[OUTCOME_TIME] = as_column(outcome, found.kind)
+    table[OUTCOME_TIME] = as_column(Times(outcome, kinds))
     table[DAYS_AT_RISK] = np.maximum(at_risk, 0) / SECONDS["days"]
     table[label] = np.where(lost | np.isnan(entry), np.nan, happened)
     return Records(table, str(path))
+
+
+def _kind_faults(times: pd.DataFrame, path: Path, *, dated: bool) -> list[Fault]:
+    """Return the faults of times that are missing, or are not all offsets or all dates."""
+    least, most = times["least_kind"].to_numpy(), times["kind"].to_numpy()
+    timed, kinds = ~np.isnan(most), set(np.r_[least, most][np.r_[least, most] > BLANK])
+    text = (
+        f"The times in {path} must all be offsets, or all be dates. If only some dates name their "
+        "zone, give the others' with --timezone."
+    )
+    found = [
+        Fault(text, least < most, stops=len(kinds) > 1),
+        Fault(text, ~timed, timed, stops=not kinds),
+    ]
+    if dated:
+        text = f"The dates in {path} are numbers. Give their format, as in --dates %Y%m%d."
+        found.append(Fault(text, most == OFFSET, stops=kinds == {OFFSET}))
+    return found
 
 
 def _matcher(patterns: Collection[str], series: EventSettings) -> Matcher:
@@ -119,13 +135,19 @@ def _scan(
     tables: Sequence[EventTable],
     series: EventSettings,
     patient: str,
+    unread: Unread,
     *,
     entry: Collection[str],
     outcome: Collection[str],
-) -> _Milestones:
+) -> pd.DataFrame:
+    """Return each patient's times in seconds, by id, and the least and most of their kinds.
+
+    The times are first, last, birth, entry and outcome. NaN is never.
+    """
     matchers = [_matcher(each, series) for each in (entry, outcome, [MEDS_BIRTH])]
-    earliest = dict.fromkeys(("first", "entry", "birth"), "min") | {"last": "max"}
-    parts, outcomes, kinds = [], [], set[int]()
+    earliest = dict.fromkeys(("first", "entry", "birth", "least_kind"), "min")
+    earliest |= {"last": "max", "kind": "max"}
+    parts, outcomes = [], []
     for table in tables:
         for chunk, layout, clock in laid_out(table, (), series, record=patient, patient=patient):
             if (usual := first_of(chunk, PATIENT_IDS)) not in (None, layout.record):
@@ -133,28 +155,33 @@ def _scan(
                     f"{table.name} names its patients in column {usual!r}, so records by "
                     f"{layout.record!r} could split one patient. Use --patient {usual!r}."
                 )
-            times = parse_times(chunk[layout.time or ""], clock, table.name)
-            kinds |= set(np.unique(times.kinds).tolist()) - {BLANK}
+            ids = cells.identifiers(chunk[layout.record])
+            times = _times(chunk[layout.time or ""], ids, clock, table.name, unread)
             enters, ends, born = (_occurs(chunk, layout, m, series.not_measured) for m in matchers)
-            ids, seconds = cells.identifiers(chunk[layout.record]).array, times.seconds
-            own = pd.DataFrame({"id": ids, "first": _where(~born, seconds), "last": seconds})
+            seconds, kinds = times.seconds, np.where(times.kinds == BLANK, np.nan, times.kinds)
+            own = pd.DataFrame({"id": ids.array, "first": _where(~born, seconds), "last": seconds})
             own = own.assign(entry=_where(enters, seconds), birth=_where(born, seconds))
+            own = own.assign(least_kind=kinds, kind=kinds)
             parts.append(own.groupby("id").agg(earliest))
             outcomes.append(own[ends])
             if len(parts) > MAX_PARTS:
                 parts = [pd.concat(parts).groupby("id").agg(earliest)]
-    if not parts or len(kinds) != 1:
-        raise InputError(
-            f"The times in {tables[0].name if tables else 'the events'} must all be offsets, or "
-            "all be dates. If only some dates name their zone, give the others' with --timezone."
-        )
+    if not parts:
+        raise InputError("There are no events to make the records from.")
     found = pd.concat(parts).groupby("id").agg(earliest).drop(index="", errors="ignore")
     if not entry:
-        found["entry"] = 0.0 if kinds == {OFFSET} else found["first"]
+        found["entry"] = found["first"].mask(found["kind"] == OFFSET, 0.0)
     ended = pd.concat(outcomes)
     # Where the outcome is a second admission, say, the one that gives entry is not it.
     ended = ended[ended["entry"].to_numpy() != found["entry"].reindex(ended["id"]).to_numpy()]
-    return _Milestones(found.assign(outcome=ended.groupby("id")["last"].min()), kinds.pop())
+    return found.assign(outcome=ended.groupby("id")["last"].min())
+
+
+def _times(column: pd.Series, ids: pd.Series, clock: Clock, source: str, unread: Unread) -> Times:
+    faults: list[Fault] = []
+    times = parse_times(column, clock, source, faults)
+    unread += [(fault.text, ids[fault.rows].drop_duplicates()) for fault in faults]
+    return times
 
 
 def _where(rows: Bools, seconds: Floats) -> Floats:
@@ -162,7 +189,12 @@ def _where(rows: Bools, seconds: Floats) -> Floats:
 
 
 def _omop_people(
-    cdm: omop.Tables, times: pd.DataFrame, patient: str, series: EventSettings, saved_as: FileFormat
+    cdm: omop.Tables,
+    times: pd.DataFrame,
+    patient: str,
+    series: EventSettings,
+    saved_as: FileFormat,
+    unread: Unread,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Everyone in `person`, with their times. `last` is the end of the period that they enter in."""
     wanted = [omop.PERSON, "year_of_birth", *omop.DEMOGRAPHICS]
@@ -171,8 +203,12 @@ def _omop_people(
     born = (cells.numbers(people.pop("year_of_birth")) + 0.5 - 1970) * SECONDS["years"]
     wanted = [omop.PERSON, "observation_period_start_date", "observation_period_end_date"]
     periods = omop.columns_of(cdm, "observation_period", wanted, saved_as)
-    start, end = (parse_times(periods[n], series, "observation_period").seconds for n in wanted[1:])
-    owner, end = cells.identifiers(periods[omop.PERSON]), end + SECONDS["days"]
+    owner = cells.identifiers(periods[omop.PERSON])
+    start, end = (
+        _times(periods[name], owner, series, "observation_period", unread).seconds
+        for name in wanted[1:]
+    )
+    end = end + SECONDS["days"]
     entry = times["entry"].reindex(owner).to_numpy()
     last = pd.Series(_where((start <= entry) & (entry < end), end)).groupby(owner).max()
     times = times.reindex(ids).assign(birth=born, last=last.reindex(ids).to_numpy())

@@ -1,0 +1,111 @@
+"""Making the events' encoding from the pool, and comparing other events with what it shows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from protocols.arrays import Floats
+from protocols.errors import InputError
+from protocols.limits import MIN_TO_COMPARE
+from protocols.records.cells import sentinels
+from protocols.records.events.encoding import RECORDS_AT_ONCE, EventEncoding, Variable
+from protocols.records.events.settings import EventSettings
+from protocols.records.faults import CheckResult, Fault
+from protocols.records.hourly import Hourly
+from protocols.records.read.headers import is_key
+
+SENTINELS = (-1.0, -9.0, -99.0, -999.0, -9999.0, 999.0, 9999.0, 99999.0)
+RAREST_SHARE = 0.01
+TAIL = 0.001
+
+
+def fit_events(pool: Hourly, settings: EventSettings) -> EventEncoding:
+    """The commonest variables among those that at least 1% of the pool's records have."""
+    variable = pool.variable
+    records = np.bincount(variable[pool.series_starts], minlength=len(pool.variables))
+    ranked = sorted(zip(-records, pool.variables, strict=True))[: settings.most_variables]
+    names = sorted(name for count, name in ranked if -count >= max(1, RAREST_SHARE * len(pool)))
+    if not names:
+        raise InputError(
+            "The pool has too few events in its window. Give the pool's events too, and check "
+            "their ids and the unit of their times."
+        )
+    means = (pool.means[variable == pool.variables.index(name)] for name in names)
+    shares = (round(records[pool.variables.index(name)] / len(pool), 3) for name in names)
+    variables = tuple(v for v in map(fit_variable, names, means, shares) if not _is_id(v))
+    return EventEncoding(window=settings.window, lookback=settings.lookback, variables=variables)
+
+
+def fit_variable(name: str, means: Floats, measured: float = 0.0) -> Variable:
+    """Return a variable's limits and scale, from its hourly `means` in the pool."""
+    values = means[~np.isnan(means)].astype(np.float64)
+    if len(values) <= RAREST_SHARE * len(means):
+        return Variable(name=name, occurs=True, measured=measured)
+    suspect, gaps = np.isin(values, SENTINELS), []
+    if suspect.any() and np.ptp(values[~suspect] if not suspect.all() else [0]) > 1:
+        low, high = np.quantile(values[~suspect], [TAIL, 1 - TAIL])
+        gaps = [v for v in np.unique(values[suspect]) if v < 0 <= low or v > max(2 * high, 0)]
+    values = values[~np.isin(values, gaps)]
+    low, high = np.quantile(values, [TAIL, 1 - TAIL])
+    values = values.clip(low, high)
+    centre, spread = (values.mean(), values.std()) if high > low else (0.0, abs(high))
+    return Variable(
+        name=name,
+        gaps=tuple(gaps),
+        low=low,
+        high=high,
+        centre=centre,
+        spread=spread or 1.0,
+        measured=measured,
+        usual=tuple(np.quantile(values, [0.025, 0.975])) if len(values) >= 200 else None,
+    )
+
+
+def check_events(encoding: EventEncoding, hourly: Hourly, source: str) -> CheckResult:
+    """Return a fault if there are no events, and doubts of codes that need mapping and of units."""
+    names = [each.name for each in encoding.variables]
+    known, some = np.isin(hourly.variables, names), np.zeros(len(hourly), bool)
+    series = replace(hourly, keys=hourly.keys[hourly.series_starts])
+    some[series.record[known[series.variable]]] = True
+    text = (
+        f"{source}: no event of the study's variables falls in its window. Check the ids and codes."
+    )
+    fault = Fault(text, ~some, some, stops=not some.any() and len(hourly) >= MIN_TO_COMPARE)
+    if not some.any():
+        return CheckResult([fault], [] if fault.stops else [text])
+    sample = hourly[np.arange(0, len(hourly), 1 + len(hourly) // RECORDS_AT_ONCE)].named(names)
+    variable, absent, doubts = sample.variable, [], []
+    for number, each in enumerate(encoding.variables):
+        values = sample.means[variable == number]
+        values = values[~np.isnan(values) | each.occurs]
+        if not len(values) and each.measured * len(sample) >= MIN_TO_COMPARE:
+            absent.append(each.name)
+        elif len(values) >= MIN_TO_COMPARE and each.high > each.low:
+            doubts += variable_doubts(each, values)
+    if absent:
+        doubts.append(f"no event is of {', '.join(absent[:20])}. Do their codes need mapping?")
+    return CheckResult([fault], [f"{source}: {doubt}" for doubt in doubts])
+
+
+def variable_doubts(variable: Variable, values: Floats) -> list[str]:
+    """A sentinel that the pool lacks, or a median that suggests another unit."""
+    values = values[~np.isin(values, variable.gaps)]
+    strays = [each for each in sentinels(values) if not variable.low <= each <= variable.high]
+    if stray := next((v for v in strays if (values == v).mean() >= RAREST_SHARE), None):
+        return [
+            f"variable {variable.name!r} holds {stray:g}, apart from its other values. If that "
+            f"means unknown, use --not-measured={stray:g}."
+        ]
+    low, high = variable.usual or (variable.low, variable.high)
+    if not len(values) or low <= (middle := np.median(values)) <= high:
+        return []
+    return [
+        f"variable {variable.name!r} has a median of {middle:g}, but the study expects {low:g} to "
+        f"{high:g}. Is it in another unit?"
+    ]
+
+
+def _is_id(variable: Variable) -> bool:
+    """Whether it is a wide table's column of row or stay numbers, and no measurement."""
+    serial = variable.name.endswith("id") and max(variable.centre, variable.low) > 10_000
+    return not variable.occurs and (serial or is_key(variable.name))

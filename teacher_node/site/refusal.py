@@ -1,0 +1,92 @@
+"""Whether a study's faults make a hospital refuse it, decided so that one patient cannot tip it.
+
+A study chooses what counts as a fault, and its author learns of a refusal. So each fault is weighed
+in patients, the heaviest is compared with a tolerance T under discrete Laplace noise of scale
+T / 14, and the noise follows from the hospital's secret and the study. One patient moves a weight by
+at most 1, so one verdict has ε = 14 / T, and asking again tells nothing new.
+
+Each new draft does get new noise. But a patient can only matter to a draft whose noisy weight lands
+next to T, and such a draft is far likelier to land merely near it. Those close calls are counted, and
+after a few the hospital checks no new draft. Sound files and plainly wrong ones use none up.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from protocols.arrays import Floats
+from protocols.disk.atomic import write_private
+from protocols.observer import Observer
+from protocols.privacy.noise import noise_share
+from protocols.privacy.releases import NoisySum
+from protocols.records.cells import identifiers
+from protocols.records.faults import Fault
+from protocols.records.records import Records
+from protocols.study.study import Study
+from teacher_node.site.folder import Site
+
+#: T is this share of the size on the hospital's card, and at least so many patients.
+TOLERATED_SHARE, LEAST_TOLERATED = 0.1, 40
+#: T in scales of the noise. A sound file, or a wholly wrong one, is misjudged with chance e^-14 / 2.
+SCALES = 14
+MAX_CLOSE_CALLS = 5
+CLOSE_CALLS = "close_calls"
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """A fault's message, and its `weight` in patients. If it is not refused, it may be `shown`."""
+
+    text: str
+    weight: float
+    shown: bool
+
+
+def tolerance(site: Site) -> float:
+    """Return T: about how many patients may have one fault."""
+    return max(TOLERATED_SHARE * site.card.patients, LEAST_TOLERATED)
+
+
+def row_shares(records: Records, patient: str | None) -> Floats:
+    """Return each row's share of its patient."""
+    if not (patient and records.has(patient)):
+        return np.ones(len(records))
+    numbers = pd.factorize(identifiers(records.column(patient)))[0]
+    return np.asarray(1 / np.bincount(numbers)[numbers])
+
+
+def weigh(faults: Iterable[Fault], shares: Floats, tolerated: float) -> list[Weighed]:
+    """Return each fault's patients, up to twice the tolerance, less those who speak against it."""
+    weighed = []
+    for fault in faults:
+        against = 0 if fault.against is None else shares[fault.against].sum()
+        weight = min(shares[fault.rows].sum(), 2 * tolerated) - against
+        weighed.append(Weighed(fault.text, float(weight), fault.stops))
+    return weighed
+
+
+def refusals(site: Site, study: Study, faults: list[Weighed], observer: Observer) -> list[str]:
+    """Return the reasons to refuse the study, if any. The `observer` hears of the other faults."""
+    tolerated, folder = tolerance(site), site.folder / CLOSE_CALLS
+    marker = folder / study.fingerprint.hex()
+    if not marker.exists() and len(list(folder.glob("*"))) >= MAX_CLOSE_CALLS:
+        return [
+            f"{MAX_CLOSE_CALLS} drafts have had about as many faulty records as this hospital "
+            "tolerates. That is how a coordinator would test for one patient, so no new draft is "
+            f"checked. If your privacy officer finds the drafts honest, delete {folder}."
+        ]
+    heaviest, refused = max((each.weight for each in faults), default=0), False
+    if heaviest > 0:
+        release = NoisySum(what="faults", scale=tolerated / SCALES, sensitivity=1, count=1)
+        stream = site.secret.stream("faults", study.fingerprint.hex())
+        noisy = heaviest + noise_share(release, 1, 1, stream)[0]
+        refused = noisy > tolerated
+        if abs(noisy - tolerated) < tolerated / 2:
+            write_private(marker, b"")
+    reasons = [each.text for each in faults if refused and each.weight >= heaviest / 2]
+    for text in dict.fromkeys(each.text for each in faults if each.shown):
+        if text not in reasons:
+            observer.notice(text)
+    return list(dict.fromkeys(reasons))
