@@ -19,7 +19,7 @@ from student.quality.risk_table import BandRisks, RecordRisks, RiskTable
 from student.quality.signals import ConcordanceSignal
 from student.tasks.classes import AUROC, BRIER, CALIBRATION_ERROR
 from student.tasks.life_table import believed, concordance, ending, fitted_hazards, status, totals
-from student.tasks.tables import Statistic, pooled_table
+from student.tasks.tables import Statistic, exact_table, pooled_table
 from student.tasks.task import Evidence, OutcomeModel, Outputs, Task
 
 
@@ -84,7 +84,9 @@ class SurvivalTask(Task):
     ) -> Calibration:
         if self.kind.placed(targets)[0].sum() < ENOUGH_TO_JUDGE:
             raise InputError(f"Recalibration needs at least {ENOUGH_TO_JUDGE} events.")
-        return super().recalibrate(targets, scores, calibration)
+        return self.calibrate(
+            scores, [exact_table(self.kind.counts(targets), scores)], fitted=False
+        )
 
     def outputs(self, scores: Sequence[Floats], calibration: Calibration) -> Outputs:
         ratio = np.exp(np.minimum(calibration.curve(0, scores[0]), LARGEST_LOG_RATIO))

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
+from protocols.errors import InputError
 from protocols.outcomes import OutcomeKind, Targets
 from student.calibration import Calibration
 from student.counts import CountTable, equal_edges, rows_in
 from student.quality.quality import Measure, Quality
 from student.quality.signals import Signal
-from student.tasks.tables import Statistic, exact_table
+from student.tasks.tables import Statistic
 
 MAX_NAMED = 30
 
@@ -132,11 +133,9 @@ class Task(ABC):
         """Return the calibration that fits labelled records best.
 
         Raises:
-            InputError: If there are too few.
+            InputError: If there are too few, or the outcome has no calibration.
         """
-        return self.calibrate(
-            scores, [exact_table(self.kind.counts(targets), scores)], fitted=False
-        )
+        raise InputError(f"A student of the outcome {self.kind.name!r} cannot be recalibrated.")
 
     @abstractmethod
     def outputs(self, scores: Sequence[Floats], calibration: Calibration) -> Outputs:

@@ -61,6 +61,8 @@ def test_its_student_is_near_a_poisson_regression_without_privacy(registered, tm
     stored = read_study(tmp_path / "run/study.toml")
     assert stored.data.most_events == 15 and stored.fingerprint == run.study.fingerprint
     assert "D²" in (tmp_path / "run/report.html").read_text("utf-8")
+    with pytest.raises(fedpate.InputError, match="cannot be recalibrated"):
+        fedpate.recalibrate(run.student, new)
     assert "A Poisson model" in (tmp_path / "run/student/MODEL_CARD.md").read_text("utf-8")
 
 
