@@ -11,9 +11,11 @@ from aggregator.results import charts
 from aggregator.results.charts import DOTS, Axis, Row, Series, Style, number_text, shortened
 from student.quality.quality import Quality
 from student.quality.risk_table import RiskTable
+from student.tasks import Task
 
 SQUARE, FOREST_WIDTH = 330, 720  # pixels
 WIDEST_RATIO = 20.0
+LOWEST_SHOWN = 1.0  # below a guess's score, since noise can take R² far down
 CURVE_POINTS = 100
 
 
@@ -75,18 +77,21 @@ def effects_plot(effects: pd.DataFrame, name: str) -> str:
     return charts.forest_plot(rows, axis, no_effect, FOREST_WIDTH)
 
 
-def hospitals_plot(qualities: Sequence[Quality]) -> str:
-    """Return a forest plot of the first measure of each hospital. One must have been judged."""
-    judged = next(each for each in qualities if each.judged)
-    name, rows = "AUROC" if judged.auroc else next(iter(judged.measures)), []
-    for each in qualities:
-        found = each.auroc or each.measures.get(name)
-        numbers = (found.value, found.low, found.high) if found else (math.nan,) * 3
-        rows.append(Row(each.group, *numbers, f"{found:.3f}" if found else "too few to judge"))
-    chance = 0.5 if judged.auroc else 0
-    ends = np.r_[chance, chance + 0.1, [row.lower for row in rows], [row.upper for row in rows]]
-    axis = Axis.linear(f"{name} for “{shortened(judged.head)}” (95% interval)", ends.clip(-1))
-    return charts.forest_plot(rows, axis, chance, FOREST_WIDTH)
+def hospitals_plot(qualities: Sequence[Quality], task: Task) -> str:
+    """Return a forest plot of the outcome's first measure, from one head's quality at each hospital."""
+    rows, measure = [], task.measures[0]
+    table = pd.DataFrame([each.flat() for each in qualities])
+    numbers = table.reindex(columns=[measure.key + end for end in ("", "_low", "_high")]).to_numpy(
+        float
+    )
+    for quality, (value, low, high) in zip(qualities, numbers, strict=True):
+        words = (
+            "too few to judge" if math.isnan(value) else f"{value:.3f} ({low:.3f} to {high:.3f})"
+        )
+        rows.append(Row(quality.group, value, low, high, words))
+    title = f"{measure.name} for “{shortened(qualities[0].head)}” (95% interval)"
+    ends = np.append(numbers, task.chance).clip(task.chance - LOWEST_SHOWN)
+    return charts.forest_plot(rows, Axis.linear(title, ends), task.chance, FOREST_WIDTH)
 
 
 def survival_plot(curve: pd.DataFrame, duration: str) -> str:

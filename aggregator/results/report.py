@@ -102,15 +102,12 @@ class Report:
                 drawn[f"decision-curve-{ending}"] = curve
         if judged := next((each for each in self.by_hospital if each.judged), None):
             alike = [each for each in self.by_hospital if each.head == judged.head]
-            drawn["hospitals"] = figures.hospitals_plot(alike)
+            drawn["hospitals"] = figures.hospitals_plot(alike, self.student.task)
         if self.effects is not None and self.effects["estimate"].notna().any():
-            drawn["effects"] = figures.effects_plot(
-                self._drawn_effects, self.student.task.effect_name
-            )
-        if self.cohort is not None and len(
-            curve_rows := self.cohort.query("statistic == 'survival'")
-        ):
-            drawn["kaplan-meier"] = figures.survival_plot(curve_rows, self.study.outcome.columns[0])
+            name = self.student.task.effect_name
+            drawn["effects"] = figures.effects_plot(self._drawn_effects, name)
+        if self.cohort is not None and len(steps := self.cohort.query("statistic == 'survival'")):
+            drawn["kaplan-meier"] = figures.survival_plot(steps, self.study.outcome.columns[0])
         return drawn
 
     def html(self) -> str:

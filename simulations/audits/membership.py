@@ -2,7 +2,6 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.metrics import roc_curve
 
 from protocols.arrays import Floats
 from protocols.errors import InputError
@@ -53,10 +52,10 @@ def loss_attack(
     inside = np.bincount(people, weights=inside) > 0
     auroc, terms = auroc_with_terms(inside, score)
     half = half_width(float(terms @ terms), confidence)
-    false_alarms, found, _ = roc_curve(inside, score, drop_intermediate=False)
+    highest_unflagged = np.sort(score[~inside])[-1 - int(FALSE_ALARMS * (~inside).sum())]
     return {
         "auroc": auroc,
         "auroc_low": auroc - half,
         "auroc_high": auroc + half,
-        "found_at_1_percent": float(found[false_alarms <= FALSE_ALARMS].max()),
+        "found_at_1_percent": float(np.mean(score[inside] > highest_unflagged)),
     }

@@ -64,9 +64,11 @@ def test_no_records_risk_or_outcome_is_saved_with_the_student(run):
 
 
 def test_a_number_is_plotted_in_its_own_units_and_has_no_thresholds():
-    report = simulated(stays, "stay", bounds=(0, 200)).report
+    report = simulated(stays, "stay", bounds=(0, 200), by_hospital=True, epsilon=8).report
     assert not any("%" in text for text in texts(report.figures["calibration-validation"]) if text)
     assert not [name for name in report.figures if name.startswith("decision")]
+    r2 = report.by_hospital[0].measures["R2"]
+    assert {"R² for “stay” (95% interval)", f"{r2:.3f}"} <= set(texts(report.figures["hospitals"]))
     assert "a number from 0 to 200" in report.methods
     assert "PPV" not in report.html()
 

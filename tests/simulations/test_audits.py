@@ -7,12 +7,13 @@ from scipy import optimize, special
 from sklearn import metrics
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_curve
 
 from protocols.errors import InputError
 from simulations.audits.canaries import canary_bound, epsilon_from_guesses
 from simulations.audits.fairness import fairness_gaps
 from simulations.audits.influence import group_summary, logistic_influence, rerun_influence
-from simulations.audits.membership import membership_inference
+from simulations.audits.membership import loss_attack, membership_inference
 from simulations.audits.shift import detect_shift, gap_correlation, generalisation_gap, malignancy
 from simulations.audits.utility import calibration_curve, utility
 
@@ -223,3 +224,13 @@ def test_the_bound_nears_the_true_epsilon_and_seldom_passes_it():
         bounds.append(canary_bound(coins, answers, delta=0).epsilon)
     assert np.median(bounds) > 1.7
     assert np.mean(np.array(bounds) > 2) <= 0.1
+
+
+@pytest.mark.parametrize("records", [60, 3000])
+def test_the_members_found_at_one_per_cent_are_those_on_the_roc_curve(records):
+    random = np.random.default_rng(0)
+    member = random.random(records) < 0.5
+    losses = random.normal(-1.0 * member).round(1)  # Rounding makes ties.
+    false_alarms, found, _ = roc_curve(member, -losses, drop_intermediate=False)
+    expected = found[false_alarms <= 0.01].max()
+    assert loss_attack(losses, member)["found_at_1_percent"] == pytest.approx(expected)

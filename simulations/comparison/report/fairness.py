@@ -47,7 +47,7 @@ def fairness(results: Results, column: str, index: int) -> Section:
     leads = _judged(results, results.less(POOLED, "fairness", measure.key), column)
     if len(leads := leads[(leads["arm"] == FEDPATE) & (leads["period"] == "")]) > 1:
         losses = leads.assign(mean=-leads["mean"])
-        found += f" The {measure.name} lost to privacy {_spread(losses)}."
+        found += f" What privacy costs in {measure.name} {_spread(losses)}."
     sizes = _sizes(results, column).drop(scores["label"])
     if small := list(sizes.index):
         names = listed(small) if len(small) <= MAX_NAMED else f"{len(small)} groups"

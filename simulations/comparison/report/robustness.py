@@ -28,7 +28,7 @@ def over_time(results: Results) -> Section:
     section = Section(
         "Does it hold up over time?",
         f"For each value of {setup.options.time}, models train on everything earlier and are tested "
-        f"on it. The drop is the {measure.name} on unseen earlier patients less that on the later "
+        f"on it. The drop is {measure.name} on unseen earlier patients less that on the later "
         f"ones. {DRIFT}",
     )
     tested = set(results.rows("time", measure.key)["period"])
@@ -60,10 +60,10 @@ def at_a_new_hospital(results: Results) -> Section:
     section = Section(
         "Does it hold up at a hospital that took no part?",
         "Models train without one of the largest hospitals and are tested on its patients. The drop "
-        f"is the {measure.name} on the others' unseen patients less that at this one. {DRIFT}",
+        f"is {measure.name} on the others' unseen patients less that at this one. {DRIFT}",
     )
     points = in_column(results.summary("hospital", measure.key), "hospital")
-    caption = f"The {measure.name} at each hospital that was left out."
+    caption = f"{measure.name} at each hospital that was left out."
     section.intervals(f"{measure.key}-by-hospital", caption, points, measure.name)
     _add_drift(section, results, "hospital", "group")
     return section
@@ -121,7 +121,7 @@ def _add_drift(section: Section, results: Results, audit: str, key: str) -> None
         for arm, name in ((FEDPATE, "fedpate"), (POOLED, "the model without privacy"))
         if arm in drops
     ]:
-        changes = f"the {measure.name} changes on average by {listed(means)}"
+        changes = f"{measure.name} changes on average by {listed(means)}"
         section.conclusion += f" On a new {what}, {changes}."
 
     if len(linked := results.means(audit, "pearson_r", "pearson_p").dropna()):

@@ -189,20 +189,20 @@ def tails(results: Results) -> Section:
     lost, cohorts = f"{measure.name} lost", " or ".join(sweep.cohort for sweep in leads)
     section = Section(
         f"Does {cohorts} cost more?",
-        f"Training is repeated on some of the patients, to make {cohorts}. What is lost is the "
-        f"{measure.name} given up against pooling the same patients without privacy.",
+        f"Training is repeated on some of the patients, to make {cohorts}. The loss in "
+        f"{measure.name} is against pooling the same patients without privacy.",
     )
     for sweep, lead in leads.items():
         places = results.rows(sweep.audit, sweep.metric).groupby("group")["value"].mean()
         loss = lead.assign(mean=-lead["mean"], low=-lead["high"], high=-lead["low"])
         loss = loss.assign(x=loss["group"].map(sweep.scale * places)).sort_values("x")
         loss["label"] = loss["x"].map(sweep.label.format)
-        caption = f"The {lost} with {sweep.cohort} (to the left). Lower is better."
+        caption = f"{lost} with {sweep.cohort} (to the left). Lower is better."
         x = Axis.of_sizes(sweep.axis, loss["x"], loss["x"])
         section.lines(f"loss-by-{sweep.audit}", caption, loss, x, lost, Series.level(0))
-        section.table(f"The {lost} with {sweep.cohort}", loss, {lost: estimates(loss)})
+        section.table(f"{lost} with {sweep.cohort}", loss, {lost: estimates(loss)})
         if len(own := row_dicts(loss[loss["arm"] == FEDPATE])) > 1:
             sentences.append(f"{number(own[0]['mean'])} {own[0]['label']}")
             losses = listed([f"{number(own[-1]['mean'])} on the whole cohort", *sentences])
-            section.conclusion = f"The {measure.name} that fedpate gives up is {losses}."
+            section.conclusion = f"In {measure.name}, fedpate gives up {losses}."
     return section
