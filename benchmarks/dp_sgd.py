@@ -24,7 +24,8 @@ from learners.architecture import Architecture
 from learners.engine.loader import Loader
 from learners.engine.private import noisy_descent, samples
 from learners.examples import Examples
-from learners.networks.built_in import BuiltIn
+from learners.linear.fixed_point import snap_features
+from learners.networks.lookup import build
 from learners.settings import OptimizerSettings, PrivateTraining
 from protocols.privacy.noise import Entropy, gradient_noise
 from protocols.privacy.releases import DpSgd
@@ -46,7 +47,7 @@ ENTROPY = Entropy.for_simulation(0)
 class Case:
     def __init__(self, model: Architecture, steps: int, device: torch.device) -> None:
         generator = np.random.default_rng(0)
-        inputs = generator.random((PATIENTS, *model.input_shape), np.float32)
+        inputs = snap_features(generator.random((PATIENTS, *model.input_shape), np.float32))
         labels = generator.integers(model.outputs, size=PATIENTS)
         self.release = DpSgd(
             sampling_rate=BATCH / PATIENTS, noise_multiplier=1, clip=1, steps=steps
@@ -57,7 +58,7 @@ class Case:
             optimizer=OptimizerSettings(algorithm="sgd", learning_rate=0.02),
             physical_batch=model.physical_batch,
         )
-        self.network = BuiltIn(model, device, 0, None)
+        self.network = build(model, device)
         self.loader = Loader(model, Examples(inputs=inputs, targets=labels), device)
         self.labels = torch.from_numpy(labels).to(device)
         drawn = samples(self.network, None, np.arange(PATIENTS), self.training, ENTROPY)

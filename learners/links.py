@@ -4,6 +4,7 @@ A *head* is one score that the model gives for a record. Each output is a head, 
 classes have one between them. Logits lie along the last axis. Imports no torch.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
@@ -34,7 +35,7 @@ class Link(ABC):
 
     @abstractmethod
     def probabilities(self, logits: Floats) -> Floats:
-        """Return each output's probability."""
+        """Return each output's probability. A row's bits do not depend on the other rows."""
 
     @abstractmethod
     def loss_gradient(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
@@ -134,7 +135,8 @@ class Softmax(Link):
     curvature_bound = 0.5  # Böhning 1992
 
     def probabilities(self, logits: Floats) -> Floats:
-        return np.asarray(special.softmax(logits, axis=-1))
+        powers = special.exp2((logits - logits.max(axis=-1, keepdims=True)) / math.log(2))
+        return np.asarray(powers / powers.cumsum(axis=-1)[..., -1:])
 
     def loss_gradient(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
         return logits.mT.softmax(1).mT.sub_(targets)  # Softmax is slow along a short last axis.
@@ -180,6 +182,9 @@ class Binary(Softmax):
     @property
     def heads(self) -> int:
         return 1
+
+    def probabilities(self, logits: Floats) -> Floats:
+        return np.asarray(special.expit(logits - logits[..., ::-1]))
 
     def head_logits(self, logits: Floats) -> Floats:
         return logits[..., 1:] - logits[..., :1]

@@ -14,7 +14,7 @@ from learners.estimators import Estimator
 from learners.examples import check_inputs
 from learners.networks.lookup import build
 from learners.networks.network import Network
-from learners.networks.places import turns as turns
+from learners.networks.places import turns
 from protocols.arrays import Floats, Ints, Rows
 
 
@@ -68,7 +68,7 @@ def stack_logits(network: Network, stack: Tensor, inputs: Rows) -> Floats:
     logits = stack.new_empty((len(stack), len(inputs), network.architecture.outputs))
     physical_batch = network.architecture.physical_batch
     room = physical_batch * (64 if network.device.type == "cuda" else 4)
-    width = max(16, room // len(stack)) if network.stackable else physical_batch
+    width = max(16, room // len(stack)) if network.architecture.spec.stacked else physical_batch
     for first in range(0, len(inputs), width):
         rows = upload(inputs[np.arange(first, min(first + width, len(inputs)))], network.device)
         logits[:, first : first + width] = network.logits(

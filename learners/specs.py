@@ -185,6 +185,7 @@ class FlatSpec(StackedSpec):
 
 class Logistic(FlatSpec):
     name = "logistic"
+    builder = "learners.networks.built_in:Linear"
     body = "learners.networks.built_in:identity"
     linear = True
     batch_size = 256

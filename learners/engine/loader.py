@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from learners.architecture import Architecture
-from learners.devices import upload as upload
+from learners.devices import upload
 from learners.examples import Examples, check_inputs
 from learners.networks.network import Batch
 from protocols.arrays import Bools, Ints

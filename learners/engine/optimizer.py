@@ -27,7 +27,7 @@ def optimize(
     Returns the stack averaged over the last steps.
     """
     start = network.start
-    with torch.inference_mode(not network.uses_autograd):
+    with torch.inference_mode(network.architecture.spec.stacked):
         stack = start.repeat(models, 1)
         velocity, squares, mean = (torch.zeros_like(stack) for _ in range(3))
         unaveraged = steps - max(1, round(optimizer.averaged * steps))

@@ -1,10 +1,11 @@
 """DP-SGD with the patient as the unit: Abadi et al. 2016, algorithm 1.
 
-A network's arithmetic is not exact, so two things keep one patient's effect on a step within the
-clip C, times the 1 + 2^−10 that the noise allows for.
+Two things keep one patient's effect on a step within the clip C, times the 1 + 2^−10 that the noise
+allows for.
 
 - `Places` deals the sample into batches of public shape. So a patient's float32 gradient has the same
-  bits whoever else is there, however much the network magnifies rounding.
+  bits whoever else is there, however much the network magnifies rounding. An `exact` network has
+  no rounding to magnify, so its patients are packed into one batch.
 - Those gradients are clipped and summed in float64. Say that n patients are sampled, and that each
   one's gradient is held as d numbers. Their norm errs by under (d / 2 + 8) 2^−53 of itself. No term
   goes through more than 2^14 additions: 2,048 in a partial sum, `SUMS_IN_A_BLOCK` in a block, and
@@ -53,18 +54,21 @@ def samples(
 ) -> Iterator[Sample]:
     """Yield each step's Poisson sample of the patients in `shard`, given every row's `patient`."""
     owners = np.arange(len(shard)) if patient is None else patient[shard]
-    width = min(network.private_width, training.physical_batch)
+    width = 1 if network.exact else min(network.private_width, training.physical_batch)
     places, rows = Places(owners, _keys(owners, entropy), width), np.append(shard, -1)
-    # A flat model's batch takes less time than clipping it, so several are clipped at once.
-    together = training.physical_batch // width if network.architecture.spec.flat else 1
     sampling, choices = entropy.stream("sampling"), entropy.stream("rows")
+
+    def parts(table: Ints) -> Iterator[Ints]:
+        """Where a batch takes less time than clipping it, several are clipped at once."""
+        quick = network.exact or (network.architecture.spec.flat and table.shape[2] == 1)
+        together = max(1, training.physical_batch // table[0].size) if quick else 1
+        for first in range(0, len(table), together):
+            part = rows[table[first : first + together]]
+            yield part.swapaxes(0, 1) if network.exact else part
+
     while True:
         tables = places.tables(poisson_sample(training.release, len(places), sampling), choices)
-        yield [
-            rows[table[first : first + together]]
-            for table in tables
-            for first in range(0, len(table), together)
-        ]
+        yield [part for table in tables for part in parts(table)]
 
 
 @full_precision()
@@ -133,7 +137,3 @@ def _noises(
     for first in range(0, release.steps, ahead):
         shape = min(ahead, release.steps - first), size
         yield from upload(gradient_noise(release, shape, stream), device, np.float64)
-
-
-def train_private_stack(network, loader, shards, training, *, entropies, progress):  # type: ignore[no-untyped-def]
-    return train_privately(network, loader, shards[0], training, entropies[0])[None]

@@ -10,10 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from learners.architecture import Architecture, Weights
+from learners.linear.fixed_point import FEATURE_STEPS, LARGEST, WEIGHT_STEPS
 from learners.networks.clipping import Activations, Part, patient_parts
 from learners.networks.network import Backward, Batch, Network
 from learners.networks.tape import Tape
 from learners.specs import StackedSpec, check_weights
+
+ERROR_STEPS = 2**24  # 30 + 14 bits a product leaves 9 for the sum over a patient's rows
+MAX_EXACT_FEATURES = 2**15 - 1
 
 
 def identity(tape: Tape, rows: Tensor, architecture: Architecture) -> Tensor:
@@ -46,9 +50,6 @@ def cnn(tape: Tape, images: Tensor, architecture: Architecture) -> Tensor:
 
 class BuiltIn(Network):
     """A body, then a linear layer named `output`."""
-
-    stackable = True
-    uses_autograd = False
 
     def __init__(
         self, architecture: Architecture, device: torch.device, seed: int, start: Weights | None
@@ -85,3 +86,28 @@ class BuiltIn(Network):
             self._viewed, self._views = stack, self.named(stack)
         tape = Tape(self._views, recording=recording)
         return tape.layer("output", self.body(tape, inputs, self.architecture)), tape
+
+
+class Linear(BuiltIn):
+    """Logistic regression. On a CPU, its patients' gradients are exact sums on fixed-point grids."""
+
+    @property
+    def exact(self) -> bool:
+        return self.device.type == "cpu" and self.architecture.features <= MAX_EXACT_FEATURES
+
+    def patient_gradients(self, stack: Tensor, batch: Batch) -> list[Part]:
+        if not self.exact:
+            return super().patient_gradients(stack, batch)
+        tape = Tape(self.named(_on_grid(stack, WEIGHT_STEPS)), recording=True)
+        logits = tape.layer("output", _on_grid(batch.inputs.flatten(2), FEATURE_STEPS))
+        alone = batch._replace(loss_gradient=batch.loss_gradient or self._loss_gradient)
+        layers = tape.backward(_on_grid(self.residuals(logits, alone), ERROR_STEPS))
+        return patient_parts(layers, logits.shape[1] // batch.rows_each)
+
+    def _loss_gradient(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Unlike the link's `probabilities`, torch's own round by a row's place."""
+        return torch.from_numpy(self.link.probabilities(logits.numpy())).sub_(targets)
+
+
+def _on_grid(values: Tensor, steps: int) -> Tensor:
+    return values.clamp(-LARGEST, LARGEST).mul_(steps).round_().div_(steps).double()

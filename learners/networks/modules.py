@@ -34,9 +34,6 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 class Wrapped(Network):
     """Only parameters learn. BatchNorm keeps the statistics, scale and shift that it came with."""
 
-    stackable = False
-    uses_autograd = True
-
     def __init__(
         self,
         architecture: Architecture,

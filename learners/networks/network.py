@@ -34,8 +34,6 @@ class Batch(NamedTuple):
 class Network(ABC):
     """A model whose trained weights are a row of `stack`, a (models, weights) tensor."""
 
-    stackable: bool
-    uses_autograd: bool
     start: Tensor
 
     def __init__(
@@ -68,6 +66,11 @@ class Network(ABC):
 
         A row's results depend on that row, its place and the batch's shape, and on no other row.
         """
+
+    @property
+    def exact(self) -> bool:
+        """Whether its `patient_gradients` have the same bits in any place of any batch."""
+        return False
 
     @property
     def private_width(self) -> int:

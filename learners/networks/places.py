@@ -60,12 +60,13 @@ class Places:
                 give their first.
         """
         patients = self._patients[:, np.sort(self._position[chosen])]
-        ends = np.searchsorted(patients[0], self._slot_counts, side="right")
-        for slots, group in zip(self._slot_counts, np.split(patients, ends, 1), strict=False):
-            _, place, starts, counts = group
+        for slots in self._slot_counts:
+            _, place, starts, counts = patients[
+                :, slice(*patients[0].searchsorted([slots, slots + 1]))
+            ]
             if not len(place):
                 continue
-            visits = np.tile(np.arange(slots), (len(place), 1))
+            visits = np.arange(slots)[None].repeat(len(place), 0)
             real = visits < counts[:, None]
             if generator is not None:
                 for crowded in np.flatnonzero(counts > slots):

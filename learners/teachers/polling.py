@@ -67,7 +67,7 @@ def poll_teachers(
         stack = train_stack(network, loader, own, training, first=first)
         return stack_logits(network, stack, queries)
 
-    if isinstance(model, Network) and model.stackable:
+    if isinstance(model, Network) and architecture.spec.stacked:
         size, guard = chunk or _chunk_size(model, training, len(queries)), contextlib.nullcontext
     else:
         size, guard = 1, _contained  # type: ignore[assignment]

@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from benchmarks.reference_models import MODULES, as_flat, reference_module
 from learners.architecture import Architecture
+from learners.linear.fixed_point import snap_features
 from learners.networks.clipping import clipped_sums, gathered
 from learners.networks.lookup import build
 from learners.networks.modules import seeded
@@ -22,7 +23,11 @@ def setting(task, name, rows_each=1, multi_label=False):
     stack = network.start + 0.1 * torch.randn(1, len(network.start), generator=generator)
     targets = torch.randn(1, 12, 3, generator=generator).softmax(2)
     weights = 2 * torch.rand(1, 12, generator=generator)
-    return network, stack, Batch(torch.tensor(examples.inputs)[None], targets, weights, rows_each)
+    return (
+        network,
+        stack,
+        Batch(torch.tensor(snap_features(examples.inputs))[None], targets, weights, rows_each),
+    )
 
 
 def loss(network, logits, targets, weights):

@@ -47,7 +47,7 @@ def test_the_check_catches_a_stray_tensor_and_a_sync():
 def test_training_stays_on_the_device_and_never_waits_for_it(task, name, augment):
     model, examples = task(name, augment=augment, **COLUMNS)
     network, loader = build(model, META), Loader(model, examples, META)
-    shards = examples.shards(2)[: 1 + network.stackable]
+    shards = examples.shards(2)[: 1 + model.spec.stacked]
     with OneDevice():
         plain = train_stack(network, loader, shards, PLAIN, first=0)
         private = train_privately(network, loader, shards[0], PRIVATE, Entropy.for_simulation(0))

@@ -9,6 +9,7 @@ from learners.engine import private
 from learners.engine.loader import Loader
 from learners.examples import Examples
 from learners.networks.lookup import build
+from learners.networks.network import Batch
 from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PrivateTraining
 from learners.training import train
@@ -67,6 +68,25 @@ def test_huge_inputs_leave_no_rounding_for_a_neighbour_to_change(task, gradients
     assert 0.999 < np.linalg.norm(moves, axis=1).max() <= 1 + CLIPPING_MARGIN
     for first, moved in enumerate(moves):
         assert np.linalg.norm(moved - step(patient == first)) <= CLIPPING_MARGIN
+
+
+@pytest.mark.parametrize("rows_each", [1, 4])
+@pytest.mark.parametrize(("outputs", "separate"), [(2, False), (11, False), (3, True)])
+def test_a_linear_models_gradient_has_the_same_bits_in_any_batch(outputs, separate, rows_each):
+    model = Architecture(name="logistic", input_shape=(301,), outputs=outputs, multi_label=separate)
+    network, generator = build(model, CPU), torch.Generator().manual_seed(0)
+    stack = torch.randn(1, network.trained_weights, generator=generator) / 100
+    inputs = 10 * torch.randn(1, 37 * rows_each, 301, generator=generator)
+
+    def gradients(rows):
+        targets = torch.eye(outputs)[0].expand(1, rows.shape[1], -1)
+        batch = Batch(rows, targets, torch.ones(rows.shape[:2]), rows_each)
+        part = network.patient_gradients(stack, batch)[0]
+        return part.errors if rows_each == 1 else part
+
+    assert network.exact
+    alone = torch.cat([gradients(own) for own in inputs.split(rows_each, 1)], 1)
+    assert torch.equal(gradients(inputs), alone)
 
 
 def test_a_sum_over_many_patients_loses_none_of_one_more(monkeypatch):
