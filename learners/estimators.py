@@ -15,7 +15,7 @@ import numpy as np
 from learners.architecture import Architecture, Weights
 from learners.examples import Examples, made_up
 from learners.plugins import plugin_factory
-from learners.specs import FITTED as FITTED
+from learners.specs import FITTED
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
 
@@ -102,16 +102,6 @@ class Estimator:
             return int(classes[0])
         model.fit(weights["inputs"][rows].reshape(len(rows), -1), classes, **options)
         return model
-
-
-def holds_rows(architecture: Architecture, weights: Weights) -> bool:
-    """Whether these are an estimator's training rows, to which it is fitted when it predicts."""
-    return architecture.spec.holds_rows(weights)
-
-
-def stored_weights(architecture: Architecture, weights: Weights) -> Weights:
-    """Return a model's weights as a saved student holds them."""
-    return architecture.spec.stored(architecture, weights)
 
 
 def _log_risks(model: Any, inputs: Floats, classes: int) -> Floats:

@@ -115,16 +115,6 @@ class Model:
         return predict_logits(self.architecture, self.weights, inputs, device=choose_device(device))
 
 
-def head_logits(logits: Floats, heads: int) -> Floats:
-    """Return (rows, heads) from (rows, outputs). Two classes have one head: their difference."""
-    return logits if logits.shape[1] == heads else logits[:, 1:] - logits[:, :1]
-
-
-def output_errors(errors: Floats, outputs: int) -> Floats:
-    """Return a gradient at the outputs, from one at the `head_logits`."""
-    return errors if errors.shape[1] == outputs else np.hstack([-errors, errors])
-
-
 def head_scores(logits: Floats, *, multi_label: bool) -> Floats:
     """The log odds of each head, from logits along the last axis."""
     if multi_label or logits.shape[-1] == 1:
@@ -133,13 +123,3 @@ def head_scores(logits: Floats, *, multi_label: bool) -> Floats:
         return logits[..., 1:] - logits[..., :1]
     logs = special.log_softmax(logits.astype(np.float64), axis=-1)
     return np.asarray(logs - np.log(-np.expm1(logs.clip(max=-1e-15))))
-
-
-def class_probabilities(risks: Floats, *, multi_label: bool) -> Floats:
-    """A column for each class, from a column for each head."""
-    if multi_label:
-        return risks
-    if risks.shape[1] == 1:
-        return np.column_stack([1 - risks, risks])
-    risks = risks.clip(1e-12)
-    return np.asarray(risks / risks.sum(axis=1, keepdims=True))

@@ -24,6 +24,12 @@ def nearest_neighbours(features: Floats, count: int) -> Ints:
     return np.concatenate(found)
 
 
+def nearest_among(points: Floats, among: Floats) -> Ints:
+    """Return the row of `among` that has the largest product with each of the `points`."""
+    parts = batches(len(points), ROWS_AT_ONCE)
+    return np.concatenate([(points[part] @ among.T).argmax(axis=1) for part in parts])
+
+
 class NeighbourGraph:
     """Each row is joined to its nearest, with each feature weighted by its variance."""
 

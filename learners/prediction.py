@@ -2,9 +2,9 @@
 
 import contextlib
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -14,8 +14,10 @@ from learners.estimators import Estimator
 from learners.examples import check_inputs
 from learners.networks.lookup import build
 from learners.networks.network import Network
-from learners.networks.places import turns
+from learners.networks.places import Places
 from protocols.arrays import Floats, Ints, Rows
+
+MAX_PLACES = 64
 
 
 def predict_logits(
@@ -37,30 +39,36 @@ def separate_logits(
 ) -> Floats:
     """Logits for private rows: no row can alter another's, or make the whole call fail.
 
-    A batch's size and a row's place in it affect rounding, so batches are full and each row's own
-    key gives its place. A plug-in module may mix its rows, so it gets one at a time. A row that
-    fails gets NaN.
+    Each row's own key gives its place in a batch of public shape. A row that fails gets NaN.
     """
     model = build(architecture, device, start=weights)
-    size = min(architecture.physical_batch, 64) if architecture.spec.built_in else 1
-    logits, place = np.full((len(inputs), architecture.outputs), np.nan, np.float32), keys % size
+    logits = np.full((len(inputs), architecture.outputs), np.nan, np.float32)
+    if isinstance(model, Estimator):
 
-    def score(rows: Ints) -> None:
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            if isinstance(model, Estimator):
+        def score(rows: Ints) -> None:
+            with contained():
                 logits[rows] = model.logits(weights, inputs[rows])
-            else:
-                batch = np.zeros((size, *architecture.input_shape), np.float32)
-                batch[place[rows]] = inputs[rows]
-                logits[rows] = stack_logits(model, model.start[None], batch)[0, place[rows]]
-            return
-        for half in np.array_split(rows, 2) if len(rows) > 1 else ():
-            score(half)
+                return
+            if len(rows) > 1:
+                score(rows[::2])
+                score(rows[1::2])
 
-    turn = pd.Series(turns(place)) * (not isinstance(model, Estimator))
-    for rows in turn.groupby(turn).indices.values():
-        score(np.asarray(rows))
+        score(np.arange(len(inputs)))
+        return logits
+    width = min(architecture.physical_batch, MAX_PLACES)
+    for places in Places(np.arange(len(inputs)), keys, width).batches():
+        filled, batch = places[:, 0] >= 0, np.zeros((width, *architecture.input_shape), np.float32)
+        batch[filled] = inputs[rows := places[filled, 0]]
+        found, _ = model.differentiated(upload(batch, device).clone()[None])
+        logits[rows] = found[0].cpu().numpy()[filled]
     return logits
+
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    """Whether a plug-in fails or warns can depend on a patient, so neither may show."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def stack_logits(network: Network, stack: Tensor, inputs: Rows) -> Floats:

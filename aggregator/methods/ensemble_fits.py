@@ -10,9 +10,8 @@ from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
 from protocols.study.methods.ensemble import Votes, VotesRequest
 from protocols.study.totals import NoisyTotal
-from student.training.label_spreading import Clusters
+from student.training.label_spreading import Clusters, least_certain, typical
 from student.training.pool_models import PoolModels
-from student.training.query_choice import least_certain, typical
 from student.training.ridge import Ridge, applied, nearest_linear
 
 MAX_POOL_ROWS = 20_000

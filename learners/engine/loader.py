@@ -60,9 +60,11 @@ class Loader:
         rows = np.where(table >= 0, table, table[..., :1].clip(0)).reshape(len(table), -1)
         real = table.reshape(rows.shape) >= 0
         whole = self.batch(rows, real, [stream] * len(table), mean=False)
-        offsets = [None] * len(table) if whole.offsets is None else whole.offsets.split(1)
-        own = zip(*(each.split(1) for each in whole[:3]), offsets, strict=True)
-        return [Batch(x, y, w, table.shape[2], o, self.loss_gradient) for x, y, w, o in own]
+        whole = whole._replace(rows_each=table.shape[2])
+        return [
+            Batch._make(part[at : at + 1] if isinstance(part, Tensor) else part for part in whole)
+            for at in range(len(table))
+        ]
 
     def _read(self, rows: Ints, real: Bools, streams: Sequence[np.random.Generator]) -> Tensor:
         """Padding is augmented too, so that a row's rounding depends on its place alone."""

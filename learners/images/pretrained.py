@@ -58,7 +58,10 @@ def resnet18(layers: Layers, images: Tensor) -> Tensor:
     maps = functional.max_pool2d(maps, 3, 2, 1)
     for stage in range(1, 5):
         for place in range(2):
-            block, stride = layers.within(f"layer{stage}.{place}"), 1 + (stage > 1 and place == 0)
+            block, stride = (
+                layers.within(f"layer{stage}.{place}"),
+                2 if stage > 1 and place == 0 else 1,
+            )
             change = block.batch_norm("bn1", block.conv("conv1", maps, stride, 1)).relu()
             change = block.batch_norm("bn2", block.conv("conv2", change, 1, 1))
             if stride > 1:

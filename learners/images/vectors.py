@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from learners.architecture import Weights
-from learners.devices import choose_device, upload
+from learners.devices import CPU, choose_device, upload
 from learners.examples import Progress, no_progress
 from learners.images import patches
 from learners.images.augmentation import jitter
@@ -25,7 +25,6 @@ from protocols.records.images.encoding import ImageEncoding, Images
 MAX_POOL_IMAGES = 8_000
 MIN_VIEWS, MAX_VIEWS_EACH = 4_000, 8
 IMAGES_AT_ONCE = 64
-CPU = torch.device("cpu")
 
 ImageFunction = Callable[[Tensor], Tensor]
 

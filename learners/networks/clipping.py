@@ -53,11 +53,13 @@ def patient_parts(layers: Sequence[Activations], patients: int) -> list[Part]:
 
 
 def gathered(batches: Sequence[Sequence[Part]], patients: Tensor) -> list[Part]:
-    """Return some patients' parts in float64. They are numbered through all the `batches`."""
+    """Return some patients' parts in float64. Their numbers rise, and run through all `batches`."""
 
     def chosen(tensors: Sequence[Tensor]) -> Tensor:
         joined = torch.cat(list(tensors), 1) if len(tensors) > 1 else tensors[0]
-        return joined[0].index_select(0, patients).double()[None]
+        if len(patients) < joined.shape[1]:
+            joined = joined[0].index_select(0, patients)[None]
+        return joined.double()
 
     parts: list[Part] = []
     for same in zip(*batches, strict=True):

@@ -52,13 +52,12 @@ class Wrapped(Network):
             check_weights(start, shapes, architecture.name)
             module.load_state_dict({name: torch.tensor(start[name]) for name in shapes})
         module.to(device).eval()
-        self.trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        if not self.trained:
+        trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        if not trained:
             raise InputError(f"The model {architecture.name!r} has no parameters to train.")
-        super().__init__(architecture, {n: tuple(p.shape) for n, p in self.trained.items()}, device)
-        self.start = torch.cat([p.detach().flatten() for p in self.trained.values()])
-        self.buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        self._layers = dict(module.named_modules())
+        super().__init__(architecture, {n: tuple(p.shape) for n, p in trained.items()}, device)
+        self.start = torch.cat([p.detach().flatten() for p in trained.values()])
+        self._buffers = dict(module.named_buffers())
         self._vectorises_in: dict[bool, bool] = {}
         blank = torch.zeros(1, 2, *architecture.input_shape, device=device)
         if (shape := self.logits(self.start[None], blank).shape[1:]) != (2, architecture.outputs):
@@ -68,17 +67,15 @@ class Wrapped(Network):
             )
 
     def logits(self, stack: Tensor, inputs: Tensor) -> Tensor:
-        with self._holding(stack, training=False), torch.no_grad():
-            logits: Tensor = self.module(inputs[0])
-        return logits[None]
+        self._set_mode(training=False)
+        with torch.no_grad():
+            return self._logits(stack[0], inputs[0])[None]
 
     def gradient(self, stack: Tensor, batch: Batch) -> Tensor:
-        with self._holding(stack, training=True):
-            logits = self.module(batch.inputs[0])[None]
-            residuals = self.residuals(logits.detach(), batch)
-            parameters = list(self.trained.values())
-            parts = torch.autograd.grad(logits, parameters, residuals, materialize_grads=True)
-        return torch.cat([part.flatten() for part in parts])[None]
+        self._set_mode(training=True)
+        weights = stack.detach().requires_grad_()
+        logits = self._logits(weights[0], batch.inputs[0])[None]
+        return torch.autograd.grad(logits, weights, self.residuals(logits.detach(), batch))[0]
 
     @property
     def private_width(self) -> int:
@@ -103,8 +100,11 @@ class Wrapped(Network):
         return logits, lambda errors: backward(errors).split_with_sizes(self.sizes, 1)
 
     def export(self, weights: Tensor) -> Weights:
-        with self._holding(weights[None], training=False):
-            return {n: value.cpu().numpy().copy() for n, value in self.module.state_dict().items()}
+        trained = {name: each[0] for name, each in self.named(weights[None]).items()}
+        self.module.load_state_dict(trained, strict=False)
+        return {
+            name: value.cpu().numpy().copy() for name, value in self.module.state_dict().items()
+        }
 
     def _separately(
         self, weights: Tensor, inputs: Tensor, rows_each: int, dropout: int | None
@@ -128,8 +128,9 @@ class Wrapped(Network):
         return logits.reshape(1, -1, outputs), backward
 
     def _logits(self, weights: Tensor, rows: Tensor) -> Tensor:
+        """The module gets copies of its buffers, so that nothing it does to them lasts."""
         state = {name: each[0] for name, each in self.named(weights[None]).items()}
-        state |= {name: buffer.clone() for name, buffer in self.buffers.items()}
+        state |= {name: buffer.clone() for name, buffer in self._buffers.items()}
         logits: Tensor = torch.func.functional_call(self.module, state, (rows,))
         return logits
 
@@ -189,24 +190,10 @@ class Wrapped(Network):
                 self._vectorises_in[training] = True
         return self._vectorises_in[training]
 
-    @contextmanager
-    def _holding(self, stack: Tensor, *, training: bool) -> Iterator[None]:
-        """Give the module these weights for one pass, and undo what it does to its buffers."""
-        with torch.no_grad():
-            for name, weights in self.named(stack).items():
-                self.trained[name].copy_(weights[0])
-        self._set_mode(training=training)
-        try:
-            yield
-        finally:
-            for name, buffer in self.buffers.items():
-                owner, _, attribute = name.rpartition(".")
-                self._layers[owner]._buffers[attribute] = buffer.clone()
-
     def _set_mode(self, *, training: bool) -> None:
         if self.module.training != training:
             self.module.train(training)
-            for layer in filter(_keeps_statistics, self._layers.values()):
+            for layer in filter(_keeps_statistics, self.module.modules()):
                 layer.eval()
 
 

@@ -12,10 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from learners.networks.clipping import Activations
+from learners.networks.clipping import Activations, patient_parts
 
 Gradients = Activations | Tensor
 """One matrix's gradient for every row: its two factors, or a (rows, outputs, inputs) tensor."""
+
+Gradient = tuple[Tensor] | tuple[Tensor, Tensor]
+"""Each patient's gradient of one weight matrix: its entries, or the factors of an outer product."""
 
 
 class Whitening(NamedTuple):
@@ -50,25 +53,24 @@ def by_matrix(
             continue
         own = part.by_patient(rows)
         found.append(own.sums()[0] if part.diagonal else part._replace(bias=False))
-        found += [own.errors.sum(1)] * part.bias
+        if part.bias:
+            found.append(own.errors.sum(1))
     return [
         each if isinstance(each, Activations) else each.reshape(rows, *shape)
         for each, shape in zip(found, shapes, strict=True)
     ]
 
 
-def by_patient(gradients: Gradients, patients: int) -> Activations | Tensor:
-    """Return each patient's gradient in float64, as `clipped_sums` takes it.
-
-    Only a single outer product is left in factors, because several can cancel.
-    """
+def by_patient(gradients: Gradients, patients: int) -> Gradient:
+    """Return each patient's gradient of one matrix, in float64."""
     if isinstance(gradients, Activations):
-        if gradients.inputs.shape[1] == patients:
-            return Activations(gradients.inputs.double(), gradients.errors.double(), bias=False)
-        gradients = gradients.by_patient(patients).sums()[0]
+        (part,) = patient_parts([gradients], patients)
+        if isinstance(part, Activations):
+            return part.errors[0].double(), part.inputs[0].double()
+        return (part[0].double(),)
     if len(gradients) > patients:
         gradients = gradients.reshape(patients, len(gradients) // patients, -1).sum(1)
-    return gradients.reshape(1, patients, -1).double()
+    return (gradients.reshape(patients, -1).double(),)
 
 
 def _shortened(values: Tensor, axes: Tensor) -> Tensor:

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from learners.devices import full_precision, upload
-from learners.networks.clipping import Activations
 from learners.networks.network import Network
 from learners.networks.places import MAX_ROWS_EACH, Places
-from learners.networks.whitening import Whitening, by_matrix, by_patient
+from learners.networks.whitening import Gradient, Whitening, by_matrix, by_patient
 from protocols.arrays import Floats, Ints, Rows
 
 TINY = 1e-30
@@ -23,9 +22,6 @@ PATIENTS_A_PLACE = 20  # With fewer, the places fill unevenly and most of a batc
 
 Errors = Callable[[Floats, Ints], Floats]
 """Returns the gradient at the (rows, outputs) logits of some rows, each from that row alone."""
-
-Gradient = tuple[Tensor] | tuple[Tensor, Tensor]
-"""Each patient's gradient of one weight matrix: its entries, or the factors of an outer product."""
 
 
 def patient_gradients(
@@ -77,19 +73,16 @@ def batch_gradients(
     """Return the float64 gradients for one batch, whose `patients` each have as many rows."""
     logits, backward = network.differentiated(inputs)
     gradients = by_matrix(backward(errors(logits)), network.matrices, inputs.shape[1])
-    parts = [
-        by_patient(whiten(each), patients)
-        for whiten, each in zip(whitening, gradients, strict=True)
-    ]
-    return _shortened(
-        [_factors(part) if isinstance(part, Activations) else (part[0],) for part in parts]
-    )
+    parts = (whiten(each) for whiten, each in zip(whitening, gradients, strict=True))
+    return _shortened([_length_first(*by_patient(part, patients)) for part in parts])
 
 
-def _factors(part: Activations) -> tuple[Tensor, Tensor]:
-    """Return the errors and the inputs, with all of the length moved to the errors."""
-    length = part.inputs[0].norm(dim=1, keepdim=True).clamp_min(TINY)
-    return part.errors[0] * length, part.inputs[0] / length
+def _length_first(first: Tensor, second: Tensor | None = None) -> Gradient:
+    """Return the gradient with all of its length in its first factor."""
+    if second is None:
+        return (first,)
+    length = second.norm(dim=1, keepdim=True).clamp_min(TINY)
+    return first * length, second / length
 
 
 def _shortened(gradients: list[Gradient]) -> list[Gradient]:

@@ -1,7 +1,6 @@
 """Train thousands of small teachers and put queries to them, a chunk at a time."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from learners.estimators import Estimator, training_set
 from learners.examples import Examples, check_inputs
 from learners.networks.lookup import build
 from learners.networks.network import Network
-from learners.prediction import stack_logits
+from learners.prediction import contained, stack_logits
 from learners.settings import PlainTraining
 from protocols.arrays import Floats, Ints, Rows
 
@@ -70,7 +69,7 @@ def poll_teachers(
     if isinstance(model, Network) and architecture.spec.stacked:
         size, guard = chunk or _chunk_size(model, training, len(queries)), contextlib.nullcontext
     else:
-        size, guard = 1, _contained  # type: ignore[assignment]
+        size, guard = 1, contained  # type: ignore[assignment]
     for first in range(0, teachers, size):
         last = min(first + size, teachers)
         logits: Floats = np.full((last - first, *shape), np.nan, np.float32)
@@ -79,13 +78,6 @@ def poll_teachers(
                 logits = answer(first, shards[first:last])
         votes = ~empty[first:last] & np.isfinite(logits).all((1, 2))
         yield Poll(first + np.flatnonzero(votes), logits[votes])
-
-
-@contextlib.contextmanager
-def _contained() -> Iterator[None]:
-    """Whether a plug-in fails or warns can depend on a patient, so neither may show."""
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        yield
 
 
 def _chunk_size(network: Network, training: PlainTraining, queries: int) -> int:

@@ -198,7 +198,8 @@ def _number(column: Number, cell: Cell, *, hashed: bool) -> list[Expr]:
     bend = BEND_SCALE * (abs(level) - BEND_CENTRE)
     curves = [level, bend] if column.bend else [level]
     features = [_snapped(node("single", where(absent, 0, each))) for each in curves]
-    features += [_flag(absent, GAP_SCALE)] * column.gap
+    if column.gap:
+        features.append(_flag(absent, GAP_SCALE))
     return features + _buckets(column, cell, 1 - absent, hashed=hashed)
 
 

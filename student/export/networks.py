@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from learners.devices import CPU
 from learners.estimators import Estimator
 from learners.images.vectors import vector_function
 from learners.model import Model
@@ -16,7 +17,6 @@ from protocols.errors import InputError
 from student.export.expression import OPSET, Expr, node
 from student.student import Student
 
-CPU = torch.device("cpu")
 EXAMPLE_ROWS = 3
 
 
@@ -54,7 +54,9 @@ def _traced(
             return function(*given)
 
     tensors = [] if tensor is None else [tensor]
-    shapes = [each.value[1] for each in tensors] + [(len(features),)] * bool(features)
+    shapes = [each.value[1] for each in tensors]
+    if features:
+        shapes.append((len(features),))
     example = tuple(torch.zeros(EXAMPLE_ROWS, *shape) for shape in shapes)
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)

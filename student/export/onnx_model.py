@@ -30,6 +30,7 @@ OPERATORS = {
 TESTS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal", "isnan": "IsNaN"}
 READ_TEXT = {"one_of", "spelt", "letter_sum"}
 SPACE = r"[\s\pZ]"
+ZEROS = r"(?:\.0*)?"
 NUMBER = r" *[-+]?(\d{1,99}\.?\d*|\.\d+)([eE][-+]?\d\d?)? *%? *"
 
 
@@ -78,7 +79,7 @@ def _pattern(spellings: Sequence[str]) -> str:
         return (f"(?:{own})" if start in forms else own) + spelt(key[len(start) :])
 
     keys = dict.fromkeys(map(unfolded_key, spellings))
-    options = (spelt(key) + r"(?:\.0*)?" * key.lstrip("+-").isdecimal() for key in keys)
+    options = (spelt(key) + (ZEROS if key.lstrip("+-").isdecimal() else "") for key in keys)
     return rf"(?i){SPACE}*(?:{'|'.join(options)})\.*{SPACE}*"
 
 
@@ -98,7 +99,7 @@ class _Builder:
     def op(self, kind: str, *args: str, **attributes: Any) -> str:
         if (key := (kind, args, *attributes.items())) not in self._made:
             name = self._made[key] = f"fedpate/{len(self._made)}"
-            unused = [f"{name}/pieces"] * (kind == "StringSplit")
+            unused = [f"{name}/pieces"] if kind == "StringSplit" else []
             self.nodes.append(helper.make_node(kind, args, [*unused, name], **attributes))
         return self._made[key]
 
@@ -172,7 +173,8 @@ class _Builder:
         return self.op(OPERATORS[expr.op], *args)
 
     def _input(self, name: str, kind: int, shape: tuple[int, ...]) -> str:
-        name += " (input)" * (name in self.taken)
+        if name in self.taken:
+            name += " (input)"
         self.taken.add(name)
         self.inputs.append(helper.make_tensor_value_info(name, kind, [ROWS, *shape]))
         return name
@@ -199,7 +201,7 @@ class _Builder:
 
     def _network(self, expr: Expr, args: list[str]) -> str:
         """Splice in a traced model, which reads any tensor and then the other arguments as one."""
-        given = args[: expr.args[0].op == "tensor"]
+        given = args[:1] if expr.args[0].op == "tensor" else []
         if columns := args[len(given) :]:
             rows = self.op("Shape", self.inputs[0].name, end=1)
             upright = (self._upright(self.op("Expand", each, rows)) for each in columns)

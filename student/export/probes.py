@@ -87,7 +87,8 @@ def _numbers(column: Number, generator: np.random.Generator) -> list[str]:
     places = generator.uniform(0, len(knots) - 1, 40)
     between = np.interp(places, np.arange(len(knots)), knots)
     values = [*knots, *between, knots[0] - np.ptp(knots), knots[-1] + np.ptp(knots)]
-    return [*(f"{each:.9g}" for each in values), "", "NA", *UNLISTED * bool(column.buckets)]
+    words = UNLISTED if column.buckets else ()
+    return [*(f"{each:.9g}" for each in values), "", "NA", *words]
 
 
 def _events(encoding: EventEncoding, rows: int, generator: np.random.Generator) -> Hourly:

@@ -245,9 +245,7 @@ def _axes(samples: Tensor) -> Tensor:
 
 
 def _squared_lengths(gradients: Gradients, rows: int) -> Floats:
-    own = by_patient(gradients, rows)
-    factors = own[:2] if isinstance(own, Activations) else [own]
-    squares = [each[0].square().sum(1).cpu().numpy() for each in factors]
+    squares = [each.square().sum(1).cpu().numpy() for each in by_patient(gradients, rows)]
     return np.asarray(np.nan_to_num(np.prod(squares, 0)))
 
 

@@ -7,12 +7,13 @@ their votes to every record, and random walks among similar records then correct
 import numpy as np
 from scipy import linalg, special
 
-from learners.neighbours import NeighbourGraph, unit_rows
+from learners.neighbours import NeighbourGraph, nearest_among, unit_rows
 from protocols.arrays import Floats, Ints
 
 SPECTRAL_AXES, SPECTRAL_STEPS = 64, 20
 VOTES_PENALTY, PENALTY_PER_NOISE = 0.1, 25.0
 SHARPNESS = 10.0
+KMEANS_STEPS = 4
 ONWARD, WALK_STEPS = 0.75, 30
 
 
@@ -51,3 +52,28 @@ class Clusters:
         )
         guesses = special.softmax(SHARPNESS * (self._kernel_root @ weights), axis=1)
         return self._graph.smoothed(guesses, ONWARD, WALK_STEPS)
+
+
+def typical(features: Floats, count: int, generator: np.random.Generator) -> Ints:
+    """`count` different rows, each the nearest to the centre of a cosine k-means cluster.
+
+    Teachers agree more on a typical record, and its label speaks for its neighbours.
+    """
+    if count >= len(features):
+        return np.arange(len(features))
+    units = unit_rows(features)
+    order = generator.permutation(len(units))
+    centres = units[order[:count]]
+    for _ in range(KMEANS_STEPS):
+        cluster = nearest_among(units, centres)
+        centres = 1e-3 * centres
+        np.add.at(centres, cluster, units)
+        centres = unit_rows(centres)
+    chosen = np.unique(nearest_among(centres, units))
+    return np.concatenate([chosen, order[~np.isin(order, chosen)][: count - len(chosen)]])
+
+
+def least_certain(probabilities: Floats, count: int) -> Ints:
+    """The rows whose two likeliest classes are closest."""
+    best = np.sort(probabilities, axis=1)[:, -2:]
+    return np.argsort(best[:, 1] - best[:, 0], kind="stable")[:count]

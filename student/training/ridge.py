@@ -33,16 +33,16 @@ class Ridge:
         The default penalty is the best by generalised cross-validation (Golub, Heath, Wahba 1979).
         """
         centred = targets - targets.mean(axis=0)
-        pulls, unit = self.scores.T @ centred, self.spreads.mean() + 1e-12
+        moments, unit = self.scores.T @ centred, self.spreads.mean() + 1e-12
 
         def error(penalty: float) -> float:
             total = self.spreads + penalty * unit
-            explained = np.square(pulls).sum(axis=1) @ ((2 - self.spreads / total) / total)
-            freedom = max(len(targets) - 1 - (self.spreads / total).sum(), 1e-3)
-            return float((np.square(centred).sum() - explained) / freedom**2)
+            explained = np.square(moments).sum(axis=1) @ ((2 - self.spreads / total) / total)
+            degrees_of_freedom = max(len(targets) - 1 - (self.spreads / total).sum(), 1e-3)
+            return float((np.square(centred).sum() - explained) / degrees_of_freedom**2)
 
         penalty = penalty or min(PENALTIES, key=error)
-        weights = self.axes @ (pulls / (self.spreads + penalty * unit)[:, None])
+        weights = self.axes @ (moments / (self.spreads + penalty * unit)[:, None])
         return np.column_stack([targets.mean(axis=0) - self.mean @ weights, weights.T])
 
 

@@ -23,11 +23,8 @@ def setting(task, name, rows_each=1, multi_label=False):
     stack = network.start + 0.1 * torch.randn(1, len(network.start), generator=generator)
     targets = torch.randn(1, 12, 3, generator=generator).softmax(2)
     weights = 2 * torch.rand(1, 12, generator=generator)
-    return (
-        network,
-        stack,
-        Batch(torch.tensor(snap_features(examples.inputs))[None], targets, weights, rows_each),
-    )
+    inputs = torch.tensor(snap_features(examples.inputs))[None]
+    return network, stack, Batch(inputs, targets, weights, rows_each)
 
 
 def loss(network, logits, targets, weights):

@@ -7,8 +7,7 @@ from scipy import special
 from learners.neighbours import unit_rows
 from student.graded import descent
 from student.graded.descent import Descent
-from student.training.label_spreading import Clusters
-from student.training.query_choice import typical
+from student.training.label_spreading import Clusters, typical
 
 CLASSES, FEATURES = 5, 100
 CENTRES = np.random.default_rng(0).standard_normal((CLASSES, FEATURES))

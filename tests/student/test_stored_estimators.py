@@ -13,7 +13,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 from fedpate.received import take_results
 from learners import plugins
-from learners.estimators import FITTED
+from learners.specs import FITTED
 from protocols.errors import InputError
 from protocols.study.request import RefusedError
 from protocols.study.results import UNFITTED, pack_results
