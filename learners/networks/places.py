@@ -44,7 +44,7 @@ class Places:
 
     def __len__(self) -> int:
         """Return how many patients there are."""
-        return self._patients.shape[1]
+        return len(self._position)
 
     def batches(self) -> Iterator[Ints]:
         """Yield every patient's rows, as (places, slots) indices with −1 for padding."""

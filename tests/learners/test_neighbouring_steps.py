@@ -70,6 +70,24 @@ def test_huge_inputs_leave_no_rounding_for_a_neighbour_to_change(task, gradients
         assert np.linalg.norm(moved - step(patient == first)) <= CLIPPING_MARGIN
 
 
+@pytest.mark.parametrize("name", ["mlp", "grud", "cnn1d", "cnn"])
+def test_patients_who_move_to_an_earlier_batch_keep_their_gradients(name):
+    model = Architecture(name=name, outputs=3, **SHAPES.get(name, {"input_shape": (101,)}))
+    generator, patient = np.random.default_rng(2), np.arange(300)
+    inputs = 30 * generator.random((300, *model.input_shape), np.float32)
+    start, offsets = magnifying(model, inputs)
+    examples = Examples(inputs=inputs, targets=generator.integers(3, size=300), offsets=offsets)
+    network, loader = build(model, CPU, start=start), Loader(model, examples, CPU)
+    training = ONE_STEP.model_copy(update={"physical_batch": model.physical_batch})
+
+    def total(shard):
+        sample = next(private.samples(network, patient, shard, training, ENTROPY))
+        return private.clipped_total(network, network.start[None], loader, sample, 1, None)
+
+    assert total(patient).norm() > 1
+    assert (total(patient) - total(patient[:100]) - total(patient[100:])).norm() < 1e-10
+
+
 @pytest.mark.parametrize("rows_each", [1, 4])
 @pytest.mark.parametrize(("outputs", "separate"), [(2, False), (11, False), (3, True)])
 def test_a_linear_models_gradient_has_the_same_bits_in_any_batch(outputs, separate, rows_each):
