@@ -68,9 +68,6 @@ class Task(ABC):
     def __init__(self, kind: OutcomeKind) -> None:
         self.kind, self.outcome = kind, kind.outcome
 
-    def __getattr__(self, name: str) -> Any:  # TEMPORARY, until callers write `task.kind`
-        return rows_in if name == "rows" else getattr(vars(self).get("kind"), name)
-
     @property
     def chance(self) -> float:
         """What a guess scores on the headline measure."""

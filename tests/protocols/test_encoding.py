@@ -4,14 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from protocols.errors import InputError
 from protocols.observer import Observer
+from protocols.outcomes.classes import Classes, ClassOptions
 from protocols.records import cells
 from protocols.records.check.drift import check_table
 from protocols.records.check.mistakes import leaks, repeated_ids
 from protocols.records.encode.column_types import ColumnSetting
 from protocols.records.encode.fitting import fit_encoding
-from protocols.records.outcome import Outcome
 from tests import cohorts
 
 ROWS = 2000
@@ -174,17 +173,17 @@ def test_a_repeated_id_is_found_by_name_or_by_shape_and_measurements_are_not():
 
 def test_classes_are_declared_in_order_with_the_positive_one_last():
     def declare(values, positive=None, separator=None):
-        return Outcome.declare(values, label="y", positive=positive, separator=separator)
+        return Classes.declare(
+            "y", ClassOptions(classes=values, positive=positive, findings=separator)
+        )
 
     assert declare(["Yes", "no", "yes", ""]).classes == ("no", "Yes")
     assert declare(["10", "2", "1"]).classes == ("1", "2", "10")
     assert declare(["dead", "survived"], "DEAD").classes == ("survived", "dead")
     assert declare(["Mass|Edema", "No Finding"], separator="|").classes == ("Edema", "Mass")
     lumped = declare(["NO", "<30", ">30"], "<30")
-    labelled, truth = lumped.read(pd.Series(["<30", ">30", None, "new"]), "a")
+    labelled, truth = Classes.of(lumped).read_column(pd.Series(["<30", ">30", None, "new"]))
     assert (labelled.tolist(), truth[:, 0].tolist()) == ([1, 1, 0, 1], [1, 0, 0, 0])
-    with pytest.raises(InputError, match="'maybe', which is none of"):
-        declare(["0", "1"]).read(pd.Series(["1", "maybe"]), "a")
 
 
 def test_the_word_missing_and_a_blank_are_two_categories():

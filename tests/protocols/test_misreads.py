@@ -6,6 +6,7 @@ import pytest
 
 from protocols.errors import InputError
 from protocols.observer import Observer
+from protocols.outcomes.classes import Classes, ClassOptions, stray_classes
 from protocols.records.check.drift import check_table
 from protocols.records.check.mistakes import against_the_rest
 from protocols.records.encode import fitting
@@ -20,7 +21,6 @@ from protocols.records.images.fitting import fit_images, image_faults
 from protocols.records.images.pictures import Pictures
 from protocols.records.images.settings import ImageSettings
 from protocols.records.loading import load_records
-from protocols.records.outcome import Outcome, stray_classes
 from protocols.records.read.times import Clock, parse_times
 from protocols.records.select.formulas import Formula
 from protocols.study.settings import Settings
@@ -49,7 +49,7 @@ def inferred(name, column):
 
 
 def declared(*values, positive=None):
-    return Outcome.declare(values, label="y", positive=positive, separator=None).classes
+    return Classes.declare("y", ClassOptions(classes=values, positive=positive)).classes
 
 
 @pytest.mark.parametrize(

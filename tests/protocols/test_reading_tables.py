@@ -8,6 +8,7 @@ import pytest
 
 from protocols.errors import InputError
 from protocols.observer import Observer
+from protocols.outcomes import outcome_kind
 from protocols.records.check.drift import check_table
 from protocols.records.encode.column_types import ColumnSetting
 from protocols.records.encode.fitting import fit_encoding
@@ -62,7 +63,7 @@ def assert_same(table):
     assert check_table(ENCODING, table, "the file").faults == []
     np.testing.assert_array_equal(ENCODING.encode(table), ENCODING.encode(TABLE))
     assert records.ids("patient").tolist() == TABLE.patient.tolist()
-    truth = Outcome(classes=("0", "1")).read(records.column("died"), "the file")[1]
+    truth = outcome_kind(Outcome(classes=("0", "1"))).read(records, "died")[1]
     assert truth[:, 0].tolist() == TABLE.died.astype(bool).tolist()
 
 
