@@ -1,5 +1,6 @@
 """The `fedpate` command. Only the module of the command that is named is loaded."""
 
+import atexit
 import gc
 import io
 import sys
@@ -17,8 +18,8 @@ from protocols.errors import InputError
 # Help is plain text. Otherwise typer escapes its brackets for rich, and prints the backslashes.
 typer.core.HAS_RICH = False
 
-#: Importing makes many objects that all stay. At Python's own threshold they are scanned repeatedly,
-#: which makes `predict` about a quarter slower.
+#: Importing makes many objects that all stay. Python would scan them repeatedly, and once more at
+#: exit unless they are frozen, which together makes `predict` about a quarter slower.
 GC_ALLOCATIONS = 200_000
 #: Each is the function of that name in the module of that name.
 COMMANDS = (
@@ -84,6 +85,7 @@ def app(words: Sequence[str], **options: Any) -> None:
 
 def main() -> None:
     gc.set_threshold(GC_ALLOCATIONS)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show an ε.
         sys.stdout.reconfigure(errors="replace")
     try:
