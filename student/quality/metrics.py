@@ -16,10 +16,12 @@ def weighted_auroc(rank: Ints, cases: Floats, controls: Floats) -> tuple[float, 
 
     The derivatives give DeLong's variance. Under `censoring_weights`, it is Uno's AUROC.
     """
-    above, below = (np.bincount(rank, own) / own.sum() for own in (cases, controls))
-    beaten, beaten_by = np.cumsum(below) - below / 2, 1 - np.cumsum(above) + above / 2
-    auroc = float(above @ beaten)
-    return auroc, (beaten[rank] - auroc) / cases.sum(), (beaten_by[rank] - auroc) / controls.sum()
+    above, below = np.bincount(rank, cases), np.bincount(rank, controls)
+    beaten, beaten_by = np.cumsum(below) - below / 2, above.sum() - np.cumsum(above) + above / 2
+    pairs = above.sum() * below.sum()
+    auroc = float(above @ beaten / pairs)
+    of_cases, of_controls = beaten - auroc * below.sum(), beaten_by - auroc * above.sum()
+    return auroc, of_cases[rank] / pairs, of_controls[rank] / pairs
 
 
 def auroc_with_terms(truth: Bools, score: Floats) -> tuple[float, Floats]:
