@@ -19,12 +19,10 @@ from protocols.study.steps import ClippedStep, Step
 from student.tasks import Task
 from student.tuning import Tuning
 
-NOISE_DRAWS = 160_000  # for one release, over all hospitals
 MAX_WEIGHT = 100
-WEIGHT_IF_UNKNOWN = 3
-TABLE_SHARE = 0.07  # of the budget, for a table whose noise matters
-LEFT_OUT_DIFFER_BY = 0.15  # in risk: how unlike the others the rows that lose weight may be
-ROWS_ALIKE = 0.1  # the mean cosine between what two of a patient's rows add to a table
+MASKED_HOSPITALS = 50  # with whom a hospital's masks cost as much as its noise
+LEAST_COPIES = 4
+RISK_NOISE = 2.5  # the deviation of a table's level of risk, in that of one count over the rows
 
 Shared = list[tuple[Step, float]]
 """Steps, each with its share of the budget."""
@@ -93,8 +91,10 @@ class Facts:
         if step.noise == "skellam" or not self.delta:
             return step
         hospitals = len(self.sizes)
-        affordable = NOISE_DRAWS / (step.size * hospitals * (1 + hospitals / 50))
-        return step.model_copy(update={"copies": min(max(2, math.isqrt(int(affordable))), 8) ** 2})
+        draws = step.size * hospitals * (1 + hospitals / MASKED_HOSPITALS)
+        affordable = max(int(self.tuning.most_noise_draws / draws), LEAST_COPIES)
+        copies = math.isqrt(min(affordable, self.tuning.most_copies)) ** 2
+        return step.model_copy(update={"copies": copies})
 
 
 def noised(steps: Shared, facts: Facts) -> list[Step]:
@@ -121,14 +121,15 @@ def patient_weight(facts: Facts) -> int:
     A higher bound means more noise, and a lower one takes weight from frequent attenders, who may
     be sicker. This is the bound with the least expected error in the level of risk.
     """
+    tuning = facts.tuning
     if not facts.settings.data.patient:
         return 1
     if facts.visits is None:
-        return WEIGHT_IF_UNKNOWN
+        return tuning.default_rows
     visits, patients = np.unique_counts(facts.visits)
     bounds, rows = np.arange(1, MAX_WEIGHT + 1), visits * patients
-    norms = np.sqrt(visits + ROWS_ALIKE * visits * (visits - 1))
+    norms = np.sqrt(visits + tuning.row_correlation * visits * (visits - 1))
     lost = (1 - bounds[:, None] / norms).clip(0) @ rows / rows.sum()
     total = facts.patients * facts.visits.mean()
-    noise = 2.5 * bounds / (facts.mu * math.sqrt(TABLE_SHARE) * total)
-    return int(bounds[np.hypot(LEFT_OUT_DIFFER_BY * lost, noise).argmin()])
+    noise = RISK_NOISE * bounds / (facts.mu * math.sqrt(max(tuning.calibration_shares)) * total)
+    return int(bounds[np.hypot(tuning.attender_risk * lost, noise).argmin()])

@@ -19,6 +19,19 @@ def pate_reference():
 
 
 @pytest.fixture
+def retune(monkeypatch):
+    """Changes defaults of the `Tuning`, for the studies that a test plans and runs."""
+    from student.tuning import Tuning
+
+    def change(**fields):
+        for name, value in fields.items():
+            assert name in Tuning.__init__.__kwdefaults__
+            monkeypatch.setitem(Tuning.__init__.__kwdefaults__, name, value)
+
+    return change
+
+
+@pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
     """Runs the command line in this process, in an empty folder. Returns (status, out, err)."""
     from fedpate.cli.main import main

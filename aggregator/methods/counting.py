@@ -21,13 +21,6 @@ from protocols.study.totals import NoisyTotal, Payload
 from student.counts import CountTable, equal_edges, matched_to_bands, rows_in
 from student.quality.quality import Quality, group_names
 
-PREVALENCE_SHARES = (0.01, 0.1)
-CELL_SIGNAL = 10
-COHORT_SHARE = 0.01
-CALIBRATION_SHARES = (0.01, 0.07)
-CALIBRATION_BANDS = (3, 7)
-CALIBRATION_NOISE = 0.002  # the error in risk that is worth no more budget
-CALIBRATION_SAMPLE = 3.0  # times the smallest sample, in a study that samples
 BY_HOSPITAL_SHARE = 0.6  # of the held-out patients' budget
 CLEAR_TREND = 2.0  # standard errors
 
@@ -39,8 +32,11 @@ class Prevalence(Stage):
         if facts.settings.method.recipe:
             return []
         # A histogram or a life table spreads the patients thin, so a small study gives it more.
-        needed = CELL_SIGNAL**2 * (facts.task.kind.cells - 2) / (facts.patients * facts.mu) ** 2
-        return [(_counts(facts, what="prevalence"), float(np.clip(needed, *PREVALENCE_SHARES)))]
+        tuning, signal = facts.tuning, facts.patients * facts.mu
+        needed = (facts.task.kind.cells - 2) * (tuning.cell_signal / signal) ** 2
+        return [
+            (_counts(facts, what="prevalence"), float(np.clip(needed, *tuning.prevalence_shares)))
+        ]
 
     def run(self, learning: Learning, released: Released) -> None:
         task = learning.task
@@ -64,7 +60,7 @@ class CohortTable(Stage):
         # With a δ of 0, a small share would buy no usable table.
         if facts.settings.method.recipe or not (facts.delta and columns):
             return []
-        return [(facts.copied(CohortCounts(columns=columns)), COHORT_SHARE)]
+        return [(facts.copied(CohortCounts(columns=columns)), facts.tuning.cohort_share)]
 
     def run(self, learning: Learning, released: Released) -> None:
         study, pool = learning.study, learning.pool
@@ -82,15 +78,18 @@ class Calibrating(Stage):
     """Counts by band of the student's score calibrate it, and show whether it beats chance."""
 
     def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
-        """It gets as much budget as holds its noise to `CALIBRATION_NOISE`."""
+        """It gets as much budget as holds its noise to the tuning's `calibration_noise`."""
         if facts.settings.method.recipe:
             return []
+        tuning = facts.tuning
         signal = facts.patients * facts.mu / (facts.settings.data.most_rows or 1)
-        bands = int(np.clip(round(signal ** (1 / 3) / 3.3), *CALIBRATION_BANDS))
-        needed = 2 * bands * (1 + facts.heads / 10) / (CALIBRATION_NOISE * signal) ** 2
-        sample = min(1, round(CALIBRATION_SAMPLE * min(step.share_asked for step in earlier), 3))
+        bands = int(
+            np.clip(round((signal / tuning.band_signal) ** (1 / 3)), *tuning.calibration_bands)
+        )
+        needed = 2 * bands * (1 + facts.heads / 10) / (tuning.calibration_noise * signal) ** 2
+        sample = min(1, round(tuning.sample_growth * min(step.share_asked for step in earlier), 3))
         step = _counts(facts, what="calibration", bands=bands, sample=sample)
-        return [(step, float(np.clip(needed, *CALIBRATION_SHARES)))]
+        return [(step, float(np.clip(needed, *tuning.calibration_shares)))]
 
     def run(self, learning: Learning, released: Released) -> None:
         task, student = learning.task, learning.student

@@ -8,7 +8,6 @@ from functools import partial
 from aggregator.budget import Facts, Shared
 from aggregator.learning import Learning
 from aggregator.methods import graded_rounds
-from aggregator.methods.graded_rounds import most_coordinates
 from aggregator.methods.stage import Released, Stage
 from protocols.privacy.copies import combined_variance
 from protocols.privacy.noise import honest_hospitals
@@ -21,21 +20,8 @@ from protocols.study.settings import MethodSettings
 from protocols.study.steps import ClippedStep, Step, of_kind
 from protocols.study.study import Study
 from student.forecast import Forecast
+from student.graded.fit import most_coordinates
 from student.graded.survey import COARSE_BINS, FINE_BINS
-
-ROUNDS, PURE_ROUNDS, PURE_QUERIES = 10, 4, 24
-IMAGE_ROUNDS = 16
-LEAST_IMAGES = 200  # for one head, at a signal-to-noise ratio μ of 1
-PLAIN_ROUNDS = 0.3  # the share of the rounds before splines and pairs are added
-MEANS_SHARE = 0.025
-SURVEY_SHARES, OPEN_SURVEY_SHARES = (0.006, 0.006), (0.025, 0.025)
-MAX_SURVEYED, MAX_REFITTED, SPARE_REFITTED = 512, 128, 8
-PATIENTS_FOR_A_FEATURE = 25  # at a signal-to-noise ratio μ of 1
-MIN_ADDED, MAX_ADDED, USUAL_SIZE = 20, 300, 450
-# Products in one round, over all hospitals, from which there are fewer rounds, and simpler queries.
-LARGE_WORK, LARGE_ROUNDS, MAX_DENSE_WORK = 5e9, 8, 2e10
-SAMPLED_ROUNDS, SAMPLE_GROWTH = 7, 3.0
-LEAST_SAMPLED, PATIENTS_FOR_A_WEIGHT, NOISE_MARGIN = 40_000, 100, 3
 
 
 @dataclass(frozen=True)
@@ -47,22 +33,23 @@ class Graded(Stage):
     teaches = True
 
     def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
+        tuning = facts.tuning
         before = [] if facts.settings.method.queries == "synthetic" else _repairs(facts)
         each = (1 - sum(share for _, share in before)) / self.rounds
         least, most_queries = _least_sample(facts, self.rounds), self.queries or _size(facts)
         steps = [(step.model_copy(update={"sample": least}), share) for step, share in before]
         for done in range(self.rounds):
-            added = _added(facts) if done >= max(1, round(PLAIN_ROUNDS * self.rounds)) else 0
+            added = _added(facts) if done >= max(1, round(tuning.plain_rounds * self.rounds)) else 0
             size = facts.features + 1 + added
             queries = min(size, most_queries)
-            large = facts.patients * size**2 > MAX_DENSE_WORK
+            large = facts.patients * size**2 > tuning.most_dense_work
             diagonal = queries == size and (large or _descends(facts.encoding, facts.task.outcome))
             step = GradedVotes(
                 heads=facts.heads,
                 queries=queries,
                 added=added,
                 diagonal=diagonal,
-                sample=max(least, round(SAMPLE_GROWTH ** (done + 1 - self.rounds), 3)),
+                sample=max(least, round(tuning.sample_growth ** (done + 1 - self.rounds), 3)),
             )
             steps.append((step, each))
         noised = [(step.model_copy(update={"noise": facts.noise}), share) for step, share in steps]
@@ -113,16 +100,17 @@ class Graded(Stage):
 
 def with_defaults(facts: Facts) -> MethodSettings:
     """Return the settings of a study of graded votes, with its rounds and queries filled in."""
-    method, size = facts.settings.method, _size(facts)
+    method, size, tuning = facts.settings.method, _size(facts), facts.tuning
     if not facts.delta:
-        rounds = PURE_ROUNDS
+        rounds = tuning.pure_rounds
     elif _descends(facts.encoding, facts.task.outcome):
-        rounds = IMAGE_ROUNDS
-    elif _least_sample(facts, SAMPLED_ROUNDS) < 1:
-        rounds = SAMPLED_ROUNDS
+        rounds = tuning.image_rounds
+    elif _least_sample(facts, tuning.sampled_rounds) < 1:
+        rounds = tuning.sampled_rounds
     else:
-        rounds = ROUNDS if facts.patients * size**2 < LARGE_WORK else LARGE_ROUNDS
-    queries = method.queries_per_round or (size if facts.delta else PURE_QUERIES)
+        large = facts.patients * size**2 >= tuning.large_work
+        rounds = tuning.large_rounds if large else tuning.rounds
+    queries = method.queries_per_round or (size if facts.delta else tuning.pure_queries)
     return method.model_copy(
         update={
             "votes": "graded",
@@ -157,7 +145,7 @@ def _descends(encoding: Encoding, outcome: Outcome) -> bool:
 
 def _too_few_images(facts: Facts) -> list[str]:
     """Return a warning if the noise will drown even classes that are easy to tell apart."""
-    needed = float(f"{LEAST_IMAGES * math.sqrt(facts.heads) / facts.mu:.2g}")
+    needed = float(f"{facts.tuning.least_images * math.sqrt(facts.heads) / facts.mu:.2g}")
     if facts.patients >= needed:
         return []
     return [
@@ -171,24 +159,25 @@ def _size(facts: Facts) -> int:
     """Return how many weights are fitted for each head, and so the most queries that are of use."""
     if _descends(facts.encoding, facts.task.outcome):
         return facts.features + 1
-    return min(facts.features, most_coordinates(facts.heads)) + 1 + _added(facts)
+    return min(facts.features, most_coordinates(facts.heads, facts.tuning)) + 1 + _added(facts)
 
 
 def _added(facts: Facts) -> int:
     """Return how many splines' and pairs' features the budget and the patients can support."""
-    features = facts.features
-    if facts.encoding.images:
+    tuning, encoding = facts.tuning, facts.encoding
+    if encoding.images or facts.settings.method.queries == "synthetic" or not facts.delta:
         return 0
-    if facts.settings.method.queries == "synthetic" or not (facts.delta and facts.encoding.columns):
-        return 0
-    supported = (
-        facts.patients * min(facts.mu, 1.5) / math.sqrt(facts.heads) / PATIENTS_FOR_A_FEATURE
+    (least, most), (always, usual) = tuning.added, tuning.usual_size
+    signal = facts.patients * min(facts.mu, tuning.useful_mu) / math.sqrt(facts.heads)
+    added = min(
+        most,
+        int(signal / tuning.patients_for_a_feature),
+        facts.pool_rows // 2,
+        tuning.added_for_a_column * len(encoding.columns),
+        most_coordinates(facts.heads, tuning) - facts.features,
+        max(usual - facts.features, always),
     )
-    room = min(most_coordinates(facts.heads) - features, max(USUAL_SIZE - features, 60))
-    added = int(
-        min(supported, MAX_ADDED, room, facts.pool_rows / 2, 40 * len(facts.encoding.columns))
-    )
-    return added if added >= MIN_ADDED else 0
+    return added if added >= least else 0
 
 
 def _least_sample(facts: Facts, rounds: int) -> float:
@@ -197,25 +186,28 @@ def _least_sample(facts: Facts, rounds: int) -> float:
     A very large study makes its rough steps on a sample, which grows until the last round asks
     everyone. The first is large enough for its own sampling error to outweigh the noise.
     """
-    if facts.encoding.images or not facts.delta or rounds < SAMPLED_ROUNDS:
+    tuning = facts.tuning
+    if facts.encoding.images or not facts.delta or rounds < tuning.sampled_rounds:
         return 1
     weights = facts.heads * (facts.features + 1 + _added(facts))
-    needed = weights * max(PATIENTS_FOR_A_WEIGHT, NOISE_MARGIN * rounds / facts.mu**2)
-    share = max(needed, LEAST_SAMPLED) / facts.patients
-    return math.ceil(1000 * share) / 1000 if share < 0.99 / SAMPLE_GROWTH else 1
+    needed = weights * max(tuning.patients_for_a_weight, tuning.noise_margin * rounds / facts.mu**2)
+    share = max(needed, tuning.least_sampled) / facts.patients
+    return math.ceil(1000 * share) / 1000 if share < 0.99 / tuning.sample_growth else 1
 
 
 def _repairs(facts: Facts) -> list[tuple[ClippedStep, float]]:
     """Return the steps that show where the pool is unlike the hospitals' records."""
-    means = (Means(features=facts.features), MEANS_SHARE)
+    tuning, steps = facts.tuning, list[tuple[ClippedStep, float]]()
     numbers = [column for column in facts.encoding.columns if isinstance(column, Number)]
     unknown = sum(column.open and column.bend for column in numbers)
-    if not numbers or not (facts.delta or unknown):
-        return [means]
-    first, second = OPEN_SURVEY_SHARES if unknown else SURVEY_SHARES
-    refitted = min(len(numbers), unknown + SPARE_REFITTED, MAX_REFITTED)
-    return [
-        (Histograms(columns=min(len(numbers), MAX_SURVEYED), bins=COARSE_BINS, fine=False), first),
-        (Histograms(columns=refitted, bins=FINE_BINS, fine=True), second),
-        means,
-    ]
+    if numbers and (facts.delta or unknown):
+        share = max(tuning.survey_shares) if unknown else min(tuning.survey_shares)
+        spare, most = tuning.refitted
+        coarse, fine = (
+            min(len(numbers), tuning.most_surveyed),
+            min(len(numbers), unknown + spare, most),
+        )
+        steps.append((Histograms(columns=coarse, bins=COARSE_BINS, fine=False), share))
+        steps.append((Histograms(columns=fine, bins=FINE_BINS, fine=True), share))
+    steps.append((Means(features=facts.features), tuning.means_share))
+    return [(step, share) for step, share in steps if share]

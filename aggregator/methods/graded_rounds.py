@@ -12,7 +12,7 @@ from aggregator.learning import Learning, Taught
 from aggregator.methods.stage import Released
 from aggregator.pool import Pool
 from learners.linear.fixed_point import snap_features
-from learners.model import Model, head_scores
+from learners.model import Model
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
 from protocols.records.encode.fitting import fit_levels
@@ -30,11 +30,9 @@ from protocols.threads import one_blas_thread
 from student.graded import survey
 from student.graded.descent import Descent
 from student.graded.fit import GradedFit
-from student.graded.repair import Design, Shift, means_queries
+from student.graded.repair import mean_shift, means_queries
+from student.tuning import Tuning
 
-MAX_POOL_ROWS = 6_000
-MAX_SURPRISE = 50.0
-MAX_REMAINING = 1.0
 MAX_NAMED = 8
 
 
@@ -46,51 +44,49 @@ class Repaired:
         rows: Their rows in the pool.
         patients: The patient of each row, numbered from 0.
         features: Their features, with each surveyed column made to look like the hospitals'.
-        surveyed: The places of those columns.
+        shift: How far the hospitals' means lie from those features'.
+        surveyed: The places of the surveyed columns.
     """
 
     rows: Ints
     patients: Ints
     features: Floats
-    shift: Shift
+    shift: Floats
     surveyed: list[int]
-
-
-def most_coordinates(heads: int) -> int:
-    """Return how many features a student may have before it is fitted on principal axes."""
-    return min(800, round((1.3e9 / heads) ** (1 / 3)))
 
 
 def repair_pool(learning: Learning, released: Released) -> Repaired:
     """Refit the columns whose range the pool lacks, and find the hospitals' means."""
     pool, surveyed = learning.pool, _survey(learning, released)
-    rows = np.flatnonzero(pool.patients % math.ceil(len(pool.patients) / MAX_POOL_ROWS) == 0)
+    every = math.ceil(len(pool.patients) / learning.tuning.most_pool_rows)
+    rows = np.flatnonzero(pool.patients % every == 0)
     patients, features = pd.factorize(pool.patients[rows])[0], _features(pool, rows, surveyed)
-    shift = Shift.none(features.shape[1])
+    shift = np.zeros(features.shape[1])
     for total in released(
         learning.study.steps(Means),
         lambda step, place: Payload({"queries": means_queries(features).matrix}),
     ):
         size = total.step.features + 1
         queries = Queries.read(total.request, size, size, diagonal=True)
-        shift = Shift.read(queries, total.values[0], total.variance, features, patients)
+        shift = mean_shift(
+            total.values[0], total.variance, queries, features, patients, learning.tuning
+        )
     return Repaired(rows, patients, features, shift, sorted(surveyed))
 
 
 def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) -> Taught:
     """Return the posterior mean of the student's weights, after every round."""
-    study, encoder, task = learning.study, learning.pool.encoder, learning.task
+    study, encoder, tuning = learning.study, learning.pool.encoder, learning.tuning
     assert learning.baseline is not None
-    features = repaired.shift.applied(repaired.features, encoder.encoding)
     # The prevalence counted no more than a bounded weight of each patient.
     visits, bound = np.bincount(repaired.patients), study.data.most_rows or 1
     with one_blas_thread():
         fit = GradedFit(
-            task.kind,
+            learning.task.kind,
             encoder.encoding,
-            Design.of(features, repaired.shift, most=most_coordinates(len(study.outcome.heads))),
-            pool=features,
-            shift=repaired.shift.mean,
+            tuning,
+            pool=repaired.features,
+            shift=repaired.shift,
             patients=repaired.patients,
             baseline=learning.baseline,
             rows=learning.rows * visits.sum() / np.minimum(visits, bound).sum(),
@@ -108,16 +104,17 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
     for asked, total in _rounds(learning, released, request):
         with one_blas_thread():
             fit.learn(asked, total.values, total.variance, total.coverage, total.step.sample)
-    learning.warnings += _fit_warnings(fit) + _survey_warnings(learning, repaired.surveyed)
+    learning.warnings += _fit_warnings(fit, tuning) + _survey_warnings(learning, repaired.surveyed)
+    architecture = encoder.architecture(LINEAR, study.outcome)
+    # Of two classes, the first has no weights.
+    logits = np.pad(fit.logits, ((0, 0), (architecture.outputs - len(fit.heads), 0)))
     return Taught(
-        Model.linear(
-            encoder.architecture(LINEAR, study.outcome), fit.weights, fit.design.expansion
-        ),
-        head_scores(fit.logits, multi_label=study.outcome.separate_outputs),
+        Model.linear(architecture, fit.weights, fit.design.expansion),
+        architecture.link.head_scores(logits),
         repaired.rows,
         fitted=True,
-        degrees_of_freedom=np.array([head.freedom for head in fit.heads]),
-        shows_signal=any(head.shows_signal() for head in fit.heads),
+        degrees_of_freedom=np.array([head.degrees_of_freedom for head in fit.heads]),
+        shows_signal=any(h.log_bayes_factor() > tuning.least_log_bayes_factor for h in fit.heads),
     )
 
 
@@ -130,7 +127,8 @@ def fit_by_descent(learning: Learning, released: Released, repaired: Repaired) -
     assert learning.baseline is not None
     descent = Descent(
         repaired.features,
-        repaired.features.mean(axis=0) + repaired.shift.mean,
+        repaired.features.mean(axis=0) + repaired.shift,
+        learning.tuning,
         baseline=learning.baseline,
         first_logits=learning.task.kind.first_logits(learning.baseline),
         rows=learning.rows,
@@ -139,7 +137,7 @@ def fit_by_descent(learning: Learning, released: Released, repaired: Repaired) -
     for _, total in _rounds(learning, released, lambda step, place: descent.request()):
         descent.learn(total.values, total.variance, total.coverage)
     model = Model.linear(learning.pool.encoder.architecture(LINEAR, study.outcome), descent.weights)
-    return Taught(model, head_scores(descent.logits, multi_label=False), repaired.rows)
+    return Taught(model, model.architecture.link.head_scores(descent.logits), repaired.rows)
 
 
 def query_table(learning: Learning, student: Model) -> pd.DataFrame:
@@ -174,8 +172,9 @@ def _survey(learning: Learning, released: Released) -> dict[int, survey.Distribu
     def request(step: Histograms, place: int) -> Payload:
         if not step.fine:
             return Payload(survey.coarse_request(encoding, step).content())
-        asked = survey.fine_request(*read(coarse), step) if coarse else HistogramRequest.empty(step)
-        return Payload(asked.content())
+        if not coarse:
+            return Payload(HistogramRequest.empty(step).content())
+        return Payload(survey.fine_request(*read(coarse), step, learning.tuning).content())
 
     found: dict[int, survey.Distribution] = {}
     for total in released(learning.study.steps(Histograms), request):
@@ -221,22 +220,22 @@ def _asked(learning: Learning, request: Request, step: GradedVotes) -> GradedReq
     return GradedRequest.read(request, step, features=features, cells=learning.task.kind.cells)
 
 
-def _fit_warnings(fit: GradedFit) -> list[str]:
-    if any(_stayed_surprised(head.surprises) for head in fit.heads):
+def _fit_warnings(fit: GradedFit, tuning: Tuning) -> list[str]:
+    if any(_late_surprise(head.surprises) > tuning.most_surprise for head in fit.heads):
         return [
             "The last rounds' votes disagree with the earlier ones by far more than their noise. "
             "A hospital's records may be misread, or the pool far from them. Do not use the "
             "student before scoring it on labelled records."
         ]
-    if np.median([head.remaining for head in fit.heads]) > MAX_REMAINING:
+    if np.median([head.step_taken for head in fit.heads]) < 1 / 2:
         return ["The student was still moving at the last round. More --rounds may help."]
     return []
 
 
-def _stayed_surprised(surprises: Sequence[float]) -> bool:
-    """The fit widens its forecasts after each surprise, so the last round alone can seem ordinary."""
-    later = surprises[len(surprises) // 2 :]
-    return bool(later) and max(later[-1], statistics.median_low(later)) > MAX_SURPRISE
+def _late_surprise(surprises: Sequence[float]) -> float:
+    """Return the last round's, or the later half's median: the fit widens its forecasts after each."""
+    later = surprises[len(surprises) // 2 :] or [0.0]
+    return max(later[-1], statistics.median_low(later))
 
 
 def _survey_warnings(learning: Learning, surveyed: list[int]) -> list[str]:

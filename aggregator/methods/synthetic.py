@@ -10,8 +10,6 @@ from protocols.study.study import Study
 from protocols.study.totals import Payload
 from student.training.synthetic_pool import synthetic_pool, vague_pool
 
-MOMENTS_SHARE = 0.12
-
 
 class SyntheticPool(Stage):
     """Records drawn from the hospitals' noisy moments stand in for the pool from here on."""
@@ -19,7 +17,8 @@ class SyntheticPool(Stage):
     def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
         if facts.settings.method.queries != "synthetic":
             return []
-        return [(facts.copied(Moments(features=facts.features, noise=facts.noise)), MOMENTS_SHARE)]
+        step = facts.copied(Moments(features=facts.features, noise=facts.noise))
+        return [(step, facts.tuning.moments_share)]
 
     def run(self, learning: Learning, released: Released) -> None:
         if not (steps := learning.study.steps(Moments)):

@@ -9,17 +9,16 @@ from scipy import linalg
 from learners.linear.fixed_point import LARGEST
 from protocols.arrays import Floats, Ints
 from student.graded.posterior import Posterior
-
-EXPLORING = 0.1
-LEAST_TO_TURN = 200
-# The share of the votes' total squared length that stays under the clip, where a round's noise is
-# so many times the sampling variance. A tighter clip gains on the noise, and costs bias.
-NOISE_RATIOS, UNCLIPPED_SHARES = (1.0, 12.0, 45.0), (0.7, 0.5, 0.2)
-HARMLESS_NOISE = 0.1  # of the sampling variance
+from student.tuning import Tuning
 
 
-def aimed_queries(heads: Sequence[Posterior], information: float, most: int) -> Floats:
+def aimed_queries(
+    heads: Sequence[Posterior], information: float, most: int, tuning: Tuning
+) -> Floats:
     """Return (weights, queries): whitened axes, longer where less is known.
+
+    With the Hessian H = L Lᵀ, they are L⁻ᵀ U √f, where U holds the eigenvectors of Lᵀ Σ L for the
+    posterior covariance Σ, and f their shares of the precision.
 
     Args:
         information: The precision that the rounds to come can buy, summed over the axes.
@@ -31,9 +30,9 @@ def aimed_queries(heads: Sequence[Posterior], information: float, most: int) -> 
         whitened = linalg.solve_triangular(root, head.hessian, lower=True) if heads[1:] else root.T
         unknown += whitened @ head.covariance @ whitened.T / len(heads)
     variances, axes = linalg.eigh(unknown, driver="evd")
-    fractions = water_filling(1 / variances[-most:].clip(1e-14), information)
+    shares = water_filling(1 / variances[-most:].clip(1e-14), information, tuning.even_share)
     axes = linalg.solve_triangular(root, axes[:, -most:], lower=True, trans="T")
-    return np.asarray(axes * np.sqrt(fractions))[:, ::-1]
+    return np.asarray(axes * np.sqrt(shares))[:, ::-1]
 
 
 def triangular(queries: Floats) -> Floats:
@@ -41,8 +40,6 @@ def triangular(queries: Floats) -> Floats:
 
     That spares hospitals work. It changes no vote's length, and nothing that the sums tell.
     """
-    if queries.shape[1] < LEAST_TO_TURN:
-        return queries
     read, turned = queries.any(axis=1), np.zeros_like(queries)
     turned[read] = linalg.qr(queries[read].T, mode="r")[0].T
     return turned if np.abs(turned).max() < LARGEST else queries
@@ -54,15 +51,17 @@ def diagonal_queries(heads: Sequence[Posterior]) -> Floats:
     return np.diag(1 / np.sqrt(curvatures * len(curvatures)))
 
 
-def water_filling(known: Floats, information: float) -> Floats:
-    """Return each axis's fraction of the `information`, so that the least variance is left."""
-    floor = known.min()
-    heights = (known - floor) / information
+def water_filling(
+    precisions: Floats, information: float, even: float = Tuning.even_share
+) -> Floats:
+    """Return shares f that add up to 1, of which the part `even` is spread evenly.
+
+    The rest minimises the variance that is left, Σ 1 / (precision + f × information).
+    """
+    heights = (precisions - precisions.min()) / information
     # The water stands at the lowest of the levels that it would reach over the k lowest axes alone.
-    depth = np.min((1 + np.sort(heights).cumsum()) / np.arange(1, len(known) + 1))
-    filled, level = (depth - heights).clip(0), floor + depth * information
-    smooth = (level / (level + known)) ** 2
-    return np.asarray((1 - EXPLORING) * filled / filled.sum() + EXPLORING * smooth / smooth.sum())
+    level = np.min((1 + np.sort(heights).cumsum()) / np.arange(1, len(heights) + 1))
+    return np.asarray((1 - even) * (level - heights).clip(0) + even / len(heights))
 
 
 class Rehearsal:
@@ -71,18 +70,17 @@ class Rehearsal:
     Args:
         residuals: (draws, rows, heads), from outcomes drawn as the student expects them.
         products: (rows, queries), each row's product with each query.
-        lacking: What the hospitals' rows are taken to add to the squared length of those.
         patients: Each row's patient, numbered from 0.
     """
 
-    def __init__(self, residuals: Floats, products: Floats, lacking: float, patients: Ints) -> None:
+    def __init__(self, residuals: Floats, products: Floats, patients: Ints) -> None:
         self._residuals, self._products, self._patients = residuals, products, patients
-        lengths = np.einsum("ij,ij->i", products, products) + lacking
-        by_row = np.square(residuals).sum(axis=2) * lengths + 1e-12
+        squares = np.einsum("ij,ij->i", products, products)
+        by_row = np.square(residuals).sum(axis=2) * squares + 1e-12
         self._squares = np.stack([np.bincount(patients, own) for own in by_row])
 
-    def clip(self, noise: float) -> float:
-        """Return the length to clip at.
+    def clip(self, noise: float, tuning: Tuning) -> float:
+        """Return the norm to clip at. A tighter clip gains on the noise, and costs bias.
 
         `noise` is the variance that a clip of 1 would put on the whole gradient, for each row at
         the hospitals. Where that is negligible, the clip is widened, which removes its bias.
@@ -94,14 +92,15 @@ class Rehearsal:
             return float(np.quantile(squares, share, weights=squares, method="inverted_cdf"))
 
         ratio = math.log(noise * quantile(0.5) / sampling)
-        tight = quantile(float(np.interp(ratio, np.log(NOISE_RATIOS), UNCLIPPED_SHARES)))
-        return math.sqrt(max(tight, min(HARMLESS_NOISE * sampling / noise, squares.max())))
+        share = np.interp(ratio, np.log(tuning.clip_noise_ratios), tuning.unclipped_shares)
+        wide = min(tuning.harmless_noise * sampling / noise, squares.max())
+        return math.sqrt(max(quantile(float(share)), wide))
 
     @property
     def gain(self) -> float:
-        """The share of a change in the gradient that survives a clip at length 1."""
-        lengths = np.sqrt(self._squares)
-        return float((lengths * np.minimum(lengths, 1)).sum() / self._squares.sum())
+        """The share of a change in the gradient that survives a clip at norm 1."""
+        norms = np.sqrt(self._squares)
+        return float((norms * np.minimum(norms, 1)).sum() / self._squares.sum())
 
     @property
     def bias(self) -> Floats:

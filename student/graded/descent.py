@@ -14,18 +14,10 @@ from learners.linear.fixed_point import snapped_weights
 from learners.neighbours import NeighbourGraph
 from protocols.arrays import Floats
 from protocols.study.methods.graded import GradedRequest, Queries
+from student.tuning import Tuning
 
-RESIDUAL_CLIP = 0.5
 CONSTANT = 0.1  # the constant's length beside a row of features of length 1
-MOMENTUM = 0.6
-STEP_TIMES_VARIANCE = 3.2  # the longest step, times the largest variance in the pool
-LOGIT_NOISE = 0.5  # the deviation that the noise of all rounds may add to a logit
-AVERAGED_SHARE = 0.25  # of the rounds
-REVERSAL = -0.5  # the cosine between two rounds' votes that shows a step to have overshot
-POOL_STEPS, MAX_POOL_WEIGHT = 2, 0.5
-EVEN_VARIANCE = 6e-4  # of a feature's mean votes, at which the pool would weigh as much as they do
-TOLERATED_SHIFT = 0.01  # squared, beside a row of length 1
-ONWARD, WALK_STEPS = 0.7, 5
+LATER_CURVATURE = 0.1  # A softmax's largest curvature falls from 1 / classes to about this.
 
 
 class Descent:
@@ -44,13 +36,14 @@ class Descent:
         self,
         pool: Floats,
         centre: Floats,
+        tuning: Tuning,
         *,
         baseline: Floats,
         first_logits: Floats,
         rows: float,
         rounds: int,
     ) -> None:
-        self._baseline, self._rows, self._rounds = baseline, rows, rounds
+        self._baseline, self._rows, self._rounds, self._tuning = baseline, rows, rounds, tuning
         scale = 1 / math.sqrt(np.square(pool - centre).sum(axis=1).mean() + 1e-6)
         # The two rows of a diagonal map from a constant and the features to the student's axes.
         self._axes = np.stack(
@@ -60,11 +53,11 @@ class Descent:
         self._design, self._graph = design.astype(np.float32), NeighbourGraph(pool)
         spread = np.linalg.eigvalsh(np.atleast_2d(np.cov(self._design[:, 1:], rowvar=False)))[-1]
         largest = max(spread, CONSTANT**2)
-        # The largest curvature of a softmax is 1 / classes at first, and 1 / 10 or so later.
-        self._longest_step = STEP_TIMES_VARIANCE * min(len(baseline) / 10, 1) / float(largest)
+        curvature = float(largest) * max(1 / len(baseline) / LATER_CURVATURE, 1)
+        self._longest_step = tuning.descent_step / curvature
         # A pool whose mean is not the hospitals' has other classes, or other shares of them.
         shift = np.square(self._design[:, 1:].mean(axis=0)).sum()
-        self._trust = 1 / (1 + float(shift / TOLERATED_SHIFT) ** 2)
+        self._trust = 1 / (1 + float(shift / tuning.tolerated_shift) ** 2)
         first = np.outer(first_logits, np.eye(1, design.shape[1]) / CONSTANT)
         self._history, self._velocity = [first], np.zeros_like(first)
         self._last_votes = np.zeros_like(first)
@@ -80,27 +73,27 @@ class Descent:
         return np.asarray(self._design @ self._averaged.T)
 
     def request(self) -> GradedRequest:
-        queries = snapped_weights(self._axes / RESIDUAL_CLIP).astype(np.float32)
+        queries = snapped_weights(self._axes / self._tuning.residual_clip).astype(np.float32)
         student = self._lifted(self._history[-1])
         return GradedRequest(student, {}, self._baseline, Queries(queries, diagonal=True))
 
     def learn(self, sums: Floats, variance: float, coverage: float) -> None:
         """Take a step along (classes, 1 + features) noisy `sums`, from that `coverage` of the rows."""
-        rows = self._rows * coverage
+        rows, tuning = self._rows * coverage, self._tuning
         votes, noise = sums / rows, math.sqrt(variance) / rows
-        if _cosine(votes, self._last_votes) < REVERSAL:
-            self._longest_step, self._velocity = self._longest_step / 2, 0 * self._velocity
-        quiet_step = LOGIT_NOISE * (1 - MOMENTUM) / (noise * math.sqrt(self._rounds))
-        self._velocity, self._last_votes = MOMENTUM * self._velocity + votes, votes
+        if _cosine(votes, self._last_votes) < tuning.reversal:
+            self._longest_step, self._velocity = self._longest_step / 2, np.zeros_like(votes)
+        quiet_step = tuning.logit_noise * (1 - tuning.momentum) / (noise * math.sqrt(self._rounds))
+        self._velocity, self._last_votes = tuning.momentum * self._velocity + votes, votes
         weights = self._history[-1] + min(self._longest_step, quiet_step) * self._velocity
         if len(self._history) > 1:
-            pull = min(len(sums) * noise**2 / EVEN_VARIANCE, MAX_POOL_WEIGHT)
-            weights = self._self_trained(weights, self._trust * pull * self._longest_step)
+            weight = min(len(sums) * noise**2 / tuning.even_variance, tuning.most_pool_weight)
+            weights = self._self_trained(weights, self._trust * weight * self._longest_step)
         self._history.append(weights)
 
     @property
     def _averaged(self) -> Floats:
-        last = math.ceil(AVERAGED_SHARE * (len(self._history) - 1)) or 1
+        last = math.ceil(self._tuning.averaged_share * (len(self._history) - 1)) or 1
         return np.asarray(np.mean(self._history[-last:], axis=0))
 
     def _self_trained(self, weights: Floats, step: float) -> Floats:
@@ -109,9 +102,9 @@ class Descent:
         def probabilities() -> Floats:
             return np.asarray(special.softmax(self._design @ weights.T.astype(np.float32), axis=1))
 
-        targets = _summing_to_one(self._graph.smoothed(probabilities(), ONWARD, WALK_STEPS) ** 2)
+        targets = _summing_to_one(self._graph.smoothed(probabilities(), *self._tuning.walk) ** 2)
         targets = _summing_to_one(targets * self._baseline[:, 1] / (targets.mean(axis=0) + 1e-9))
-        for _ in range(POOL_STEPS):
+        for _ in range(self._tuning.self_training_steps):
             errors = (targets - probabilities()).astype(np.float32)
             weights = weights + step * (errors.T @ self._design) / len(errors)
         return weights

@@ -13,23 +13,27 @@ from protocols.records.encode.table import TableEncoding
 from protocols.study.methods.graded import GradedRequest, GradedVotes, Queries
 from student.graded.aiming import Rehearsal, aimed_queries, diagonal_queries, triangular
 from student.graded.growth import choose_expansion
-from student.graded.posterior import Posterior, Reading
+from student.graded.posterior import Observation, Posterior
 from student.graded.prior import Prior
-from student.graded.repair import Design
+from student.graded.repair import Design, shifted
+from student.tuning import Tuning
 
-SIMULATED_VOTES = 20_000
-ROWS_FOR_THE_CLIP = 1_500
 LEAST_CURVATURE = 1e-5
+
+
+def most_coordinates(heads: int, tuning: Tuning) -> int:
+    """Return how many features a student may have before it is fitted on principal axes."""
+    return min(tuning.most_coordinates, round((tuning.most_algebra / heads) ** (1 / 3)))
 
 
 class GradedFit:
     """`learn` relies only on the request and its release, so a journal of them can be replayed.
 
     Args:
-        pool: (rows, features), on which `design` was made.
-        shift: (features,), how far it was moved to reach the hospitals' means.
+        pool: (rows, features), as the hospitals encode theirs.
+        shift: (features,), how far the hospitals' means lie from those.
         patients: Each pool row's patient, numbered from 0.
-        baseline: (heads, cells), the released mean of the task's counts.
+        baseline: (heads, cells), the released mean of the outcome's counts.
         rows: About how many rows the hospitals learn from.
     """
 
@@ -37,7 +41,7 @@ class GradedFit:
         self,
         kind: OutcomeKind,
         encoding: TableEncoding,
-        design: Design,
+        tuning: Tuning,
         *,
         pool: Floats,
         shift: Floats,
@@ -45,13 +49,15 @@ class GradedFit:
         baseline: Floats,
         rows: float,
     ) -> None:
-        self._kind, self._encoding, self._pool, self._patients = kind, encoding, pool, patients
-        self.design, self._baseline, self._rows = design, baseline, rows
+        self._kind, self._encoding, self._tuning = kind, encoding, tuning
+        self._pool, self._shift, self._patients = shifted(pool, shift, encoding), shift, patients
+        self._baseline, self._rows, self._rounds, self._current = baseline, rows, 0, False
+        most = most_coordinates(len(baseline), tuning)
+        self.design = Design.of(self._pool, most, tuning)
         self.heads = [
-            Posterior(start, Prior.of(design, encoding), doubt=design.doubt)
+            Posterior(start, Prior.of(self.design, encoding, tuning), self.design.inflation, tuning)
             for start in kind.first_logits(baseline)
         ]
-        self.rounds, self._current, self._shift = 0, False, shift
 
     @property
     def weights(self) -> Floats:
@@ -65,25 +71,26 @@ class GradedFit:
 
     def request(self, step: GradedVotes, variances: Sequence[float]) -> GradedRequest:
         """Return the next round's request. `variances` is the noise in it and in all later rounds."""
-        plain = self._pool.shape[1]
+        pool, tuning = self._pool, self._tuning
         if step.added and not self.design.expansion.size and self.design.features is not None:
-            pool, weights, shift = self._pool, self.weights[:, 1:], self._shift
-            self._grow(choose_expansion(self._encoding, pool, weights, step.added, shift=shift))
+            weights, shift = self.weights[:, 1:], self._shift
+            self._grow(choose_expansion(self._encoding, pool, weights, step.added, shift, tuning))
         self._refresh()
         precision, rows = sum(1 / variance for variance in variances), step.sample * self._rows
         if step.diagonal:
             queries = diagonal_queries(self.heads)
         else:
             curvature = np.mean([head.hessian[0, 0] for head in self.heads])
-            queries = aimed_queries(self.heads, rows**2 * curvature * precision, step.queries)
+            information = rows**2 * curvature * precision
+            queries = aimed_queries(self.heads, information, step.queries, tuning)
         noise = queries.shape[1] * len(self.heads) * variances[0] / rows
-        rehearsal = self._rehearsal(queries, every=math.ceil(len(self._pool) / ROWS_FOR_THE_CLIP))
-        queries = self.design.lift @ queries / rehearsal.clip(noise)
+        rehearsal = self._rehearsal(queries, every=math.ceil(len(pool) / tuning.clip_rows))
+        queries = self.design.lift @ queries / rehearsal.clip(noise, tuning)
         if step.diagonal:  # Each feature's query goes in that feature's place.
-            square = np.zeros((1 + plain + self.design.expansion.size,) * 2)
+            square = np.zeros((len(queries), len(queries)))
             square[:, np.r_[0, 1 + np.abs(queries[1:, 1:]).argmax(axis=0)]] = queries
             queries = square
-        elif step.norm == 2:
+        elif step.norm == 2 and queries.shape[1] >= tuning.least_triangular:
             queries = triangular(queries)
         return GradedRequest(
             self.weights,
@@ -93,12 +100,7 @@ class GradedFit:
         )
 
     def learn(
-        self,
-        asked: GradedRequest,
-        sums: Floats,
-        variance: float,
-        coverage: float,
-        sample: float = 1,
+        self, asked: GradedRequest, sums: Floats, variance: float, coverage: float, sample: float
     ) -> None:
         """Take in (heads, queries) noisy `sums` over the share `coverage` of the rows.
 
@@ -111,27 +113,28 @@ class GradedFit:
         used = np.flatnonzero(queries.any(axis=0))
         queries, deviation = queries[:, used], math.sqrt(variance)
         rehearsal, rows = self._rehearsal(queries), coverage * self._rows
-        sums = sums[:, used] - rows * (1 - self.design.doubt) * rehearsal.bias
-        design = queries.T * (rows * rehearsal.gain / deviation)
-        for head, own in zip(self.heads, sums, strict=True):
-            head.observe(Reading(design, own / deviation, sample * self._rows))
-        self.rounds, self._current = self.rounds + 1, False
+        trust = self._tuning.bias_removed * (1 - self.design.inflation)
+        sums = sums[:, used] - rows * trust * rehearsal.bias
+        D = queries.T * (rows * rehearsal.gain / deviation)
+        for head, y in zip(self.heads, sums / deviation, strict=True):
+            head.observe(Observation(D, y, sample * self._rows))
+        self._rounds, self._current = self._rounds + 1, False
 
     def _grow(self, expansion: Expansion) -> None:
         if expansion.size:
             self.design, self._current = self.design.expanded(expansion, self._pool), False
             for head in self.heads:
-                head.grow(Prior.of(self.design, self._encoding))
+                head.grow(Prior.of(self.design, self._encoding, self._tuning))
 
     def _refresh(self) -> None:
         """Work out the Hessians, and residuals that the pool might have, at the current weights."""
         if self._current:
             return
-        logits, kind, generator = self.logits, self._kind, np.random.default_rng(self.rounds)
+        logits, kind, generator = self.logits, self._kind, np.random.default_rng(self._rounds)
         curvatures = kind.curvature(logits, self._baseline).clip(LEAST_CURVATURE)
         for head, curvature in zip(self.heads, curvatures.T, strict=True):
             head.set_hessian(self.design.hessian(curvature))
-        repeated = np.tile(logits, (math.ceil(SIMULATED_VOTES / len(logits)), 1))
+        repeated = np.tile(logits, (math.ceil(self._tuning.simulated_votes / len(logits)), 1))
         targets = kind.sample(repeated, self._baseline, generator)
         residuals = kind.residuals(repeated, targets, self._baseline)
         self._residuals = residuals.reshape(-1, *logits.shape)
@@ -140,5 +143,5 @@ class GradedFit:
     def _rehearsal(self, queries: Floats, every: int = 1) -> Rehearsal:
         """Return the votes that one in `every` of the pool's patients might cast."""
         rows = np.flatnonzero(self._patients % every == 0) if every > 1 else slice(None)
-        products, lacking = self.design.products(queries, rows)
-        return Rehearsal(self._residuals[:, rows], products, lacking, self._patients[rows] // every)
+        products = self.design.products(queries, rows)
+        return Rehearsal(self._residuals[:, rows], products, self._patients[rows] // every)

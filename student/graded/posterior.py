@@ -1,9 +1,7 @@
-"""What the votes so far say about one head's weights.
+"""The Gaussian posterior over one head's weights. docs/method.md derives the equations.
 
-A Kalman filter tracks the hospitals' mean gradient of the log likelihood at the current weights.
-The pool's Hessian turns that into evidence on the best weights, and a prior shrinks it as far as
-the noise calls for. The pool is trusted only over short steps: the filter forgets in proportion to
-each, and curvature that the next votes reveal is added.
+A Kalman filter tracks g, the hospitals' mean gradient of the log likelihood at the current weights
+w, with error covariance P. The Hessian H of the loss turns g into evidence on the best weights.
 """
 
 import math
@@ -14,173 +12,148 @@ from scipy import linalg
 
 from protocols.arrays import Floats
 from student.graded.prior import Prior
+from student.tuning import Tuning
 
-PRIOR_STEPS = 2
-FIRST_INTERCEPT_VARIANCE = 0.05
-UNKNOWN = 100.0  # the variance of a gradient before any vote, as a multiple of the Hessian
-FORGETTING = 0.1
-DAMPING = 0.5
-LEAST_LOG_BAYES_FACTOR = 3.0
-LONGEST_STEP = 1.0  # in root mean square change of the log odds
+SIGNAL_SCALES = (0.3, 3, 0.03)  # of the first prior, at which features are tested against none
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One round's votes: `values` = `design` @ the mean gradient + noise of variance 1.
+class Observation:
+    """One round's votes: y = D g + noise of variance 1.
 
-    The mean is over about that many `rows`, which include those of the round before.
+    g is a mean over about that many `rows`, which include those of the round before.
     """
 
-    design: Floats
-    values: Floats
+    D: Floats
+    y: Floats
     rows: float
 
 
 class Posterior:
-    """Weights are in a `Design`'s coordinates.
+    """Weights are in a `Design`'s coordinates. The more its `inflation`, the sooner the filter forgets.
 
     Attributes:
         weights: The posterior mean, as far as the steps so far have reached it.
         covariance: The posterior covariance.
         hessian: The mean Hessian of the loss at `weights`, which `set_hessian` must keep current.
-        remaining: How far `weights` still are from the mean, in root mean square log odds.
-        freedom: The effective number of weights fitted, beside the intercept.
-        surprises: Each round's squared distance from its forecast, which should come to about 1.
+        step_taken: The share of the last step that was taken.
+        degrees_of_freedom: The effective number of weights fitted, beside the intercept.
+        surprises: Each round's mean squared standardised innovation, which should be about 1.
     """
 
-    def __init__(self, intercept: float, prior: Prior, *, doubt: float) -> None:
-        self._rows, self._doubt, self._intercept = 0.0, doubt, intercept
+    def __init__(self, intercept: float, prior: Prior, inflation: float, tuning: Tuning) -> None:
+        self._forgetting = tuning.forgetting[0] + tuning.forgetting[1] * inflation
+        self._tuning, self._intercept, self._rows = tuning, intercept, 0.0
         self.weights: Floats = np.array([intercept])
-        self._gradient: Floats = np.zeros(1)
-        self._step: Floats = np.zeros(1)
-        self.covariance = np.full((1, 1), FIRST_INTERCEPT_VARIANCE)
-        self._added, self._error = np.zeros((1, 1)), np.zeros((0, 0))
-        self.remaining, self.freedom, self.surprises = 0.0, 0.0, list[float]()
-        self._prior = prior
+        self.covariance: Floats = np.full((1, 1), tuning.first_intercept_variance)
+        self.step_taken, self.degrees_of_freedom, self.surprises = 1.0, 0.0, list[float]()
+        self._g, self._P = np.zeros(1), np.zeros((0, 0))
+        self._step, self._added_curvature = np.zeros(1), np.zeros((1, 1))
         self.grow(prior)
 
     def grow(self, prior: Prior) -> None:
         """Add coordinates at the end, of which nothing is known but their `prior`."""
-        self._prior, known = prior.continuing(self._prior), len(self.weights)
-        more = (0, prior.basis.shape[0] - known)
-        self.weights, self._gradient = np.pad(self.weights, more), np.pad(self._gradient, more)
-        self._step, self._added = np.pad(self._step, more), np.pad(self._added, more)
-        unknown = ((prior.basis * prior.variances) @ prior.basis.T).toarray()[known:, known:]
+        self._prior, known, B = prior, len(self.weights), prior.basis
+        more = (0, B.shape[0] - known)
+        self.weights, self._g = np.pad(self.weights, more), np.pad(self._g, more)
+        self._step = np.pad(self._step, more)
+        self._added_curvature = np.pad(self._added_curvature, more)
+        unknown = ((B * prior.variances) @ B.T).toarray()[known:, known:]
         self.covariance = linalg.block_diag(self.covariance, unknown)
 
     def set_hessian(self, on_pool: Floats) -> None:
-        self.hessian = on_pool + self._added
+        self.hessian = on_pool + self._added_curvature
 
-    def observe(self, reading: Reading) -> None:
+    def observe(self, votes: Observation) -> None:
         """Take in votes that were cast at the current weights, and step towards the new mean."""
-        self._filter(reading)
-        hessian, basis = self.hessian, self._prior.basis
-        # The gradient at the start, were the loss quadratic. Sampling of patients blurs it too.
-        moved = self.weights - np.eye(1, len(hessian))[0] * self._intercept
-        root = linalg.cholesky(self._error + hessian / self._rows, lower=True)
-        whitened = linalg.solve_triangular(
-            root, np.column_stack([hessian, self._gradient]), lower=True
-        )
-        loadings = whitened[:, :-1] @ basis
-        self._evidence = loadings.T @ loadings
-        self._pull = loadings.T @ (whitened[:, -1] + whitened[:, :-1] @ moved)
-        for refit in range(PRIOR_STEPS + 1):
-            factor = _inverse_root(self._evidence + np.diag(1 / self._prior.variances))
-            means, variances = self._pull @ factor.T @ factor, np.einsum("ij,ij->j", factor, factor)
-            if refit < PRIOR_STEPS:
-                self._prior.fit(means, variances)
-        self.freedom = float((1 - variances / self._prior.variances).sum()) - 1
-        factor = basis @ factor.T
-        self.covariance = factor @ factor.T
-        self._move(basis @ means - moved)
+        self._filter(votes)
+        self._move(self._infer())
 
-    def shows_signal(self) -> bool:
-        """Whether the votes are far likelier if some features matter than if none does."""
-        evidence, pull, first = self._evidence, self._pull, self._prior.first
+    def log_bayes_factor(self) -> float:
+        """Return the log of how much likelier the votes are if features matter than if none does."""
 
-        def log_likelihood(strength: float) -> float:
-            own = slice(
-                None if strength else 1
-            )  # Without the features, only the intercept is left.
-            scales = np.sqrt(np.r_[first[0], strength * first[1:]])[own]
-            scaled = evidence[own, own] * np.outer(scales, scales)
+        def log_evidence(variances: Floats) -> float:
+            """It is ½ bᵀ (Λ⁻¹ + A)⁻¹ b − ½ log det(I + ΛA), over the first few components."""
+            own, scales = slice(len(variances)), np.sqrt(variances)
+            scaled = self._A[own, own] * np.outer(scales, scales)
             root = linalg.cholesky(scaled + np.eye(len(scales)), lower=True)
-            explained = linalg.solve_triangular(root, scales * pull[own], lower=True)
+            explained = linalg.solve_triangular(root, scales * self._b[own], lower=True)
             return float(explained @ explained / 2 - np.log(np.diag(root)).sum())
 
-        needed = log_likelihood(0) + LEAST_LOG_BAYES_FACTOR
-        return any(log_likelihood(strength) > needed for strength in (0.3, 3, 0.03))
+        intercept, features = np.split(self._prior.first, [1])
+        best = max(log_evidence(np.r_[intercept, scale * features]) for scale in SIGNAL_SCALES)
+        return best - log_evidence(intercept)
 
-    def _filter(self, reading: Reading) -> None:
-        known, design = len(self._error), reading.design
-        if reading.rows > self._rows > 0:  # The rows that join a sample move its mean.
-            self._error += self.hessian[:known, :known] * (1 / self._rows - 1 / reading.rows)
-        self._rows = reading.rows
-        self._error = linalg.block_diag(self._error, UNKNOWN * self.hessian[known:, known:])
-        spread = design @ self._error
-        root = linalg.cholesky(spread @ design.T + np.eye(len(design)), lower=True)
-        miss = reading.values - design @ self._gradient
-        whitened = linalg.solve_triangular(root, np.column_stack([spread, miss]), lower=True)
-        gain, miss = whitened[:, :-1], whitened[:, -1]
-        self.surprises.append(float(miss @ miss) / len(miss))
-        if self._step.any():
-            explained = self._check_step(reading, known)
-            self._gradient -= explained
-            miss += linalg.solve_triangular(root, design @ explained, lower=True)
-        self._gradient += miss @ gain
-        self._error -= gain.T @ gain
+    def _filter(self, votes: Observation) -> None:
+        """Update g and P by the Kalman gain P Dᵀ S⁻¹, where S = D P Dᵀ + I = L Lᵀ."""
+        H, D, known = self.hessian, votes.D, len(self._P)
+        if votes.rows > self._rows > 0:  # The rows that join a sample move its mean.
+            self._P += H[:known, :known] * (1 / self._rows - 1 / votes.rows)
+        self._rows = votes.rows
+        P = linalg.block_diag(self._P, self._tuning.diffuse_variance * H[known:, known:])
+        DP, Hs = D @ P, H @ self._step
+        L = linalg.cholesky(DP @ D.T + np.eye(len(D)), lower=True)
+        columns = np.column_stack([votes.y - D @ self._g, D @ Hs, DP])
+        whitened = linalg.solve_triangular(L, columns, lower=True)
+        innovation, u, gain = whitened[:, 0], whitened[:, 1], whitened[:, 2:]
+        self.surprises.append(float(innovation @ innovation) / len(innovation))
+        excess = self._add_curvature(u, innovation)
+        self._g = self._g - excess * Hs + (innovation + excess * u) @ gain
+        self._P = P - gain.T @ gain
 
-    def _check_step(self, reading: Reading, known: int) -> Floats:
-        """Add the curvature that the last step met beyond the forecast and the noise.
+    def _add_curvature(self, u: Floats, innovation: Floats) -> float:
+        """Return e, by which the last step s met 1 + e times the curvature of H, and add it to H.
 
-        It is the positive part of a BFGS update. Returns the fall in gradient that it explains.
+        Such a step leaves a whitened `innovation` of −e u, where u = L⁻¹ D H s. So e is the least
+        squares estimate, less a few standard errors. The rank-one update meets the secant equation.
         """
-        hessian, step, design = self.hessian, self._step, reading.design
-        # What these votes alone say, under a prior so wide that it only fills unasked directions.
-        by_hessian = _inverse(hessian)
-        known_alone = design.T @ design + by_hessian / (1 + step @ hessian @ step)
-        pull = design.T @ (design @ self._gradient - reading.values)
-        root, earlier = linalg.cho_factor(known_alone), self._error[:known, :known]
-        miss, blur = linalg.cho_solve(root, np.column_stack([pull, step])).T
-        excess = miss @ step - 2 * math.sqrt(blur @ step + step[:known] @ earlier @ step[:known])
+        H, s, tuning = self.hessian, self._step, self._tuning
+        if not u.any():
+            return 0.0
+        excess = float(-(u @ innovation) / (u @ u) - tuning.secant_deviations / math.sqrt(u @ u))
         if excess <= 0:
-            return np.zeros(len(step))
-        error = _inverse(known_alone)
-        error[:known, :known] += earlier
-        foreseen = hessian @ step
-        along = foreseen * (miss @ step) / (foreseen @ step)
-        across = miss - along
-        across[known:] = 0
-        trust = max(0, 1 - (by_hessian * error).sum() / (across @ by_hessian @ across + 1e-300))
-        explained = (along + trust * across) * excess / (miss @ step)
-        seen = foreseen + explained
-        pair = np.column_stack(
-            [seen / math.sqrt(seen @ step), foreseen / math.sqrt(foreseen @ step)]
-        )
-        plane, parts = np.linalg.qr(pair)
-        sizes, axes = np.linalg.eigh(parts * [1, -1] @ parts.T)
-        more = sizes[-1] * np.outer(plane @ axes[:, -1], plane @ axes[:, -1])
+            return 0.0
         # A step that overshot badly is seldom the only one that would, so every one is damped.
-        more += hessian * DAMPING * np.clip(excess / (foreseen @ step) - 0.7, 0, 2)
-        self.hessian, self._added = hessian + more, self._added + more
-        return np.asarray(explained)
+        rate, most = tuning.damping
+        damping = min(rate * max(excess - tuning.harmless_excess, 0), most)
+        more = excess * np.outer(H @ s, H @ s) / (s @ H @ s) + damping * H
+        self.hessian, self._added_curvature = H + more, self._added_curvature + more
+        return excess
+
+    def _infer(self) -> Floats:
+        """Refit the prior, and return the step to the posterior mean.
+
+        The best weights are w₀ + B θ, with θ ~ N(0, Λ), and z = g + H (w − w₀) ~ N(H B θ, R), where
+        R = P + H / rows. So θ has precision A + Λ⁻¹ and mean (A + Λ⁻¹)⁻¹ b, where A = Bᵀ H R⁻¹ H B and
+        b = Bᵀ H R⁻¹ z.
+        """
+        H, B, prior = self.hessian, self._prior.basis, self._prior
+        moved = np.r_[self.weights[0] - self._intercept, self.weights[1:]]
+        root = linalg.cholesky(self._P + H / self._rows, lower=True)
+        whitened = linalg.solve_triangular(root, np.c_[self._g + H @ moved, H], lower=True)
+        z, loadings = whitened[:, 0], whitened[:, 1:] @ B
+        self._A, self._b = loadings.T @ loadings, loadings.T @ z
+        for done in range(self._tuning.prior_steps + 1):
+            factor = _inverse_root(self._A + np.diag(1 / prior.variances))
+            means, variances = self._b @ factor.T @ factor, np.einsum("ij,ij->j", factor, factor)
+            if done < self._tuning.prior_steps:
+                prior.fit(means, variances)
+        self.degrees_of_freedom = float((1 - variances / prior.variances).sum()) - 1
+        factor = B @ factor.T
+        self.covariance = factor @ factor.T
+        return np.asarray(B @ means - moved)
 
     def _move(self, step: Floats) -> None:
-        hessian = self.hessian
-        length = math.sqrt(step @ hessian @ step / hessian[0, 0])
-        step = step / max(1, length / LONGEST_STEP)
-        self.remaining = max(0, length - LONGEST_STEP)
-        self.weights, self._step = self.weights + step, step
-        self._gradient = self._gradient - hessian @ step
-        self._error += hessian * (step @ hessian @ step) * (self._doubt + FORGETTING) / len(step)
+        """Take the step s, if it is not too long: g falls by H s, and P grows with sᵀ H s."""
+        H = self.hessian
+        length = math.sqrt(step @ H @ step / H[0, 0])
+        self.step_taken = 1 / max(1, length / self._tuning.longest_step)
+        s = self._step = self.step_taken * step
+        self.weights, self._g = self.weights + s, self._g - H @ s
+        self._P += H * (self._forgetting * (s @ H @ s) / len(s))
 
 
 def _inverse_root(positive_definite: Floats) -> Floats:
     """Return the lower triangular R for which R.T @ R is the matrix's inverse."""
     root = linalg.cholesky(positive_definite, lower=True)
     return np.asarray(linalg.lapack.dtrtri(root, lower=True, overwrite_c=True)[0])
-
-
-def _inverse(positive_definite: Floats) -> Floats:
-    root = _inverse_root(positive_definite)
-    return np.asarray(root.T @ root)

@@ -12,13 +12,16 @@ import numpy as np
 from protocols.arrays import Floats
 from protocols.records.encode.table import Number, TableEncoding
 from protocols.study.methods.graded import HistogramRequest, Histograms
+from student.tuning import Tuning
 
 COARSE_BINS, FINE_BINS = 48, 24
 OPEN_EDGES = np.r_[-np.geomspace(1e4, 1e-2, 8), np.geomspace(1e-3, 1e7, COARSE_BINS - 9)]
 OUTER_STEPS = np.geomspace(1 / 16, 200, COARSE_BINS // 2 - 2)  # in widths of the pool's range
-NOTABLE_SHARE = 0.06  # of the rows, outside the pool's range
-CLEAR_DEVIATIONS = 3.0
-CLEAR_OUTSIDE, FEW_COLUMNS = 4.5, 20
+SLACK = 0.01  # of that range, by which a value must lie outside it
+OPEN_COUNTED, OTHERS_COUNTED = 0.6, 0.02  # the usual share of a column's values in counted bins
+LEAST_INSIDE = 0.1  # of the rows, taken to lie in the pool's range
+FEW_COLUMNS = 20
+FINE_DEVIATIONS = 2
 QUANTILES = (np.arange(1_000) + 0.5) / 1_000
 
 
@@ -53,27 +56,32 @@ def coarse_request(encoding: TableEncoding, step: Histograms) -> HistogramReques
         else:
             low, high = column.knots[0], column.knots[-1]
             below, above = low - (high - low) * OUTER_STEPS, high + (high - low) * OUTER_STEPS
-            slack = (high - low) / 100
+            slack = (high - low) * SLACK
             edges[at] = np.r_[below[::-1], low - slack, (low + high) / 2, high + slack, above]
             counted[at, step.bins // 2 - 1 : step.bins // 2 + 1] = 0
-    usual = 1 + sum(0.6 if each.open and each.bend else 0.02 for _, each in numbers)
+    usual = 1 + sum(OPEN_COUNTED if c.open and c.bend else OTHERS_COUNTED for _, c in numbers)
     return HistogramRequest(np.array([at for at, _ in numbers]), edges, counted / math.sqrt(usual))
 
 
 def fine_request(
-    coarse: HistogramRequest, sums: Floats, deviation: float, rows: float, step: Histograms
+    coarse: HistogramRequest,
+    sums: Floats,
+    deviation: float,
+    rows: float,
+    step: Histograms,
+    tuning: Tuning,
 ) -> HistogramRequest:
     """Ask for the whole histogram of the columns that have the most values outside."""
-    counts = _clear_counts(coarse, sums, deviation, CLEAR_DEVIATIONS)
+    counts = _clear_counts(coarse, sums, deviation, tuning.clear_deviations)
     outside, error = counts.sum(axis=1), deviation / coarse.weights.max(initial=1e-9)
     chosen = np.argsort(-outside, kind="stable")[: step.columns]
     # Among many columns, noise alone takes a few further.
-    clear = CLEAR_OUTSIDE * (1 + math.log(max(1, len(outside) / FEW_COLUMNS)) / 3)
-    chosen = chosen[outside[chosen] > max(NOTABLE_SHARE * rows, clear * error)]
+    clear = tuning.clear_outside * (1 + math.log(max(1, len(outside) / FEW_COLUMNS)) / 3)
+    chosen = chosen[outside[chosen] > max(tuning.least_outside * rows, clear * error)]
     edges = np.empty((len(chosen), step.bins - 1))
     for at, column in enumerate(chosen):
         uncounted = coarse.weights[column] == 0
-        mass = counts[column] + uncounted * max(rows - outside[column], 0.1 * rows)
+        mass = counts[column] + uncounted * max(rows - outside[column], LEAST_INSIDE * rows)
         edges[at] = _quantiles(
             coarse.edges[column], np.sqrt(mass), np.linspace(0, 1, len(edges[at]))
         )
@@ -85,7 +93,7 @@ def distributions(
     fine: HistogramRequest, sums: Floats, deviation: float, rows: float
 ) -> dict[int, Distribution]:
     """Return what the fine histograms show, by each column's place in the encoding."""
-    counts = _clear_counts(fine, sums, deviation, 2)
+    counts = _clear_counts(fine, sums, deviation, FINE_DEVIATIONS)
     return {
         int(column): Distribution(_quantiles(edges, own, QUANTILES), min(1, own.sum() / rows))
         for column, edges, own in zip(fine.columns, fine.edges, counts, strict=True)

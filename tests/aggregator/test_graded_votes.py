@@ -93,17 +93,16 @@ def test_few_patients_buy_none():
     assert run(PRIVATE[:700], POOL, patient="patient", epsilon=1).student.model.expansion.size == 0
 
 
-def test_a_large_study_asks_about_one_feature_at_a_time(monkeypatch):
-    monkeypatch.setattr("aggregator.methods.graded.MAX_DENSE_WORK", 0)
+def test_a_large_study_asks_about_one_feature_at_a_time(retune):
+    retune(most_dense_work=0)
     done = run(PRIVATE, POOL, patient="patient")
     assert all(step.diagonal for step in done.study.rounds)
     best = roc_auc_score(TEST.died, true_logit(TEST))
     assert roc_auc_score(TEST.died, risks(done.student, TEST)) > best - 0.01
 
 
-def test_a_wide_table_is_fitted_on_principal_axes(monkeypatch):
-    for module in ("graded", "graded_rounds"):
-        monkeypatch.setattr(f"aggregator.methods.{module}.most_coordinates", lambda heads: 10)
+def test_a_wide_table_is_fitted_on_principal_axes(retune):
+    retune(most_coordinates=10)
     done = run(PRIVATE, POOL, patient="patient")
     assert done.study.rounds[0].queries == 11
     assert roc_auc_score(TEST.died, risks(done.student, TEST)) > 0.78

@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from aggregator.methods import graded
 from aggregator.pool import Pool
 from aggregator.rounds import run_rounds
 from protocols.errors import InputError
@@ -39,17 +38,16 @@ def test_a_leak_is_found_among_the_few_labelled_rows_of_a_large_table(monkeypatc
 
 
 @pytest.fixture
-def sampled(monkeypatch):
-    monkeypatch.setattr(graded, "LEAST_SAMPLED", 0)
-    monkeypatch.setattr(graded, "PATIENTS_FOR_A_WEIGHT", 8)
+def sampled(retune):
+    retune(least_sampled=0, patients_for_a_weight=8)
     tables = {n: cohorts.patients(6000, seed=at, first_id=10**4 * at) for at, n in enumerate("ABC")}
     return simulation(tables, rounds=None, epsilon=30)
 
 
-def test_growing_samples_end_with_everyone_and_lose_nothing(sampled, monkeypatch):
+def test_growing_samples_end_with_everyone_and_lose_nothing(sampled, retune):
     shares = [step.sample for step in sampled.study.rounds]
     assert shares == sorted(shares) and shares[0] < 0.15 and shares[-1] == 1
-    monkeypatch.setattr(graded, "LEAST_SAMPLED", 10**9)
+    retune(least_sampled=10**9)
     tables = {name: each.table for name, each in sampled.data.hospitals.items()}
     runs = [
         Federation(each).run() for each in (sampled, simulation(tables, rounds=None, epsilon=30))

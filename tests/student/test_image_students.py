@@ -5,9 +5,9 @@ import pytest
 from scipy import special
 
 from learners.neighbours import unit_rows
-from student.graded import descent
 from student.graded.descent import Descent
 from student.training.label_spreading import Clusters, typical
+from student.tuning import Tuning
 
 CLASSES, FEATURES = 5, 100
 CENTRES = np.random.default_rng(0).standard_normal((CLASSES, FEATURES))
@@ -20,7 +20,7 @@ def clusters(count, seed):
     return np.float32(unit_rows(rows) * FEATURES**0.5), labels
 
 
-def accuracy_after_descent(deviation, pool):
+def accuracy_after_descent(deviation, pool, **tuning):
     """Hospitals' clipped votes are worked out here, with Gaussian noise of that `deviation`."""
     (rows, labels), rng = clusters(1_000, 1), np.random.default_rng(2)
     design, baseline = (
@@ -28,7 +28,13 @@ def accuracy_after_descent(deviation, pool):
         np.tile([0.8, 0.2], (CLASSES, 1)),
     )
     fit = Descent(
-        pool, rows.mean(0), baseline=baseline, first_logits=np.zeros(CLASSES), rows=1_000, rounds=16
+        pool,
+        rows.mean(0),
+        Tuning(**tuning),
+        baseline=baseline,
+        first_logits=np.zeros(CLASSES),
+        rows=1_000,
+        rounds=16,
     )
     for _ in range(16):
         asked = fit.request()
@@ -40,11 +46,10 @@ def accuracy_after_descent(deviation, pool):
     return np.mean((rows @ fit.weights[:, 1:].T + fit.weights[:, 0]).argmax(1) == labels)
 
 
-def test_the_pool_makes_up_for_noisy_votes(monkeypatch):
+def test_the_pool_makes_up_for_noisy_votes():
     pool = clusters(1_000, 4)[0]
     assert accuracy_after_descent(80, pool) > 0.97
-    monkeypatch.setattr(descent, "MAX_POOL_WEIGHT", 0)
-    assert accuracy_after_descent(80, pool) < 0.95
+    assert accuracy_after_descent(80, pool, most_pool_weight=0) < 0.95
 
 
 @pytest.mark.parametrize("deviation", [0.01, 5])
