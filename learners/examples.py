@@ -10,8 +10,6 @@ from protocols.arrays import Floats, Ints, Rows
 from protocols.errors import InputError, raise_problems
 
 Augment = Callable[[Floats, np.random.Generator], Floats]
-Progress = Callable[[int, int], None]
-"""Called with the work done and the work in all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +87,3 @@ def check_inputs(architecture: Architecture, inputs: Rows) -> None:
             f"This {architecture.name} model reads rows of shape {architecture.input_shape}, "
             f"not {tuple(inputs.shape[1:])}. Encode the records as they were for training."
         )
-
-
-def no_progress(done: int, total: int) -> None:
-    """Report nothing."""

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from types import FunctionType, ModuleType
@@ -52,6 +53,20 @@ def plugin_factory(name: str) -> Factory:
         f"There is no model named {name!r}. Choose one of {', '.join(model_names())}, "
         "or install the package that provides it."
     )
+
+
+@contextmanager
+def failures_explained(architecture: Architecture) -> Iterator[None]:
+    """Turn whatever a model raises, while it has seen only made-up rows, into an error that names it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The model {architecture.name!r} failed on made-up rows of shape "
+            f"{architecture.input_shape}: {error}. Fix it, or choose a built-in model."
+        ) from error
 
 
 def check_new(architecture: Architecture) -> None:

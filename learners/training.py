@@ -12,7 +12,7 @@ from learners.engine.private import train_privately
 from learners.estimators import Estimator, training_set
 from learners.examples import Examples, made_up
 from learners.networks.lookup import build
-from learners.plugins import check_new
+from learners.plugins import check_new, failures_explained
 from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PlainTraining, PrivateTraining
 from protocols.arrays import Floats
@@ -116,20 +116,13 @@ def check_model(architecture: Architecture, *, private: bool, device: torch.devi
         weights = train(architecture, examples, training, device=device, entropy=entropy)
         return predict_logits(architecture, weights, examples.inputs, device=device)
 
-    try:
+    with failures_explained(architecture):
         if architecture.spec.built_in:
             answers(usual)
             return
         check_new(architecture)
         first, again, other, last = map(answers, (usual, usual, relabelled, usual))
         check_new(architecture)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"The model {name!r} failed on made-up rows of shape {architecture.input_shape}: "
-            f"{error}. Fix it, or choose a built-in model."
-        ) from error
     if not (learnt := np.abs(other - first).max()) > 0:
         raise InputError(
             f"The model {name!r} gives the same answers whatever made-up labels it is fitted to. "

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from learners.devices import uses_onednn
-from learners.examples import Progress, no_progress
 from learners.neighbours import nearest_neighbours
 from protocols.arrays import Floats, Rows
 from protocols.batches import batches
@@ -55,11 +54,7 @@ def feature_axes(
 
 @torch.no_grad()
 def each_alone(
-    function: Callable[[Tensor], Tensor],
-    images: Rows,
-    width: int,
-    device: torch.device,
-    progress: Progress = no_progress,
+    function: Callable[[Tensor], Tensor], images: Rows, width: int, device: torch.device
 ) -> Floats:
     """Apply `function` to every image, giving (images, width), each row independent of the rest.
 
@@ -79,7 +74,6 @@ def each_alone(
             features[list(filled.values())] = function(torch.from_numpy(batch).to(device))[
                 list(filled)
             ]
-        progress(rows[-1] + 1 - sum(map(len, waiting)), len(images))
     return features.cpu().numpy()
 
 

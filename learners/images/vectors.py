@@ -12,7 +12,6 @@ from torch import Tensor
 
 from learners.architecture import Weights
 from learners.devices import CPU, choose_device, upload
-from learners.examples import Progress, no_progress
 from learners.images import patches
 from learners.images.augmentation import jitter
 from learners.images.backbones import frozen_backbone
@@ -64,15 +63,13 @@ def learn_vectors(pool: Images, *, seed: int, device: str) -> Weights:
     return filters | {"mean": mean.numpy(), "axes": axes}
 
 
-def vectors(
-    images: Images, learnt: Weights, *, device: str, progress: Progress = no_progress
-) -> Floats:
+def vectors(images: Images, learnt: Weights, *, device: str) -> Floats:
     """Return (images, features). Each row has a mean square of 1, and depends on its image alone."""
     encoding, where = images.encoding, choose_device(device)
     if encoding.backbone == "pool":
         function = vector_function(encoding, learnt, where)
-        return each_alone(function, images, encoding.features, where, progress)
-    seen = _frozen(images, where, progress)
+        return each_alone(function, images, encoding.features, where)
+    seen = _frozen(images, where)
     return each_alone(_projection(learnt, where), seen, encoding.features, where)
 
 
@@ -103,9 +100,9 @@ def _projection(learnt: Weights, device: torch.device) -> ImageFunction:
     return project
 
 
-def _frozen(images: Images, device: torch.device, progress: Progress = no_progress) -> Floats:
+def _frozen(images: Images, device: torch.device) -> Floats:
     """Return a pretrained backbone's responses, computed once for each image while it is loaded."""
     width = learnt_shapes(images.encoding)["mean"][0]
     backbone = _backbone(images.encoding, {}, device)  # It must load even for an empty cohort.
-    seen = images.remembered(lambda new: each_alone(backbone, new, width, device, progress))
+    seen = images.remembered(lambda new: each_alone(backbone, new, width, device))
     return seen.reshape(len(images), width).astype(np.float32, copy=False)

@@ -11,7 +11,7 @@ from learners.estimators import Estimator
 from learners.images.backbones import DenseNetBody
 from learners.networks.modules import Wrapped, seeded
 from learners.networks.network import Network
-from learners.plugins import plugin_factory
+from learners.plugins import failures_explained, plugin_factory
 from protocols.errors import InputError
 from protocols.records.images.backbones import PRETRAINED
 
@@ -40,10 +40,10 @@ def build_densenet(
 def build_plugin(
     architecture: Architecture, device: torch.device, seed: int, start: Weights | None
 ) -> Network | Estimator:
-    with seeded(seed, device):
+    with failures_explained(architecture), seeded(seed, device):
         model = plugin_factory(architecture.name)(architecture)
-    if isinstance(model, nn.Module):
-        return Wrapped(architecture, model, device, start)
+        if isinstance(model, nn.Module):
+            return Wrapped(architecture, model, device, start)
     if hasattr(model, "fit") and hasattr(model, "get_params"):
         return Estimator(architecture)
     raise InputError(

@@ -6,7 +6,6 @@ from scipy import ndimage
 from sklearn.datasets import load_digits
 from sklearn.linear_model import RidgeClassifier
 
-from learners.examples import no_progress
 from learners.images.features import projected
 from learners.images.vectors import learn_vectors, learnt_shapes, vectors
 from learners.neighbours import NeighbourGraph
@@ -23,7 +22,7 @@ def learn(pool):
 
 
 def features(images, encoding, learnt):
-    return vectors(encoding.rows(Pictures.of(images)), learnt, device="cpu", progress=no_progress)
+    return vectors(encoding.rows(Pictures.of(images)), learnt, device="cpu")
 
 
 @pytest.fixture(scope="module")
