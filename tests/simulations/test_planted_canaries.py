@@ -51,6 +51,8 @@ def test_noise_that_is_only_halved_shows_in_the_counts(monkeypatch):
 
 
 def test_a_missing_clip_is_caught(monkeypatch):
-    monkeypatch.setattr("learners.teachers.graded._shrinkage", np.ones_like)
+    monkeypatch.setattr(
+        "teacher_node.kernel.clipping._shrinkage", lambda powers, _: np.ones_like(powers)
+    )
     faults = audit_run(simulation(), canaries=20).faults(3)
     assert faults == ["a patient moved a sum further than was charged"]
