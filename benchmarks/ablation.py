@@ -49,7 +49,7 @@ PLAN = {
     "Copies": {"most_copies": 1},
 }
 FIT = {
-    "Inflation": {"least_inflation": 1e-3, "size_inflation": 0},
+    "Inflation": {"least_inflation": 1e-3, "size_inflation": 0, "shift_inflation": 0},
     "Forgetting": {"forgetting": (0, 0)},
     "Secant update": {"secant_deviations": NEVER},
     "Damping": {"damping": (0, 0)},

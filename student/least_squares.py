@@ -1,14 +1,12 @@
-"""Non-linear least squares in a few unknowns, at a fraction of SciPy's overhead."""
+"""Non-linear least squares in a few bounded unknowns."""
 
 from collections.abc import Callable
 
 import numpy as np
+import scipy  # which loads `optimize` only when it is used, so not to predict
 
 from protocols.arrays import Floats
 
-MAX_STEPS = 100
-NUDGE = 1e-6
-LONGEST_STEP = 1.0
 SETTLED = 1e-5  # a fall in the sum of squares, as a share of it
 
 
@@ -17,26 +15,14 @@ def least_squares(
 ) -> Floats:
     """Return the unknowns, within ±`limit`, that minimise the sum of squares of `misfit`.
 
-    It is Levenberg and Marquardt's method, for unknowns whose scale is about 1.
+    If the misfit at the `start` is not finite, there is nothing to go by, and that is returned.
 
     Example:
-        >>> least_squares(lambda x: np.exp(x) - [1, 3], np.zeros(2)).round(3).tolist()
-        [0.0, 1.099]
+        >>> least_squares(lambda x: np.exp(x) - [2, 3], np.zeros(2)).round(3).tolist()
+        [0.693, 1.099]
     """
-    best, unit, damping = np.array(start, float), np.eye(len(start)), 1e-3
-    misses = misfit(best)
-    for _ in range(MAX_STEPS):
-        slopes = np.array([misfit(best + NUDGE * each) - misses for each in unit]) / NUDGE
-        curvature, cost = slopes @ slopes.T, misses @ misses
-        while True:
-            step = np.linalg.solve(curvature + damping * unit, slopes @ misses)
-            tried = (best - step / max(1, np.abs(step).max() / LONGEST_STEP)).clip(-limit, limit)
-            if np.square(left := misfit(tried)).sum() < cost:
-                break
-            if not np.abs(step).max() > NUDGE:
-                return best
-            damping = max(10 * damping, 1e-4 * curvature.trace())
-        best, misses, damping = tried, left, damping / 5
-        if cost - misses @ misses < SETTLED * cost:
-            break
-    return best
+    start = np.clip(start, -limit, limit, dtype=float)
+    if not np.isfinite(misfit(start)).all():
+        return np.asarray(start)
+    fit = scipy.optimize.least_squares(misfit, start, bounds=(-limit, limit), ftol=SETTLED)
+    return np.asarray(fit.x)

@@ -77,6 +77,8 @@ class Tuning:
     """What is added to each variance of any pool, as a share of the mean variance."""
     size_inflation: float = 0.3
     """What is added beyond that, times the features over the pool's records."""
+    shift_inflation: float = 0.4
+    """Or, if it is more, times the squared shift of the means over the mean variance."""
 
     # The filter
     diffuse_variance: float = 100

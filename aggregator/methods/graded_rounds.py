@@ -30,7 +30,7 @@ from protocols.threads import one_blas_thread
 from student.graded import survey
 from student.graded.descent import Descent
 from student.graded.fit import GradedFit
-from student.graded.repair import mean_shift, means_queries
+from student.graded.repair import Shift, mean_shift, means_queries
 from student.tuning import Tuning
 
 MAX_NAMED = 8
@@ -44,14 +44,13 @@ class Repaired:
         rows: Their rows in the pool.
         patients: The patient of each row, numbered from 0.
         features: Their features, with each surveyed column made to look like the hospitals'.
-        shift: How far the hospitals' means lie from those features'.
-        surveyed: The places of the surveyed columns.
+        surveyed: The places of those columns.
     """
 
     rows: Ints
     patients: Ints
     features: Floats
-    shift: Floats
+    shift: Shift
     surveyed: list[int]
 
 
@@ -61,7 +60,7 @@ def repair_pool(learning: Learning, released: Released) -> Repaired:
     every = math.ceil(len(pool.patients) / learning.tuning.most_pool_rows)
     rows = np.flatnonzero(pool.patients % every == 0)
     patients, features = pd.factorize(pool.patients[rows])[0], _features(pool, rows, surveyed)
-    shift = np.zeros(features.shape[1])
+    shift = Shift(np.zeros(features.shape[1]), 0, np.zeros(features.shape[1], bool))
     for total in released(
         learning.study.steps(Means),
         lambda step, place: Payload({"queries": means_queries(features).matrix}),
@@ -127,7 +126,7 @@ def fit_by_descent(learning: Learning, released: Released, repaired: Repaired) -
     assert learning.baseline is not None
     descent = Descent(
         repaired.features,
-        repaired.features.mean(axis=0) + repaired.shift,
+        repaired.features.mean(axis=0) + repaired.shift.mean,
         learning.tuning,
         baseline=learning.baseline,
         first_logits=learning.task.kind.first_logits(learning.baseline),

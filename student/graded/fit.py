@@ -15,7 +15,7 @@ from student.graded.aiming import Rehearsal, aimed_queries, diagonal_queries, tr
 from student.graded.growth import choose_expansion
 from student.graded.posterior import Observation, Posterior
 from student.graded.prior import Prior
-from student.graded.repair import Design, shifted
+from student.graded.repair import Design, Shift, shifted
 from student.tuning import Tuning
 
 LEAST_CURVATURE = 1e-5
@@ -31,7 +31,7 @@ class GradedFit:
 
     Args:
         pool: (rows, features), as the hospitals encode theirs.
-        shift: (features,), how far the hospitals' means lie from those.
+        shift: How far the hospitals' means lie from those.
         patients: Each pool row's patient, numbered from 0.
         baseline: (heads, cells), the released mean of the outcome's counts.
         rows: About how many rows the hospitals learn from.
@@ -44,7 +44,7 @@ class GradedFit:
         tuning: Tuning,
         *,
         pool: Floats,
-        shift: Floats,
+        shift: Shift,
         patients: Ints,
         baseline: Floats,
         rows: float,
@@ -53,7 +53,7 @@ class GradedFit:
         self._pool, self._shift, self._patients = shifted(pool, shift, encoding), shift, patients
         self._baseline, self._rows, self._rounds, self._current = baseline, rows, 0, False
         most = most_coordinates(len(baseline), tuning)
-        self.design = Design.of(self._pool, most, tuning)
+        self.design = Design.of(self._pool, shift, most, tuning)
         self.heads = [
             Posterior(start, Prior.of(self.design, encoding, tuning), self.design.inflation, tuning)
             for start in kind.first_logits(baseline)
@@ -73,7 +73,7 @@ class GradedFit:
         """Return the next round's request. `variances` is the noise in it and in all later rounds."""
         pool, tuning = self._pool, self._tuning
         if step.added and not self.design.expansion.size and self.design.features is not None:
-            weights, shift = self.weights[:, 1:], self._shift
+            weights, shift = self.weights[:, 1:], self._shift.mean
             self._grow(choose_expansion(self._encoding, pool, weights, step.added, shift, tuning))
         self._refresh()
         precision, rows = sum(1 / variance for variance in variances), step.sample * self._rows

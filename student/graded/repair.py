@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import linalg, sparse
 
 from learners.linear.expansion import Expansion
-from protocols.arrays import Floats, Ints
+from protocols.arrays import Bools, Floats, Ints
 from protocols.records.encode.table import CATEGORY_SCALE, Category, TableEncoding
 from protocols.study.methods.graded import Queries
 from student.tuning import Tuning
@@ -28,33 +28,47 @@ def means_queries(pool: Floats) -> Queries:
     return Queries(np.array(matrix, np.float32), diagonal=True)
 
 
+class Shift(NamedTuple):
+    """How far the hospitals' feature means lie from the pool's.
+
+    `distance` is the true shift's squared norm, and `clear` marks features that surely moved.
+    """
+
+    mean: Floats
+    distance: float
+    clear: Bools
+
+
 def mean_shift(
     sums: Floats, variance: float, queries: Queries, pool: Floats, patients: Ints, tuning: Tuning
-) -> Floats:
-    """Return how far the hospitals' feature means lie from the pool's, less what noise could explain.
+) -> Shift:
+    """Return the shift, from the noisy `sums` along `means_queries`.
 
-    `sums` are the noisy ones along `means_queries`. Each difference d becomes d (1 − k² σ² / d²), or
-    0 if it is within k deviations σ: the non-negative garrote.
+    Each difference is shrunk by the share of its square that noise could explain: on its own, or
+    together with all the others as James and Stein would, whichever leaves more.
     """
     rows = np.column_stack([np.ones(len(pool)), pool]) * queries.matrix[1] + queries.matrix[0]
     votes = sparse.csr_array((np.ones(len(rows)), (patients, np.arange(len(rows))))) @ rows
     own = (1 / np.linalg.norm(votes, axis=1).clip(1)) @ votes  # clipped as the hospitals' were
-    threshold = tuning.clear_deviations * math.sqrt(variance)
-    count, scale = max(sums[0], threshold), CONSTANT / float(queries.matrix[1, 1])
-    difference = scale * (sums[1:] / count - own[1:] / own[0])
-    kept = 1 - (scale * threshold / count) ** 2 / (difference**2 + TINY)
-    return np.asarray(difference * kept.clip(0))
+    k, size = tuning.clear_deviations, len(sums) - 1
+    count, scale = max(sums[0], k * math.sqrt(variance)), CONSTANT / float(queries.matrix[1, 1])
+    seen, noise = scale * (sums[1:] / count - own[1:] / own[0]), variance * (scale / count) ** 2
+    # The noise's squared norm is a χ², of which two deviations are allowed for.
+    distance = max(0.0, float(seen @ seen) - (size + 2 * math.sqrt(2 * size)) * noise)
+    alone = 1 - k**2 * noise / (seen**2 + TINY)
+    mean = seen * np.maximum(distance / (seen @ seen + TINY), alone)
+    return Shift(mean, max(distance, float(mean @ mean)), alone > 0)
 
 
-def shifted(pool: Floats, shift: Floats, encoding: TableEncoding) -> Floats:
+def shifted(pool: Floats, shift: Shift, encoding: TableEncoding) -> Floats:
     """Return the pool with its means moved by `shift`. Some rows change category to get there."""
     moved, generator = pool.copy(), np.random.default_rng(0)
-    target = pool.mean(axis=0, dtype=float) + shift
+    target = pool.mean(axis=0, dtype=float) + shift.mean
     for column, own in zip(encoding.columns, encoding.blocks, strict=True):
-        if isinstance(column, Category) and shift[own].any():
-            moved[:, own] = _redrawn(pool[:, own], shift[own], generator)
-    for at in np.flatnonzero((shift != 0) & (moved.var(axis=0) <= TINY)):  # such as a gap's flag
-        moved[:, at] += 2 * shift[at] * (generator.random(len(pool)) < 0.5)
+        if isinstance(column, Category) and shift.clear[own].any():
+            moved[:, own] = _redrawn(pool[:, own], shift.mean[own] * shift.clear[own], generator)
+    for at in np.flatnonzero(shift.clear & (moved.var(axis=0) <= TINY)):  # such as a gap's flag
+        moved[:, at] += 2 * shift.mean[at] * (generator.random(len(pool)) < 0.5)
     varies = moved.var(axis=0) > TINY
     return np.asarray(moved + varies * (target - moved.mean(axis=0)), np.float32)
 
@@ -91,12 +105,14 @@ class Design:
     expansion: Expansion
 
     @classmethod
-    def of(cls, pool: Floats, most: int, tuning: Tuning) -> Self:
-        """Keep the features that vary in the `pool`, or its `most` leading axes."""
+    def of(cls, pool: Floats, shift: Shift, most: int, tuning: Tuning) -> Self:
+        """Keep the features that vary in a `pool` that has had its `shift`, or `most` leading axes."""
         mean, variances = pool.mean(axis=0, dtype=float), pool.var(axis=0, dtype=float)
         kept = np.flatnonzero(variances > TINY) if variances.max() > TINY else np.zeros(1, int)
         usual, size = max(float(variances[kept].mean()), LEAST_VARIANCE), min(len(kept), most)
-        inflation = min(1, tuning.least_inflation + tuning.size_inflation * size / len(pool))
+        for_size = tuning.size_inflation * size / len(pool)
+        for_shift = tuning.shift_inflation * shift.distance / usual
+        inflation = min(1, tuning.least_inflation + max(for_size, for_shift))
         centred = pool[:, kept] - mean[kept].astype(np.float32)
         basis, features = np.zeros((len(mean), size)), kept if size == len(kept) else None
         if features is None:
