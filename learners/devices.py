@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from protocols.errors import InputError
 
 CPU = torch.device("cpu")
-HAS_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -35,11 +34,6 @@ def upload(values: NDArray[Any], device: torch.device, dtype: type = np.float32)
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
-
-
-def uses_onednn(values: torch.Tensor) -> bool:
-    """Whether oneDNN convolves these. Its kernels are direct, so rows never share any rounding."""
-    return bool(values.is_cpu and HAS_ONEDNN and torch.backends.mkldnn.enabled)
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy import special
 
 from learners.architecture import Architecture, Weights
 from learners.linear.expansion import Expansion
@@ -113,13 +112,3 @@ class Model:
         from learners.prediction import predict_logits
 
         return predict_logits(self.architecture, self.weights, inputs, device=choose_device(device))
-
-
-def head_scores(logits: Floats, *, multi_label: bool) -> Floats:
-    """The log odds of each head, from logits along the last axis."""
-    if multi_label or logits.shape[-1] == 1:
-        return logits
-    if logits.shape[-1] == 2:
-        return logits[..., 1:] - logits[..., :1]
-    logs = special.log_softmax(logits.astype(np.float64), axis=-1)
-    return np.asarray(logs - np.log(-np.expm1(logs.clip(max=-1e-15))))

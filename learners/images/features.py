@@ -11,9 +11,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from learners.devices import uses_onednn
 from learners.neighbours import nearest_neighbours
 from protocols.arrays import Floats, Rows
 from protocols.batches import batches
@@ -75,19 +73,6 @@ def each_alone(
                 list(filled)
             ]
     return features.cpu().numpy()
-
-
-def projected(rows: Tensor, axes: Tensor) -> Tensor:
-    """Return `rows @ axes.T`, for a few rows and many contiguous axes.
-
-    A matrix product would repack the axes for every batch. Here they are the pixels of an image,
-    which is read in place, and the rows are 1×1 filters.
-    """
-    if not uses_onednn(rows) or torch.compiler.is_exporting():
-        return rows @ axes.T
-    image = axes[None, :, None].permute(0, 3, 1, 2)
-    # Dilating such a filter changes nothing, but makes torch call oneDNN on one thread too.
-    return functional.conv2d(image, rows[..., None, None], dilation=2)[0, ..., 0].contiguous()
 
 
 def _principal_axes(centred: Tensor, count: int, generator: np.random.Generator) -> Tensor:

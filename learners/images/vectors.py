@@ -15,7 +15,7 @@ from learners.devices import CPU, choose_device, upload
 from learners.images import patches
 from learners.images.augmentation import jitter
 from learners.images.backbones import frozen_backbone
-from learners.images.features import each_alone, feature_axes, projected
+from learners.images.features import each_alone, feature_axes
 from protocols.arrays import Floats
 from protocols.batches import batches
 from protocols.records.images.backbones import PRETRAINED
@@ -91,10 +91,10 @@ def _backbone(encoding: ImageEncoding, learnt: Weights, device: torch.device) ->
 
 
 def _projection(learnt: Weights, device: torch.device) -> ImageFunction:
-    mean, axes = upload(learnt["mean"], device), upload(learnt["axes"].T, device)
+    mean, axes = upload(learnt["mean"], device), upload(learnt["axes"], device)
 
     def project(seen: Tensor) -> Tensor:
-        features = projected(seen - mean, axes)
+        features = (seen - mean) @ axes
         return features / features.square().mean(1, keepdim=True).sqrt().clamp(min=1e-12)
 
     return project

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from learners.devices import uses_onednn
 from learners.networks.clipping import Activations
 
 Pair = tuple[int, int]
 aten = torch.ops.aten
+HAS_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 # A strided copy is slow if fewer values than this lie side by side.
 MIN_RUN = 32
@@ -143,7 +143,7 @@ def _correlate(
     may use transforms in which one row's rounding depends on another, so they get the product.
     """
     models, outputs, height, width, _ = weight.shape
-    if uses_onednn(images):
+    if images.is_cpu and HAS_ONEDNN and torch.backends.mkldnn.enabled:
         planes = functional.conv2d(
             images.movedim(0, 3).flatten(3).permute(0, 3, 1, 2),
             _planes(weight.contiguous()),

@@ -91,7 +91,7 @@ def test_fast_path_equals_opacus(task, name):
 )
 def test_stacked_convolutions_equal_torchs_by_either_kernel(monkeypatch, name, shape, direct):
     """A GPU takes the matrix product. The image has pixels that the second layer never reads."""
-    monkeypatch.setattr("learners.devices.HAS_ONEDNN", direct)
+    monkeypatch.setattr("learners.networks.tape.HAS_ONEDNN", direct)
     network = build(Architecture(name=name, input_shape=shape, outputs=3), CPU)
     generator = torch.Generator().manual_seed(0)
     stack = network.start + 0.05 * torch.randn(2, len(network.start), generator=generator)

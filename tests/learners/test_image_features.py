@@ -1,12 +1,10 @@
 import numpy as np
 import pytest
-import torch
 from safetensors.numpy import load, save
 from scipy import ndimage
 from sklearn.datasets import load_digits
 from sklearn.linear_model import RidgeClassifier
 
-from learners.images.features import projected
 from learners.images.vectors import learn_vectors, learnt_shapes, vectors
 from learners.neighbours import NeighbourGraph
 from protocols.records.images.fitting import fit_images
@@ -56,12 +54,6 @@ def test_large_colour_images_and_a_tiny_pool(contrast):
     found = features(pool, *learn(pool))
     assert found.shape == (6, 3)
     assert np.isfinite(found).all()
-
-
-def test_the_projection_is_a_matrix_product():
-    generator = torch.Generator().manual_seed(0)
-    rows, axes = (torch.randn(count, 700, generator=generator) for count in (5, 33))
-    torch.testing.assert_close(projected(rows, axes), rows @ axes.T, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("count", [5, 7, 11, 40])
