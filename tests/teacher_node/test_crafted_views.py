@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyreadstat
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -356,7 +356,7 @@ def test_one_patient_changes_no_other_row_and_no_verdict(
         database=None,
         deadline=None,
         max_examples=examples,
-        phases=["generate"],
+        phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
     @given(crafted(hospital, kind), st.sampled_from(suffixes), CHANGES)
@@ -413,6 +413,24 @@ def test_a_file_that_is_wrong_as_a_whole_is_refused(hospital, kind, wrong, cause
     records, sources = hospital.write(Data(wrong(hospital.data.table), hospital.data.events), kind)
     assert cause in hospital.refusal(hospital.study(kind), records, **sources)
     assert not (hospital.site.folder / refusal.CLOSE_CALLS).exists()
+
+
+@pytest.mark.parametrize("kind", ["events", "timeline"])
+@pytest.mark.parametrize("everyone", [False, True])
+def test_a_study_does_not_test_for_a_column_in_a_patients_own_file(
+    hospital, tmp_path, kind, everyone
+):
+    events = hospital.data.events.drop(columns=["code", "value"]).assign(**{"11": 1, "12": 5})
+    for patient, own in events.groupby("id"):
+        own = own.drop(columns="stay") if kind == "timeline" else own
+        own = own.assign(biopsy=1) if everyone or patient == int(TARGET) else own
+        own.to_csv(tmp_path / f"{patient}.csv", index=False)
+    study = hospital.study(kind, series={"event_value": "biopsy"})
+    if kind == "events":
+        told = hospital.refusal(study, hospital.write(hospital.data, "table")[0], events=[tmp_path])
+    else:
+        told = hospital.refusal(study, tmp_path)
+    assert "none that says what was measured" in told if everyone else told is None
 
 
 def test_one_patients_fault_is_a_warning(hospital):

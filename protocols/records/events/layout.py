@@ -3,11 +3,14 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from protocols.errors import InputError
+from protocols.records.cells import identifiers
 from protocols.records.events.settings import EventSettings
 from protocols.records.events.tables import EventTable
+from protocols.records.faults import Fault
 from protocols.records.read.headers import (
     column,
     find,
@@ -17,6 +20,8 @@ from protocols.records.read.headers import (
     matching,
     names_a_record,
 )
+
+Unread = list[tuple[str, pd.Series]]  # a message, and the ids of the records that it is about
 
 # In order of preference. They cover MEDS, MIMIC, OMOP and the PhysioNet challenges.
 PATIENT_IDS = ("subject_id", "patient_id", "person_id")
@@ -55,29 +60,55 @@ def laid_out(
     *,
     record: str,
     patient: str | None,
+    unread: Unread,
 ) -> Iterator[tuple[pd.DataFrame, Layout, EventSettings]]:
     """Each chunk with its layout, and with the settings as this table's own format amends them.
 
     `static` names the records' columns. A wide table's that are among them are passed over,
-    unless the settings' `variables` name them.
+    unless the settings' `variables` name them. In a folder, a header may be one patient's own, so
+    the ids under one that does not fit the settings go to `unread`.
     """
     stated = table.own.model_dump(exclude={"columns", "on"}, exclude_none=True)
     settings, layouts = settings.model_copy(update=stated), dict[tuple[str, ...], Layout]()
     for chunk in table.chunks():
-        if (header := tuple(chunk.columns)) not in layouts:
-            for name in stated.keys() - {"time_unit"}:
-                column(chunk, stated[name], table.name)
-            joins = _joined_on(chunk, static, table, record, patient)
-            several = patient is not None and patient != joins
-            key = first_of(chunk, (joins,) if several else (joins, *PATIENT_IDS, "id"))
-            ids = key or _named(chunk, joins, (), table.name) or "", joins
-            owner = find(chunk, patient) if patient and several else None
-            by_patient = joins == patient and first_of(chunk, (patient, *PATIENT_IDS))
-            if not (owner or by_patient or table.own.on):
-                _check_key(chunk, joins, static, table.name)
-            build = _code_list if table.untimed == "all" else _timed
-            layouts[header] = build(chunk, (*ids, owner), static, settings, table.name)
-        yield chunk, layouts[header], settings
+        try:
+            if (header := tuple(chunk.columns)) not in layouts:
+                for name in stated.keys() - {"time_unit"}:
+                    column(chunk, stated[name], table.name)
+                layouts[header] = _layout(chunk, table, static, settings, record, patient)
+        except InputError as error:
+            if not (table.folder and (ids := find(chunk, record))):
+                raise
+            unread.append((str(error), identifiers(chunk[ids]).drop_duplicates()))
+        else:
+            yield chunk, layouts[header], settings
+
+
+def _layout(
+    events: pd.DataFrame,
+    table: EventTable,
+    static: Collection[str],
+    settings: EventSettings,
+    record: str,
+    patient: str | None,
+) -> Layout:
+    joins = _joined_on(events, static, table, record, patient)
+    several = patient is not None and patient != joins
+    key = first_of(events, (joins,) if several else (joins, *PATIENT_IDS, "id"))
+    ids = key or _named(events, joins, (), table.name) or "", joins
+    owner = find(events, patient) if patient and several else None
+    by_patient = joins == patient and first_of(events, (patient, *PATIENT_IDS))
+    if not (owner or by_patient or table.own.on):
+        _check_key(events, joins, static, table.name)
+    build = _code_list if table.untimed == "all" else _timed
+    return build(events, (*ids, owner), static, settings, table.name)
+
+
+def unread_faults(unread: Unread, ids: pd.Series | pd.Index) -> list[Fault]:
+    """Return one fault of the records with these `ids`. Where chunks end depends on other patients."""
+    if not unread:
+        return []
+    return [Fault(unread[0][0], np.asarray(ids.isin(pd.concat(own for _, own in unread))))]
 
 
 def first_of(table: pd.DataFrame, names: Iterable[str | None]) -> str | None:

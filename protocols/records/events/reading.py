@@ -10,8 +10,8 @@ import pandas as pd
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
 from protocols.limits import check_limit, memory_bytes
-from protocols.records.cells import distinct, numbers_or_truths, unread
-from protocols.records.events.layout import Layout, laid_out
+from protocols.records.cells import distinct, identifiers, numbers_or_truths, unread
+from protocols.records.events.layout import Layout, Unread, laid_out, unread_faults
 from protocols.records.events.settings import Conversion, EventSettings
 from protocols.records.events.stays import Stays
 from protocols.records.events.tables import EventTable, event_tables
@@ -19,7 +19,7 @@ from protocols.records.faults import Fault, raise_faults, report
 from protocols.records.hourly import LARGEST_VALUE, VARIABLE_BITS, Hourly, packed, slot
 from protocols.records.read.clock import Clock
 from protocols.records.read.file_format import FileFormat
-from protocols.records.read.headers import folded, matching
+from protocols.records.read.headers import column, folded, matching
 from protocols.records.read.times import BLANK, OFFSET, parse_times, stated_unit
 
 WEEK_SECONDS = 7 * 86_400
@@ -49,6 +49,8 @@ def read_events(
     """
     reader, static = _Reader(settings, len(records)), [*static, *records.columns]
     stays: dict[tuple[str, str, str | None], Stays] = {}
+    found: list[Fault] = []
+    unfit: Unread = []
     for given in sources:
         tables = (
             [given]
@@ -57,19 +59,21 @@ def read_events(
         )
         for table in tables:
             for chunk, layout, own in laid_out(
-                table, static, settings, record=record, patient=patient
+                table, static, settings, record=record, patient=patient, unread=unfit
             ):
                 if (ids := (layout.record, layout.joins, layout.patient)) not in stays:
                     stays[ids] = Stays(records, layout, settings, patient=patient, source=source)
                     blank = stays[ids].blank
                     text = f"{blank.sum():,} rows of {source} have no {layout.joins!r}."
-                    report(faults, f"{text} Fill in every id.", blank)
+                    report(found, f"{text} Fill in every id.", blank)
                 reader.add(chunk, table, layout, own, stays[ids])
-            found = reader.faults(table.name)
-            if faults is None:
-                raise_faults(found)
-            else:
-                faults += found
+            found += reader.faults(table.name)
+    if unfit:
+        found += unread_faults(unfit, identifiers(column(records, record, source)))
+    if faults is None:
+        raise_faults(found)
+    else:
+        faults += found
     hourly = reader.hourly(len(records))
     return hourly, reader.notes(hourly, source)
 

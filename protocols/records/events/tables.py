@@ -27,6 +27,7 @@ class EventTable:
     chunks: Callable[[], Iterator[pd.DataFrame]]
     own: TableFormat = field(default_factory=TableFormat)
     untimed: Literal["none", "blank", "all"] = "none"
+    folder: bool = False
 
 
 def is_meds(path: Path) -> bool:
@@ -66,6 +67,7 @@ def event_tables(
             ),
             saved_as.of(alike[0]),
             untimed,
+            given.is_dir(),
         )
         for alike in _by_format(paths, saved_as)
     ]

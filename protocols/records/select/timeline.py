@@ -14,7 +14,14 @@ from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records import cells
-from protocols.records.events.layout import PATIENT_IDS, Layout, first_of, laid_out
+from protocols.records.events.layout import (
+    PATIENT_IDS,
+    Layout,
+    Unread,
+    first_of,
+    laid_out,
+    unread_faults,
+)
 from protocols.records.events.settings import ENTRY_TIME, EventSettings
 from protocols.records.events.tables import EventTable, event_tables, is_meds
 from protocols.records.faults import Fault, raise_faults
@@ -30,7 +37,6 @@ from protocols.records.select.cohort import DAYS_AT_RISK, OUTCOME_TIME, CohortRu
 MEDS_BIRTH = "meds_birth"
 MAX_PARTS = 32  # summaries of chunks that are held before they are merged
 Matcher = Callable[[str], bool]
-Unread = list[tuple[str, pd.Series]]  # a message, and the ids of the patients that it is about
 
 
 def timeline_records(
@@ -60,8 +66,7 @@ def timeline_records(
     table = pd.DataFrame({patient: times.index})
     if cdm:
         table, times = _omop_people(cdm, times, patient, series, saved_as, unread)
-    if unread:  # As one fault, since where the chunks end depends on other patients.
-        faults.append(Fault(unread[0][0], times.index.isin(pd.concat(ids for _, ids in unread))))
+    faults += unread_faults(unread, times.index)
     faults += _kind_faults(times, path, dated=bool(cdm))
     kinds = np.where(times["least_kind"] == times["kind"], times["kind"], BLANK)
     times.loc[kinds == BLANK, ["entry", "outcome"]] = np.nan
@@ -149,7 +154,9 @@ def _scan(
     earliest |= {"last": "max", "kind": "max"}
     parts, outcomes = [], []
     for table in tables:
-        for chunk, layout, clock in laid_out(table, (), series, record=patient, patient=patient):
+        for chunk, layout, clock in laid_out(
+            table, (), series, record=patient, patient=patient, unread=unread
+        ):
             if (usual := first_of(chunk, PATIENT_IDS)) not in (None, layout.record):
                 raise InputError(
                     f"{table.name} names its patients in column {usual!r}, so records by "
@@ -166,12 +173,15 @@ def _scan(
             outcomes.append(own[ends])
             if len(parts) > MAX_PARTS:
                 parts = [pd.concat(parts).groupby("id").agg(earliest)]
-    if not parts:
-        raise InputError("There are no events to make the records from.")
-    found = pd.concat(parts).groupby("id").agg(earliest).drop(index="", errors="ignore")
+    nobody = pd.DataFrame({"id": pd.array([], "str")} | {name: [] for name in earliest})
+    # Those whose files could not be read are patients all the same.
+    parts += [
+        nobody.set_index("id").reindex(ids) for ids in (nobody["id"], *(i for _, i in unread))
+    ]
+    found = pd.concat(parts).groupby(level=0).agg(earliest).drop(index="", errors="ignore")
     if not entry:
         found["entry"] = found["first"].mask(found["kind"] == OFFSET, 0.0)
-    ended = pd.concat(outcomes)
+    ended = pd.concat([nobody, *outcomes])
     # Where the outcome is a second admission, say, the one that gives entry is not it.
     ended = ended[ended["entry"].to_numpy() != found["entry"].reindex(ended["id"]).to_numpy()]
     return found.assign(outcome=ended.groupby("id")["last"].min())
