@@ -19,7 +19,7 @@ from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.outcomes import outcome_kind
 from protocols.privacy.noise import Entropy
-from protocols.records.cells import identifiers
+from protocols.records.cells import identifiers, respelt
 from protocols.study.study import Study
 from protocols.study.study_file import read_study
 from teacher_node.site import refusal, review
@@ -79,11 +79,14 @@ def typed(table):
 
     def column(cells):
         try:
-            return pd.to_numeric(cells.astype(object).replace("", np.nan))
+            numbers = pd.to_numeric(cells.astype(object).replace("", np.nan))
         except (ValueError, OverflowError):
-            return cells.astype(str)
+            numbers = cells.astype(object)
+        if numbers.dtype != object:
+            return numbers
+        return cells.map(lambda cell: f"{cell:g}" if isinstance(cell, float) else str(cell))
 
-    return table.apply(column).apply(lambda own: own.astype(str) if own.dtype == object else own)
+    return table.apply(column)
 
 
 def write(table, path):
@@ -227,7 +230,7 @@ class Hospital:
         return None
 
     def others_rows(self, study, records, **sources):
-        """The ids, labels and model inputs of everyone else in the cohort, if the headers allow."""
+        """The ids, formulas, labels and model inputs of everyone else in the cohort, if the headers allow."""
         try:
             cohort = review.dataset_of(self.site, records, **sources).load(study, Observer())
         except InputError:
@@ -240,7 +243,8 @@ class Hospital:
             encoder.encoding.encode(encoder.encoding.table(cohort)),
             encoder.inputs(cohort, model, lenient=True),
         ]
-        return [ids[rows].tolist(), *(np.asarray(each[rows]).tobytes() for each in arrays)]
+        cells = [respelt(cohort.column(name), str)[rows].tolist() for name in ("id", "y", "z")]
+        return [*cells, *(np.asarray(each[rows]).tobytes() for each in arrays)]
 
 
 class SeededSecret(Entropy):
@@ -272,12 +276,12 @@ def sometimes(values):
 def crafted(draw, hospital, kind):
     """A drafted study, with its settings and its encoding edited."""
     base, made = hospital.study(kind), kind in ("timeline", "omop")
-    formulas = ["days_at_risk > 0", "left(entry_time, 30)"] if made else FORMULAS
+    formulas = ["left(entry_time, 30)", "days_at_risk > 0"] if made else FORMULAS
     formulas = formulas if kind == "archive" else [f for f in formulas if "image" not in f]
     missing = draw(st.lists(st.sampled_from(MISSING), max_size=3))
     names = ["id", "entry_time", "days_at_risk"] if made else COLUMNS
     cohort = {
-        "derive": {"z": draw(st.sampled_from(formulas))},
+        "derive": {"y": formulas[0], "z": draw(st.sampled_from(formulas))},
         "require": draw(st.lists(st.sampled_from([*formulas, "present(z)"]), max_size=1)),
         "first_stay": draw(sometimes(names)),
         "outcome_time": draw(sometimes(names)),
@@ -316,8 +320,8 @@ def crafted(draw, hospital, kind):
 
 CHANGES = st.none() | st.dictionaries(
     st.sampled_from(["age", "dose", "ward", "admitted", "died", "scan", "time", "code", "value"]),
-    st.sampled_from(ODD),
-    min_size=2,
+    st.just("") | st.sampled_from(ODD),
+    min_size=3,
     max_size=6,
 )
 SUFFIXES = [".csv", ".csv.gz", ".tsv", ".xlsx", ".parquet", ".duckdb", ".dta", ".sav", ".xpt", ""]
