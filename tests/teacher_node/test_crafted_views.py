@@ -230,7 +230,7 @@ class Hospital:
         return None
 
     def others_rows(self, study, records, **sources):
-        """The ids, formulas, labels and model inputs of everyone else in the cohort, if the headers allow."""
+        """The ids, formulas, labels and model inputs of everyone else, if the headers allow."""
         try:
             cohort = review.dataset_of(self.site, records, **sources).load(study, Observer())
         except InputError:

@@ -45,7 +45,7 @@ def check_table(
         if isinstance(column, Number):
             values = parsed.columns[at][0] if parsed else cells.stored_numbers(own, column.missing)
             if not column.buckets:
-                found = _unread(column, own, np.asarray(values[:]))
+                found = _unread(column, own, values)
             if doubts:
                 found.doubts += _number_doubts(column, own, values)
         elif doubts:
@@ -72,7 +72,10 @@ def _worth_examining(encoding: TableEncoding, table: pd.DataFrame) -> list[int]:
     ]
 
 
-def _unread(column: Number, own: pd.Series, values: Floats) -> CheckResult:
+def _unread(column: Number, own: pd.Series, stored: Stored) -> CheckResult:
+    if isinstance(stored, cells.Lookup) and not np.isnan(stored.numbers[:-1]).any():
+        return CheckResult()
+    values = np.asarray(stored[:], float)
     if not (rows := cells.unread_rows(own, values, column.missing)).any():
         return CheckResult()
     unread = cells.unread(own[rows], values[rows], column.missing)
