@@ -17,8 +17,8 @@ def aimed_queries(
 ) -> Floats:
     """Return (weights, queries): whitened axes, longer where less is known.
 
-    With the Hessian H = L Lᵀ, they are L⁻ᵀ U √f, where U holds the eigenvectors of Lᵀ Σ L for the
-    posterior covariance Σ, and f their shares of the precision.
+    With the Hessian H = L Lᵀ, they are L⁻ᵀ U √f, where U holds the eigenvectors of Lᵀ V L for the
+    posterior covariance V, and f their shares of the precision.
 
     Args:
         information: The precision that the rounds to come can buy, summed over the axes.

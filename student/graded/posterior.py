@@ -48,7 +48,9 @@ class Posterior:
         self.covariance: Floats = np.full((1, 1), tuning.first_intercept_variance)
         self.step_taken, self.degrees_of_freedom, self.surprises = 1.0, 0.0, list[float]()
         self._g, self._P = np.zeros(1), np.zeros((0, 0))
-        self._step, self._added_curvature = np.zeros(1), np.zeros((1, 1))
+        self._b, self._A = np.zeros(1), np.zeros((1, 1))
+        self._added_curvature = np.zeros((1, 1))
+        self._step: Floats = np.zeros(1)
         self.grow(prior)
 
     def grow(self, prior: Prior) -> None:
@@ -80,7 +82,7 @@ class Posterior:
             explained = linalg.solve_triangular(root, scales * self._b[own], lower=True)
             return float(explained @ explained / 2 - np.log(np.diag(root)).sum())
 
-        intercept, features = np.split(self._prior.first, [1])
+        intercept, features = np.split(self._prior.first[: len(self._b)], [1])
         best = max(log_evidence(np.r_[intercept, scale * features]) for scale in SIGNAL_SCALES)
         return best - log_evidence(intercept)
 

@@ -150,10 +150,10 @@ class Design:
     def products(self, queries: Floats, rows: Ints | slice) -> Floats:
         """Return some rows' products with the queries. Diagonal ones need no matrix product."""
         if not np.array_equal(queries[1:], np.diag(scales := queries.diagonal())[1:]):
-            return self.pool[rows] @ queries.astype(np.float32)
+            return np.asarray(self.pool[rows] @ queries.astype(np.float32))
         products = self.pool[rows] * np.r_[0, scales[1:]].astype(np.float32)
         products += queries[0].astype(np.float32)
-        return products
+        return np.asarray(products)
 
     def hessian(self, curvature: Floats) -> Floats:
         """Return the mean Hessian of the loss, from its second derivative at each pool record."""

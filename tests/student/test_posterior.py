@@ -123,6 +123,15 @@ def test_the_bayes_factor_is_a_ratio_of_gaussian_densities():
     assert head.log_bayes_factor() == pytest.approx(max(some) - none, abs=1e-3)
 
 
+def test_lost_rounds_leave_the_bayes_factor_as_it_was():
+    head = Posterior(START, prior(3), 0, EXACT)
+    assert head.log_bayes_factor() == 0
+    LinearModel().round(head)
+    before = head.log_bayes_factor()
+    head.grow(prior())
+    assert head.log_bayes_factor() == before != 0
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_priors_scales_maximise_the_penalised_marginal_likelihood(seed):
     model, fitted = LinearModel(seed), prior()
