@@ -13,9 +13,11 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 
+from protocols.arrays import Ints
 from protocols.outcomes import outcome_kind
 from protocols.privacy.noise import Entropy
 from protocols.records.made_up import made_up_records
+from protocols.study.steps import Step
 from protocols.study.study import Study
 from teacher_node.kernel.cohort import Cohort
 
@@ -42,9 +44,15 @@ def paced(work: Callable[[], Value], rehearsal: Callable[[], object]) -> Value:
         time.sleep(2 ** math.ceil(math.log2(max(due, taken))) - taken)
 
 
-def made_up_cohort(study: Study, *, patients: int, rows: int) -> Cohort:
-    """Return a cohort of at least these sizes, from public facts alone."""
-    entropy, kind = Entropy.for_simulation(0), outcome_kind(study.outcome)
+class _MadeUp(Cohort):
+    def asked(self, step: Step) -> Ints:
+        """However small a step's sample is, the rehearsal reads some rows."""
+        return np.union1d(super().asked(step), np.arange(MIN_PATIENTS))
+
+
+def made_up_cohort(study: Study, entropy: Entropy, *, patients: int, rows: int) -> Cohort:
+    """Return a cohort of at least these sizes, from public facts and a secret `entropy` alone."""
+    kind = outcome_kind(study.outcome)
     generator, patients = entropy.stream("made-up rows"), max(patients, MIN_PATIENTS)
     rows = max(rows, patients * min(study.data.most_rows or 1, MAX_ROWS_EACH))
     attenders = patients + np.arange(len(FREQUENT_ATTENDERS))
@@ -58,4 +66,4 @@ def made_up_cohort(study: Study, *, patients: int, rows: int) -> Cohort:
     records = made_up_records(study.encoding, len(ids), generator).with_columns(columns)
     even = kind.flat_baseline()
     truth = kind.sample(np.tile(kind.first_logits(even), (len(ids), 1)), even, generator)
-    return Cohort(records, study, entropy, truth=truth)
+    return _MadeUp(records, study, entropy, truth=truth)

@@ -50,7 +50,12 @@ class Responder:
         self._entropy = entropy.child("hospital", self._hospital.name)
         self._made_up = None
         if hide_time:
-            self._made_up = made_up_cohort(study, patients=self._hospital.patients, rows=rows or 0)
+            self._made_up = made_up_cohort(
+                study,
+                self._entropy.child("rehearsal"),
+                patients=self._hospital.patients,
+                rows=rows or 0,
+            )
             cohort.load()
 
     def answer(self, data: bytes) -> bytes:

@@ -107,7 +107,7 @@ def test_every_model_answers_for_a_cohort_of_none_and_of_one(
     federation = Federation(prepared)
     if not {"densenet121", "dp-sgd"} & set(map(str, options.values())):  # which would take long
         hospital = federation.hospitals["A"]
-        hospital._made_up = pacing.made_up_cohort(study, patients=10, rows=0)
+        hospital._made_up = pacing.made_up_cohort(study, prepared.entropy, patients=10, rows=0)
     participation = federation.run().privacy.participation
     assert [each.lost for each in participation] == [False] * len(study.plan)
 
@@ -182,6 +182,13 @@ def test_a_reply_leaves_at_the_same_moment_whether_or_not_a_patient_is_in_the_fi
     files = others, pd.concat([others, frequent])
     assert len({seconds(each, hide_time=False) for each in files}) == 2
     assert len({seconds(each, hide_time=True) for each in files}) == 1
+
+
+def test_no_sample_is_so_small_that_the_rehearsal_reads_nothing():
+    prepared = study_of("table")
+    made_up = pacing.made_up_cohort(prepared.study, prepared.entropy, patients=400, rows=0)
+    step = prepared.study.plan[0].model_copy(update={"sample": 1e-9})
+    assert len(made_up) > 400 and len(made_up.asked(step)) >= pacing.MIN_PATIENTS
 
 
 def test_a_failure_and_an_overrun_are_held_back_too(clock):
