@@ -21,8 +21,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from benchmarks.loopback import COORDINATOR
+from fedpate.received import take_results
+from protocols.study.cards import private_pem
 from protocols.study.study_file import read_study
-from protocols.transport.certificates import private_pem
 from protocols.transport.superlink import free_port
 from student.student import Student
 from teacher_node.site.folder import Site
@@ -154,6 +155,7 @@ def test_an_institutions_certificate_is_served(typed, cli, tmp_path):
                 serve,
                 Site(parties.site_folder(name)),
                 None,
+                take_results=take_results,
                 device="cpu",
                 health_port=None,
                 patience=120,
