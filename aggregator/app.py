@@ -1,7 +1,6 @@
 """The aggregator's Flower ServerApp."""
 
 import math
-from collections.abc import Callable
 
 from aggregator.journal import Journal
 from aggregator.results.run import Run
@@ -18,36 +17,6 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 
-def server_app(
-    study: Study,
-    pool: Records | None,
-    *,
-    journal: Journal,
-    observer: Observer,
-    simulated: bool,
-    patience: float,
-    deliver: Callable[[Run], None],
-) -> ServerApp:
-    app = ServerApp()
-
-    @app.main()
-    def main(grid: Grid, context: Context) -> None:
-        assert isinstance(grid, RosterGrid)
-        exchange = Exchange(grid, quorum=study.quorum, observer=observer, patience=patience)
-        deliver(
-            run_study(
-                study,
-                pool,
-                journal=journal,
-                exchange=exchange,
-                observer=observer,
-                simulated=simulated,
-            )
-        )
-
-    return app
-
-
 def aggregate(
     study: Study,
     pool: Records | None,
@@ -60,14 +29,15 @@ def aggregate(
 ) -> Run:
     """Run the ServerApp to the end of the study. A hospital is awaited for `patience` seconds."""
     runs: list[Run] = []
-    app = server_app(
-        study,
-        pool,
-        journal=journal,
-        observer=observer,
-        simulated=simulated,
-        patience=patience,
-        deliver=runs.append,
-    )
+    app = ServerApp()
+
+    @app.main()
+    def main(_grid: Grid, _context: Context) -> None:
+        exchange = Exchange(grid, quorum=study.quorum, observer=observer, patience=patience)
+        run = run_study(
+            study, pool, journal=journal, exchange=exchange, observer=observer, simulated=simulated
+        )
+        runs.append(run)
+
     run_server(app, grid)
     return runs[0]

@@ -28,9 +28,9 @@ from protocols.records.records import Records, Source
 from protocols.records.settings import LocalColumn, Sources
 from protocols.study.request import nested, section
 from protocols.study.settings import validated
-from student.card import model_card
 from student.description import Description as Description
 from student.description import Provenance as Provenance
+from student.description import model_card
 from student.tasks import Task, task_of
 from student.tasks.classes import ClassTask
 from student.tasks.survival import SurvivalTask
@@ -125,10 +125,9 @@ class Student:
         observer: Observer | None = None,
     ) -> Records:
         """Records with their events or images and derived columns, as the study read its own."""
-        reading = self.description.reading
         return load_records(
             records,
-            reading,
+            self.description.reading,
             role=role,
             name=name,
             sources=self.sources,
@@ -148,7 +147,11 @@ class Student:
 
     def probabilities(self, scores: Floats) -> Floats:
         """Calibrated (records, classes) probabilities, in the order of the outcome's classes."""
-        return self._classifier.probabilities(scores, self.description.calibration)
+        if not isinstance(task := self.task, ClassTask):
+            raise InputError(
+                "This student's outcome has no classes. Use `predictions` or `predict`."
+            )
+        return task.probabilities(scores, self.description.calibration)
 
     def with_description(self, **changes: object) -> Self:
         return replace(self, description=self.description.model_copy(update=changes))
@@ -241,14 +244,6 @@ class Student:
 
     def __repr__(self) -> str:
         return f"Student({self.description.architecture.name}, label={self.description.label!r})"
-
-    @property
-    def _classifier(self) -> ClassTask:
-        if not isinstance(task := self.task, ClassTask):
-            raise InputError(
-                "This student's outcome has no classes. Use `predictions` or `predict`."
-            )
-        return task
 
     def _warned_scores(self, records: Source, events: Events | None) -> Floats:
         observer = Warner()

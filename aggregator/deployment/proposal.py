@@ -54,12 +54,8 @@ class Basis:
         if simulated:
             data = settings.data
             ignore = (*data.ignore, *filter(None, [data.site]))
-            settings = settings.model_copy(
-                update={
-                    "files": Files(),
-                    "data": data.model_copy(update={"site": None, "ignore": ignore}),
-                }
-            )
+            data = data.model_copy(update={"site": None, "ignore": ignore})
+            settings = settings.model_copy(update={"files": Files(), "data": data})
         stated = "validation" in fields or "validation" in fields.get("method", {})
         if simulated or not stated:
             settings = settings.with_options(validation=settings.method.validation or VALIDATION)
@@ -104,7 +100,8 @@ def propose(
         certificate = State.beside(out).new_certificate(study_id, coordinator.address)
         coordinator = coordinator.model_copy(update={"authority": certificate.chain.read_text()})
     files = _relative(study.files, out.parent)
-    study = validated(Study, _settled(study) | {"coordinator": coordinator, "files": files})
+    settled = {name: getattr(study, name) for name in Study.model_fields}
+    study = validated(Study, settled | {"coordinator": coordinator, "files": files})
     with replacing(out) as draft:
         draft.write_text(
             HEADING.format(name=out.name, drafted_by=_drafted_by()) + study_text(study), "utf-8"
@@ -146,10 +143,6 @@ def stale_parts(study: Study, pool: Records | None, path: Path) -> list[str]:
 
 def _drafted_by() -> str:
     return f"# Drafted by fedpate {version('fedpate')}."
-
-
-def _settled(study: Study) -> dict[str, Any]:
-    return {name: getattr(study, name) for name in Study.model_fields}
 
 
 def _relative(files: Files, folder: Path) -> Files:

@@ -60,9 +60,7 @@ def draft_study(
             sizes=sizes,
             pool_rows=len(pool) if pool else 0,
             visits=None if patients is None else np.bincount(patients),
-            groups=[_group(name, data, pool) for name in method.groups]
-            if method.validation
-            else [],
+            groups=[_group(name, data, pool) for name in method.groups if method.validation],
         )
     )
     derived = {

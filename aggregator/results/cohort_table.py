@@ -9,8 +9,7 @@ from aggregator.describing import CLEAR, CohortShares
 from aggregator.learning import Learning
 from protocols.records.encode.table import Category
 from student.marginals import Marginal
-from student.quality.estimate import RESAMPLES, Z95, resampled_estimate
-from student.quality.quality import Estimate
+from student.quality.estimate import RESAMPLES, Z95, Estimate, resampled_estimate
 from student.tasks.tables import Statistic, quartiles
 
 COLUMNS = ["column", "statistic", "value", "estimate", "lower", "upper"]
@@ -54,10 +53,8 @@ def _column(
         yield Statistic("missing", "", last)
         return
     for cell in np.flatnonzero(cuts >= 0):
-        name, share = (
-            column.categories[int(cuts[cell])],
-            resampled_estimate(shares[cell], again[:, cell]),
-        )
+        name = column.categories[int(cuts[cell])]
+        share = resampled_estimate(shares[cell], again[:, cell])
         yield Statistic("share" if name else "missing", name, share)
     if counted.possible[at, -1]:
         yield Statistic("share", "any other", last)

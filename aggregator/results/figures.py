@@ -59,9 +59,7 @@ def decision_curve(risks: RiskTable, chosen: Sequence[float]) -> str:
 def effects_plot(effects: pd.DataFrame, name: str) -> str:
     """Return the forest plot of effects.csv. A `name` that ends in "ratio" has a logarithmic axis."""
     rows, ratio = [], name.endswith("ratio")
-    for column, start, end, *numbers in effects[
-        ["column", "from", "to", "estimate", "lower", "upper"]
-    ].itertuples(index=False):
+    for column, start, end, *numbers in effects.loc[:, "column":"upper"].itertuples(index=False):
         value, low, high = (f"{each:.2f}" if ratio else number_text(each) for each in numbers)
         words = "not estimable" if math.isnan(numbers[0]) else f"{value} ({low} to {high})"
         label = f"{shortened(str(column), 36)}: {end or 'missing'} vs {start or 'missing'}"
@@ -80,10 +78,8 @@ def effects_plot(effects: pd.DataFrame, name: str) -> str:
 def hospitals_plot(qualities: Sequence[Quality], task: Task) -> str:
     """Return a forest plot of the outcome's first measure, from one head's quality at each hospital."""
     rows, measure = [], task.measures[0]
-    table = pd.DataFrame([each.flat() for each in qualities])
-    numbers = table.reindex(columns=[measure.key + end for end in ("", "_low", "_high")]).to_numpy(
-        float
-    )
+    keys = [measure.key + end for end in ("", "_low", "_high")]
+    numbers = pd.DataFrame([each.flat() for each in qualities], columns=keys).to_numpy(float)
     for quality, (value, low, high) in zip(qualities, numbers, strict=True):
         words = (
             "too few to judge" if math.isnan(value) else f"{value:.3f} ({low:.3f} to {high:.3f})"

@@ -59,19 +59,24 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The parts of a `Run` that a person reads."""
+    """The parts of a `Run` that a person reads.
+
+    `validation` is the private score on held-out patients, if the study has one, and `by_hospital`
+    is the same at each hospital. `test` is the score on a simulation's test records, which is not
+    private. `effects` and `cohort` are the tables of effects.csv and cohort.csv.
+    """
 
     study: Study
     student: Student
     labels: pd.DataFrame
     privacy: PrivacyRecord
-    strongest: tuple[Strength, ...]
-    validation: tuple[Quality, ...]
-    by_hospital: tuple[Quality, ...]
-    test: tuple[Quality, ...]
-    effects: pd.DataFrame | None
-    cohort: pd.DataFrame | None
-    notices: tuple[str, ...]
+    strongest: tuple[Strength, ...] = ()
+    validation: tuple[Quality, ...] = ()
+    by_hospital: tuple[Quality, ...] = ()
+    test: tuple[Quality, ...] = ()
+    effects: pd.DataFrame | None = None
+    cohort: pd.DataFrame | None = None
+    notices: tuple[str, ...] = ()
 
     @property
     def headline(self) -> str | None:
@@ -200,9 +205,8 @@ class Report:
     @property
     def _attended(self) -> Rows:
         rows = []
-        for (names, lost), same in groupby(
-            self.privacy.participation, lambda e: (e.hospitals, e.lost)
-        ):
+        participation = self.privacy.participation
+        for (names, lost), same in groupby(participation, lambda each: (each.hospitals, each.lost)):
             first, *others = (each.release for each in same)
             who = "All" if len(names) == len(self.study.hospitals) else ", ".join(names)
             span = " to ".join([first, *others[-1:]])
@@ -215,9 +219,7 @@ class Report:
 def cohort_rows(cohort: pd.DataFrame) -> Rows:
     """Return cohort.csv as a paper's Table 1, without the Kaplan-Meier curve."""
     rows, last = [], None
-    for column, statistic, value, *numbers in cohort[
-        ["column", "statistic", "value", "estimate", "lower", "upper"]
-    ].itertuples(index=False):
+    for column, statistic, value, *numbers in cohort.itertuples(index=False):
         if statistic == "survival":
             continue
         if statistic in ("share", "missing"):

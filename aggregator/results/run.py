@@ -1,6 +1,6 @@
 """A finished run, and its folder."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -17,38 +17,23 @@ from protocols.records.attachments import POOL_ATTACHMENTS, save_attachments
 from protocols.records.records import Records
 from protocols.records.writing import beside, write_csv
 from protocols.study.results import UNFITTED
-from protocols.study.study import Study
 from protocols.study.study_file import study_text
 from protocols.threads import one_blas_thread
 from student.description import Description, Provenance
-from student.quality.quality import Quality
-from student.strongest import Strength, strongest_columns
+from student.strongest import strongest_columns
 from student.student import Student
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Run:
+class Run(Report):
     """What a study gives: the student, the released labels and the privacy record.
 
-    `validation` is the private score on held-out patients, if the study has one, and `by_hospital`
-    is the same at each hospital. `test` is the score on a simulation's test records, which is not
-    private. `effects` and `cohort` are the tables of effects.csv and cohort.csv.
+    Its other fields are those of `Report`.
     """
 
-    study: Study
-    student: Student
-    labels: pd.DataFrame
-    privacy: PrivacyRecord
     labelled_pool: pd.DataFrame | None
     pool: Records | None = None
     queries: pd.DataFrame | None = None
-    strongest: tuple[Strength, ...] = ()
-    validation: tuple[Quality, ...] = ()
-    by_hospital: tuple[Quality, ...] = ()
-    test: tuple[Quality, ...] = ()
-    effects: pd.DataFrame | None = None
-    cohort: pd.DataFrame | None = None
-    notices: tuple[str, ...] = ()
 
     def with_caveats(self, *caveats: str) -> Self:
         """The run, with limits on its guarantee stated wherever that is."""
@@ -59,7 +44,7 @@ class Run:
     @property
     def report(self) -> Report:
         """The run, for a person to read."""
-        return Report(**{field.name: getattr(self, field.name) for field in fields(Report)})
+        return self
 
     def save(self, folder: Path | str) -> None:
         """Write the run's folder, whole or not at all. The folder must be new or empty."""
@@ -78,12 +63,11 @@ class Run:
             if self.by_hospital:
                 scores = pd.DataFrame([each.flat() for each in self.by_hospital])
                 write_csv(draft / "by_hospital.csv", [scores.rename(columns={"group": "hospital"})])
-            report = self.report
             for name, text in {
                 "privacy.json": self.privacy.model_dump_json(indent=1),
                 "study.toml": study_text(self.study),
-                "report.html": report.html(),
-                **{f"figures/{name}.svg": svg for name, svg in report.figures.items()},
+                "report.html": self.html(),
+                **{f"figures/{name}.svg": svg for name, svg in self.figures.items()},
             }.items():
                 (draft / name).parent.mkdir(exist_ok=True)
                 (draft / name).write_text(text, "utf-8")

@@ -160,8 +160,7 @@ def _plant(simulation: Simulation, wanted: int, generator: np.random.Generator) 
         own, teachers = simulation.data.hospitals[hospital.name], study.teachers_at(hospital)
         rows, unused = np.split(unused, [min(teachers, wanted)])
         invented = pool.take(rows)
-        heads = study.outcome.heads
-        fields = {study.label: generator.choice(heads, len(rows)).astype(object)}
+        fields = {study.label: generator.choice(study.outcome.heads, len(rows)).astype(object)}
         if study.data.patient:
             fields[study.data.patient] = np.array([f"fedpate canary {row}" for row in rows], object)
         table = invented.table.assign(
@@ -204,10 +203,8 @@ def _released_votes(simulation: Simulation) -> list[Round]:
                 return b""
 
             def ask(self, data: bytes, names: Collection[str], what: str) -> list[bytes]:
-                replies, request = (
-                    [each.answer(data) for each in hospitals],
-                    Request.from_bytes(data),
-                )
+                replies = [each.answer(data) for each in hospitals]
+                request = Request.from_bytes(data)
                 if (step := study.plan[request.release]).is_round:
                     rounds.append((step, request, tally(replies, step.size)))
                 return replies

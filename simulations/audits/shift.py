@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
 
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
@@ -107,8 +106,10 @@ def gap_correlation(gaps: ArrayLike, malignancies: ArrayLike) -> tuple[float, fl
     pairs = pairs[np.isfinite(pairs).all(axis=1)]
     if len(pairs) < 3 or np.ptp(pairs, axis=0).min() < 1e-9:
         return np.nan, np.nan
-    r = float(np.corrcoef(pairs.T)[0, 1])
-    return r, float(special.betainc(len(pairs) / 2 - 1, 0.5, max(0, 1 - r**2)))
+    from scipy import stats
+
+    r, p = stats.pearsonr(*pairs.T)
+    return float(r), float(p)
 
 
 def _flat(records: ArrayLike) -> Floats:

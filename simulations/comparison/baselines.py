@@ -178,16 +178,13 @@ def perturbed(trial: Trial, epsilon: float, *, tuned: bool = False) -> Fitted:
     usual = perturbation.objective_perturbation(
         trial.architecture, patients=trial.study.patients, epsilon=epsilon
     )
-    grid = [
-        usual.model_copy(
-            update={
-                "regularisation": ridge * usual.regularisation,
-                "row_norm": norm * usual.row_norm,
-            }
-        )
-        for ridge, norm in product(GRID_FACTORS, GRID_NORMS)
-    ]
-    return _best(trial, grid if tuned else [usual], _perturbed)
+
+    def varied(penalty: float, norm: float) -> perturbation.ObjectivePerturbation:
+        regularisation, row_norm = penalty * usual.regularisation, norm * usual.row_norm
+        return usual.model_copy(update={"regularisation": regularisation, "row_norm": row_norm})
+
+    grid = [varied(*each) for each in product(GRID_FACTORS, GRID_NORMS)] if tuned else [usual]
+    return _best(trial, grid, _perturbed)
 
 
 def model_scores(model: Model, part: EncodedRecords) -> Floats:
@@ -292,10 +289,8 @@ def _tuned_ridge(part: EncodedRecords, held: Bools) -> tuple[Floats, float]:
             trying = ridge(kind, rest, targets[~held], baseline, penalty, weights)
             if weights is not None:
                 # The midpoint rule gives the rise in log likelihood from its derivative.
-                middle, change = (
-                    validation @ (trying + weights) / 2,
-                    validation @ (trying - weights),
-                )
+                middle = validation @ (trying + weights) / 2
+                change = validation @ (trying - weights)
                 if np.vdot(kind.residuals(middle, targets[held], baseline), change) < 0:
                     break
             best, weights = penalty, trying
@@ -329,10 +324,8 @@ def ridge(
 
     logits = times(design, weights)
     for _ in range(NEWTON_STEPS):
-        residuals, curvature = (
-            kind.residuals(logits, targets, baseline),
-            kind.curvature(logits, baseline),
-        )
+        residuals = kind.residuals(logits, targets, baseline)
+        curvature = kind.curvature(logits, baseline)
         gradient = times(design.T, residuals) - penalties * (weights - centre)
         hessian = linalg.LinearOperator(
             (centre.size,) * 2, partial(hessian_times, curvature), dtype=float

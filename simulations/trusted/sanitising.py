@@ -80,8 +80,6 @@ class Sanitised(Frozen):
     epsilon: float
     mean: float
     deviation: float
-    answered: int
-    sanitiser: Sanitiser
 
 
 def sanitise(
@@ -104,6 +102,4 @@ def sanitise(
         epsilon=renyi.classic_epsilon(published + sanitiser.rdp, orders, delta)[0],
         mean=renyi.classic_epsilon(cost + sanitiser.rdp, orders, delta)[0],
         deviation=deviation,
-        answered=int(answered.sum()),
-        sanitiser=sanitiser,
     )

@@ -49,21 +49,17 @@ def risk_bands(truth: Bools, risk: Floats) -> tuple[Floats, Floats, Floats]:
     return np.bincount(band, risk) / records, np.bincount(band, truth) / records, records
 
 
-def calibration_error(truth: Bools, risk: Floats) -> float:
-    predicted, observed, records = risk_bands(truth, risk)
-    return float(np.average(np.abs(predicted - observed), weights=records))
-
-
 def risk_scores(truth: Bools, risk: Floats) -> dict[str, float]:
     """Return the usual measures of one yes-or-no question, without intervals."""
     from sklearn.metrics import average_precision_score  # slow, and only `compare` needs it
 
     auroc = auroc_with_terms(truth, risk)[0]
+    predicted, observed, records = risk_bands(truth, risk)
     return {
         "auroc": auroc,
         "auprc": np.nan if np.isnan(auroc) else float(average_precision_score(truth, risk)),
         "brier": float(np.mean((risk - truth) ** 2)),
-        "calibration_error": calibration_error(truth, risk),
+        "calibration_error": float(np.average(np.abs(predicted - observed), weights=records)),
         "prevalence": float(truth.mean()),
     }
 

@@ -11,8 +11,7 @@ from protocols.arrays import Floats, Ints
 from protocols.frozen import Frozen
 from protocols.outcomes.kind import ENOUGH_TO_JUDGE
 from protocols.records.encode.table import Category
-from student.quality.estimate import Estimate as Estimate
-from student.quality.estimate import Limits
+from student.quality.estimate import Estimate, Limits
 from student.quality.risk_table import RiskTable
 
 AT_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv")
@@ -27,7 +26,6 @@ class Measure(NamedTuple):
         meaning: A sentence for a caption.
         chance: What a guess scores, if that is the same for all data.
         limits: The values that it can take.
-        higher_is_better: None if it has an ideal value in between.
     """
 
     key: str
@@ -35,7 +33,6 @@ class Measure(NamedTuple):
     meaning: str = ""
     chance: float | None = None
     limits: Limits = (-math.inf, math.inf)
-    higher_is_better: bool | None = True
 
 
 class Quality(Frozen):

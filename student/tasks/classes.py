@@ -50,14 +50,12 @@ BRIER = Measure(
     "Brier score",
     "The squared error of the predicted risks. Lower is better.",
     limits=(0, 1),
-    higher_is_better=False,
 )
 CALIBRATION_ERROR = Measure(
     "calibration_error",
     "Calibration error",
     "How far predicted risks are from observed rates, on average. Lower is better.",
     limits=(0, 1),
-    higher_is_better=False,
 )
 
 

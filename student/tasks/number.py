@@ -39,14 +39,12 @@ MAE = Measure(
     "MAE",
     "The mean absolute error, in the outcome's unit. Lower is better.",
     limits=(0, math.inf),
-    higher_is_better=False,
 )
 COVERAGE = Measure(
     "range_coverage",
     "Coverage of the 90% range",
     "The share of outcomes within the predicted range. It should be 0.9.",
     limits=(0, 1),
-    higher_is_better=None,
 )
 
 

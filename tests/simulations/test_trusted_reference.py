@@ -128,7 +128,7 @@ def test_sanitised_runs_agree_or_are_refused(reference):
                 sanitise(votes, release, **settings)
             continue
         found = sanitise(votes, release, **settings)
-        beyond_the_theorem = found.sanitiser.rdp - found.sanitiser.theorem_23
+        beyond_the_theorem = settings["sanitiser"].rdp - settings["sanitiser"].theorem_23
         assert_allclose(found.mean - beyond_the_theorem, wanted["epsilon_mean"], **CLOSE)
         assert_sensitivity(found.deviation, wanted["noise_std"], votes)
 

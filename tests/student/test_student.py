@@ -16,9 +16,9 @@ from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Number
 from protocols.records.outcome import Outcome
 from student.calibration import Calibration
-from student.card import model_card
-from student.description import Description, Provenance
-from student.quality.quality import Estimate, Quality
+from student.description import Description, Provenance, model_card
+from student.quality.estimate import Estimate
+from student.quality.quality import Quality
 from student.student import Student
 from tests import cohorts
 

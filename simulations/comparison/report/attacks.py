@@ -1,15 +1,7 @@
 """The report's section on membership inference and canaries."""
 
 from simulations.audits.canaries import audit_faults
-from simulations.comparison.report.parts import (
-    Section,
-    budget,
-    estimates,
-    listed,
-    numbers,
-    row_dicts,
-    titles,
-)
+from simulations.comparison.report.parts import Section, budget, estimates, listed, numbers, titles
 from simulations.comparison.results import Results
 
 
@@ -42,7 +34,7 @@ def _add_canaries(section: Section, results: Results) -> None:
         "canary", "epsilon_lower_bound", "confidence", "guesses", "correct", *noise
     )
     stated, verdicts = results.setup.epsilon, []
-    for run in row_dicts(runs):
+    for run in runs.to_dict("records"):
         bound, control = run["epsilon_lower_bound"], run["group"] != ""
         faulty = audit_faults(bound, stated, run["noise"], run["noise_error"], run["reach"])
         verdicts.append("caught" if faulty else "missed" if control else "no fault found")
@@ -72,7 +64,7 @@ def _add_canaries(section: Section, results: Results) -> None:
         "ε is at least": numbers(runs["epsilon_lower_bound"], ".2f"),
         "Stated ε": [budget(stated) for _ in verdicts],
         "Right guesses": [
-            f"{run['correct']:.0f} of {run['guesses']:.0f}" for run in row_dicts(runs)
+            f"{run['correct']:.0f} of {run['guesses']:.0f}" for run in runs.to_dict("records")
         ],
         "Noise seen, of that planned": numbers(runs["noise"], ".1%"),
     }

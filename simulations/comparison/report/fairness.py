@@ -13,7 +13,6 @@ from simulations.comparison.report.parts import (
     estimates,
     listed,
     number,
-    row_dicts,
 )
 from simulations.comparison.results import KEYS, Results, in_column
 
@@ -99,7 +98,7 @@ def _clear_gaps(name: str, gaps: pd.DataFrame) -> list[str]:
     return [
         f"{name} is {abs(row['mean']):.3f} {'higher' if row['mean'] > 0 else 'lower'} for "
         f"{row['label']} (the gap without privacy is {number(row['pooled'], '+.3f')})"
-        for row in row_dicts(clear.assign(pooled=clear["label"].map(pooled)))
+        for row in clear.assign(pooled=clear["label"].map(pooled)).to_dict("records")
     ]
 
 
@@ -120,7 +119,7 @@ def _drawn(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _spread(rows: pd.DataFrame) -> str:
-    least, *_, most = row_dicts(rows.sort_values("mean"))
+    least, *_, most = rows.sort_values("mean").to_dict("records")
     low, high = number(least["mean"]), number(most["mean"])
     if low == high:
         return f"is {low} in each group"

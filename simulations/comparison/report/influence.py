@@ -10,7 +10,6 @@ from simulations.comparison.report.parts import (
     Section,
     by_period,
     numbers,
-    row_dicts,
 )
 from simulations.comparison.results import Results, in_column
 
@@ -56,7 +55,7 @@ def _add_leaders(section: Section, results: Results, columns: list[str]) -> None
     cells = {}
     for heading, end in (("Most helpful", "most_helpful"), ("Most misleading", "most_harmful")):
         leaders = rows.loc[rows.groupby(["by", "arm"], sort=False)[end].idxmax()]
-        cells[heading] = [f"{row['label']} ({row[end]:.0%})" for row in row_dicts(leaders)]
+        cells[heading] = [f"{row['label']} ({row[end]:.0%})" for row in leaders.to_dict("records")]
     caption = "The group whose records help, and mislead, the largest share of predictions"
     section.table(caption, leaders[["arm"]], {"By": list(leaders["by"]), **cells}, shown=True)
 

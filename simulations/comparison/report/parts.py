@@ -133,10 +133,6 @@ def titles(arms: Iterable[str]) -> list[str]:
     return [ARMS[arm].title for arm in arms]
 
 
-def row_dicts(rows: pd.DataFrame) -> list[dict[Any, Any]]:
-    return rows.to_dict("records")
-
-
 def listed(names: Iterable[str]) -> str:
     *first, last = names
     return f"{', '.join(first)} and {last}" if first else last

@@ -36,14 +36,10 @@ def over_time(results: Results) -> Section:
         section.paragraphs.append(
             f"Too few patients before or in {listed(untested)} to test there."
         )
+    drop = f"Drop in {measure.name}"
     for metric, name, caption, rule in (
         (measure.key, measure.name, "Each period, after training on the earlier ones.", math.nan),
-        (
-            "gap",
-            f"Drop in {measure.name}",
-            "Above zero, the model does worse on later patients.",
-            0,
-        ),
+        ("gap", drop, "Above zero, the model does worse on later patients.", 0),
         ("domain_accuracy", "Drift", "How different each period's patients look.", 0.5),
     ):
         points, x = by_period(results.summary("time", metric), setup)

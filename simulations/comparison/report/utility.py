@@ -15,7 +15,6 @@ from simulations.comparison.report.parts import (
     listed,
     number,
     numbers,
-    row_dicts,
     titles,
 )
 from simulations.comparison.results import Results, in_arm_order, in_column
@@ -87,7 +86,7 @@ def _rivals(results: Results) -> list[str]:
     measure, found, winners = results.setup.headline, [], []
     leads = results.less(FEDPATE, "utility", measure.key).query("group == ''")
     leads = leads.sort_values("epsilon", kind="stable")
-    for row, difference in zip(row_dicts(leads), estimates(leads, "+.3f"), strict=True):
+    for row, difference in zip(leads.to_dict("records"), estimates(leads, "+.3f"), strict=True):
         arm, side = ARMS[row["arm"]], "better" if row["mean"] > 0 else "worse"
         if row["low"] <= 0 <= row["high"]:
             verdict = "is not clearly better or worse than fedpate"
@@ -158,10 +157,8 @@ def _add_budgets(section: Section, results: Results, scores: dict[Measure, pd.Da
         section.paragraphs.append(f"Far below the rest, and so only in the table: {names}.")
     for measure, rows in scores.items():
         hidden = rows["arm"].isin(failed) | rows["epsilon"].between(largest, np.inf, "neither")
-        points, caption = (
-            rows.assign(x=rows["epsilon"])[~hidden],
-            f"{measure.name}. {measure.meaning}",
-        )
+        points = rows.assign(x=rows["epsilon"])[~hidden]
+        caption = f"{measure.name}. {measure.meaning}"
         x = Axis.of_sizes("ε (smaller is more private)", points["x"], setup.epsilons)
         section.lines(f"{measure.key}-by-epsilon", caption, points, x, measure.name)
 
@@ -174,7 +171,7 @@ def _add_breakdowns(section: Section, results: Results) -> None:
     means = findings["mean"].mean().reset_index()
     cells = {f"Mean {measure.name}": numbers(means["mean"])}
     for name, rows in (("Best", findings.head(1)), ("Worst", findings.tail(1))):
-        cells[name] = [f"{row['mean']:.3f} ({row['label']})" for row in row_dicts(rows)]
+        cells[name] = [f"{row['mean']:.3f} ({row['label']})" for row in rows.to_dict("records")]
     section.table("By finding or class", means, cells, shown=True)
     own = in_column(scores, "hospital").drop(columns="arm")
     caption = "Each hospital's own model, on the common test patients"
@@ -201,7 +198,7 @@ def tails(results: Results) -> Section:
         x = Axis.of_sizes(sweep.axis, loss["x"], loss["x"])
         section.lines(f"loss-by-{sweep.audit}", caption, loss, x, lost, Series.level(0))
         section.table(f"{lost} with {sweep.cohort}", loss, {lost: estimates(loss)})
-        if len(own := row_dicts(loss[loss["arm"] == FEDPATE])) > 1:
+        if len(own := loss[loss["arm"] == FEDPATE].to_dict("records")) > 1:
             sentences.append(f"{number(own[0]['mean'])} {own[0]['label']}")
             losses = listed([f"{number(own[-1]['mean'])} on the whole cohort", *sentences])
             section.conclusion = f"In {measure.name}, fedpate gives up {losses}."
