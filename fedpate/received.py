@@ -62,7 +62,7 @@ def take_results(approved: Approved, message: bytes) -> None:
                 (draft / PRIVACY).write_text(privacy, "utf-8")
                 (draft / REPORT).write_text(SANDBOX.format(html.escape(report)), "utf-8")
     if approved.state == "open":
-        approved.close("finished")
+        approved.finish()
 
 
 def score_at_home(

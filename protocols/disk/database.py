@@ -117,13 +117,13 @@ class Database:
         self._index(table)
 
     def _upgrade(self, table: Table) -> None:
-        """Give a table from before there were checksums its optional columns, and its checksums."""
+        """Give an earlier release's table the optional columns and the checksums that it lacks."""
         held = {name for _, name, *_ in self._db.execute(f"PRAGMA table_info({table.name})")}
-        if "checksum" in held:
-            return
         for name, kind in {**table.optional, "checksum": "BLOB"}.items():
             if name not in held:
                 self._db.execute(f"ALTER TABLE {table.name} ADD {name} {kind}")
+        if "checksum" in held:
+            return
         self._db.create_function("checksum", -1, self._checksum)
         self._db.execute(f"UPDATE {table.name} SET checksum = checksum({', '.join(table.names)})")
         self._index(table)

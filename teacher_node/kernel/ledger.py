@@ -40,6 +40,7 @@ STUDIES = Table(
         "renyi_order": "REAL CHECK (renyi_order > 1)",
         "divergence": "REAL CHECK (divergence >= 0)",
         "nonce": "BLOB",
+        "withdrawn": "INTEGER",
     },
 )
 RELEASES = Table(
@@ -71,6 +72,7 @@ class Approval(Charge):
     approved: str = ""
     refunded: str | None = None
     nonce: bytes | None = None
+    withdrawn: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,7 @@ class Ledger:
                 approved=row["approved"],
                 refunded=row["refunded"],
                 nonce=row["nonce"],
+                withdrawn=bool(row["withdrawn"]),
             )
             for row in self._db.rows(STUDIES)
         ]
@@ -173,15 +176,20 @@ class Ledger:
         with self._transaction():
             if self.releases(study):
                 raise InputError(f"Study {study} has begun its releases, so its cost stands.")
-            if (row := self._db.get(STUDIES, study)) is None or row["refunded"]:
+            if (row := self._open(study)) is None:
                 raise InputError(f"The ledger has no open study {study}.")
             self._put(STUDIES, row | {"refunded": _now()})
+
+    def withdraw(self, study: str) -> None:
+        """Answer no more of a study, and never refund it."""
+        with self._transaction():
+            if row := self._open(study):
+                self._put(STUDIES, row | {"withdrawn": 1})
 
     def begin(self, study: str, fingerprint: bytes, place: int, request: bytes) -> bytes | None:
         """Bind a release to this request's hash for good. Returns its reply, if one is stored."""
         with self._transaction():
-            approved = self._db.get(STUDIES, study)
-            if not approved or approved["fingerprint"] != fingerprint or approved["refunded"]:
+            if not (approved := self._open(study)) or approved["fingerprint"] != fingerprint:
                 raise RefusedError(Refusal.UNKNOWN_STUDY)
             if (row := self._db.get(RELEASES, study, place)) is None:
                 row = {"study": study, "place": place, "request": request, "asked": _now()}
@@ -212,6 +220,10 @@ class Ledger:
             size = None if row["reply"] is None else len(row["reply"])
             found.append(Sent(row["place"], row["request"], row["asked"], size))
         return sorted(found, key=lambda sent: sent.place)
+
+    def _open(self, study: str) -> Row | None:
+        row = self._db.get(STUDIES, study)
+        return row if row and not (row["refunded"] or row["withdrawn"]) else None
 
     def _put(self, table: Table, row: Row) -> None:
         for each in (self._db, *self._mirrors):

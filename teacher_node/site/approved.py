@@ -35,6 +35,8 @@ class Approved:
     @property
     def closed(self) -> str | None:
         """Whether the study is "finished" or "withdrawn" here, if it is either."""
+        if self.approval.withdrawn:
+            return "withdrawn"
         return (self.folder / CLOSED).read_text() if (self.folder / CLOSED).exists() else None
 
     @property
@@ -49,8 +51,8 @@ class Approved:
             self.state != "refunded" and bool(self.dataset().missing())
         )
 
-    def close(self, state: str) -> None:
-        write_private(self.folder / CLOSED, state.encode())
+    def finish(self) -> None:
+        write_private(self.folder / CLOSED, b"finished")
 
     def study(self) -> Study:
         """The hospital's copy, if it is unchanged and this release can run it."""
@@ -138,7 +140,7 @@ def withdraw(site: Site, named: str) -> bool:
         if over and (begun or over != "finished"):
             raise InputError(f"Study {approved.approval.id} is {over} already.")
         if begun:
-            approved.close("withdrawn")
+            ledger.withdraw(approved.approval.id)
             return False
         ledger.refund(approved.approval.id)
         return True
@@ -152,6 +154,6 @@ def recover(site: Site) -> None:
     with site.sole_process():
         with closing(Ledger(site.ledger_file())) as ledger:
             for each in approved_studies(site, ledger):
-                if not (each.approval.refunded or each.closed):
-                    each.close("withdrawn")
+                if each.closed != "finished":
+                    ledger.withdraw(each.approval.id)
         site.mirrored([]).close()

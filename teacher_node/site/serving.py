@@ -203,7 +203,7 @@ class _Session:
                 f"receive {start} RUN` on a copy of the run's folder, or with `fedpate site "
                 f"withdraw {start}`."
             )
-        self._approved.close("finished")
+        self._approved.finish()
         log.info("Study %s is finished.", self.study.id)
         if not self._approved.results.exists():
             log.warning(

@@ -121,6 +121,26 @@ def test_recovery_is_confirmed_and_ends_the_open_studies_without_a_refund(partie
     assert parties.ledger("A")["most_spent"]["epsilon"] == 3
 
 
+@pytest.mark.parametrize("leave", ["recover", "withdraw"])
+def test_a_withdrawal_outlives_a_second_restore_of_the_same_backup(parties, leave):
+    study, folder = read_study(parties.study), parties.site_folder("A")
+    shutil.copytree(folder, parties.folder / "backup", dirs_exist_ok=True)
+    with Site(folder).ledger() as ledger:
+        ledger.begin(study.id, study.fingerprint, 0, b"request")
+    if leave == "recover":
+        restore(parties).mirror.unlink()
+    parties.site("A", leave, "--yes" if leave == "recover" else parties.study)
+    site = restore(parties)
+    assert studies(parties) == [(3, "withdrawn")]
+    with pytest.raises(InputError, match="withdrawn already"):
+        parties.site("A", "withdraw", parties.study)
+    with site.ledger() as ledger:
+        with pytest.raises(RefusedError):
+            ledger.begin(study.id, study.fingerprint, 1, b"request")
+        with pytest.raises(InputError):
+            ledger.refund(study.id)
+
+
 class Direct:
     """Puts the aggregator's requests to the hospitals' folders, and keeps them."""
 
