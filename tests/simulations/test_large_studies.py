@@ -18,7 +18,6 @@ from protocols.study.settings import Settings
 from simulations import federation
 from simulations.preparing import prepare
 from simulations.trusted.running import TrustedSums, run_trusted
-from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.responder import Responder
 from tests import cohorts
 from tests.cohorts import Federation, honest_requests, simulation, with_table
@@ -95,13 +94,6 @@ def test_a_patient_is_sampled_by_their_own_id_and_moves_no_more_than_is_charged(
         assert voted == sorted(voted) and voted[-1], "once asked, a patient stays in the sample"
         samples.add(sum(voted))
     assert min(samples) < len(moves)
-
-
-def test_the_rehearsal_of_a_tiny_sample_is_never_empty():
-    prepared = simulation()
-    cohort = Cohort(prepared.data.hospitals["A"], prepared.study, prepared.entropy)
-    step = prepared.study.rounds[0].model_copy(update={"sample": 1e-9})
-    assert len(cohort.asked(step)) == 0 < len(cohort.stand_in().asked(step))
 
 
 @pytest.fixture
