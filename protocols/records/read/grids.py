@@ -22,7 +22,7 @@ from protocols.records.read.file_format import FileFormat
 
 OPENING_ROWS = 30
 OPENING_CHARACTERS = 1 << 20
-BLOCK_BYTES, BLOCKS_A_PIECE = 1 << 21, 12  # A row may be as long as a block.
+BLOCK_BYTES, BLOCKS_A_PIECE = 1 << 20, 18  # A row may be as long as a block.
 BLOCK_CELLS = 1 << 20
 _SIGN = r"^\s*[-+<>]?"
 _DECIMAL_COMMA = _SIGN + r"(\d*|\d{1,3}(\.\d{3})+),\d+([eE].\d+)?\s*$"
@@ -95,7 +95,11 @@ def _pieces(
     with arrow_csv.open_csv(
         path,
         arrow_csv.ReadOptions(
-            skip_rows=skipped, column_names=places, block_size=BLOCK_BYTES, encoding=encoding
+            use_threads=False,
+            skip_rows=skipped,
+            column_names=places,
+            block_size=BLOCK_BYTES,
+            encoding=encoding,
         ),
         arrow_csv.ParseOptions(
             delimiter=delimiter,
