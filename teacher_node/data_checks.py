@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import pandas as pd
 
 from learners.encoder import Encoder
@@ -14,10 +15,13 @@ from protocols.records.check.mistakes import leaks, plain_leaks, repeated_ids
 from protocols.records.encode.table import Category, Number
 from protocols.records.faults import CheckResult, Fault
 from protocols.records.images.backbones import PRETRAINED
-from protocols.records.read.headers import matching
+from protocols.records.made_up import made_up_records
+from protocols.records.read.headers import matching, plain
 from protocols.records.records import Records
 from protocols.study.settings import Data
 from protocols.study.study import Study
+
+TRIAL_ROWS = 3
 
 
 def check_records(records: Records, study: Study, *, every_image: bool = False) -> CheckResult:
@@ -26,9 +30,9 @@ def check_records(records: Records, study: Study, *, every_image: bool = False) 
     The faults are those of all the rows, before any cohort rule. What a formula computes or an
     event code selects is the study's own doing, and is at most a doubt.
     """
-    result, derived = CheckResult(), list(study.cohort.derive)
+    result, derived = CheckResult(), set(map(plain, study.cohort.derive))
     cohort, records = records, records.unfiltered or records
-    given = tuple(c for c in study.encoding.columns if not matching([c.name], derived))
+    given = tuple(c for c in study.encoding.columns if plain(c.name) not in derived)
     made = study.cohort.from_events
 
     def cells() -> None:
@@ -41,7 +45,7 @@ def check_records(records: Records, study: Study, *, every_image: bool = False) 
         kind = outcome_kind(study.outcome)
         labelled, _ = kind.read(own, study.label)
         result.doubts += [f"{records.source}: {each}" for each in kind.doubts(own, study.label)]
-        if not (made or matching([study.label, *study.outcome.columns], derived)):
+        if not made and derived.isdisjoint(map(plain, [study.label, *study.outcome.columns])):
             strays, some = kind.faults(records, study.label), labelled.any()
             text = f"{records.source} has {'too few rows' if some else 'no row'} with a label."
             result.found += [*strays, Fault(text, ~labelled, labelled, not (some or strays))]
@@ -51,8 +55,8 @@ def check_records(records: Records, study: Study, *, every_image: bool = False) 
             )
 
     def columns() -> None:
-        for group in study.groups:
-            records.column(group.name)
+        for name in (each.name for each in (*study.encoding.static.columns, *study.groups)):
+            records.column(name)
         if study.data.patient:
             records.ids(study.data.patient)
 
@@ -60,7 +64,8 @@ def check_records(records: Records, study: Study, *, every_image: bool = False) 
         try:
             check()
         except InputError as error:
-            result.errors.append(str(error))
+            if str(error) not in "".join(result.errors):
+                result.errors.append(str(error))
     return result
 
 
@@ -77,6 +82,18 @@ def flipped_label(records: Records, study: Study) -> list[str]:
         f"this hospital's label is flipped, swap {no!r} and {yes!r} with `codes` under "
         f"[columns.{study.label}] in site.toml. If it is right, list it under `confirm` there."
     ]
+
+
+def check_encoding(study: Study) -> None:
+    """Try the encoding on made-up rows, so that it cannot fail only once the cohort has a patient."""
+    encoder, generator = Encoder(study.encoding), np.random.default_rng(0)
+    try:
+        records = made_up_records(study.encoding, TRIAL_ROWS, generator)
+        with np.errstate(all="ignore"):
+            study.encoding.encode(study.encoding.table(records))
+            list(encoder.contents(records))
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        raise InputError(f"The study's encoding cannot be used: {error}") from None
 
 
 def check_models(study: Study, device: str) -> None:

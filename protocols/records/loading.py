@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from protocols.arrays import Bools
+from protocols.arrays import Bools, Ints
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records.cells import check_unrounded
@@ -58,6 +58,9 @@ class View(NamedTuple):
     whole: Records
     kept: Bools
     faults: list[Fault]
+
+    def take(self, rows: Ints) -> "View":
+        return View(self.whole.take(rows), self.kept[rows], [each[rows] for each in self.faults])
 
     @property
     def cohort(self) -> Records:
@@ -157,7 +160,7 @@ def view_tables(
             check_unrounded(records.column(patient), records.source)
         records = in_study_terms(records, columns)
         if records.pictures is None and reading.kind in (None, "images"):
-            from protocols.records.images.finding import with_images
+            from protocols.records.attach.images import with_images
 
             folder = sources.image_folder or (table.path.parent if table.path else Path())
             records = with_images(records, folder, reading, faults[at])
@@ -237,7 +240,7 @@ def _with_events(
         timed = [*filter(None, (table.path for table in tables)), *timed]
     if not (timed or sources.code_lists):
         return parts
-    from protocols.records.events.joining import with_events
+    from protocols.records.attach.events import with_events
 
     paths = [table.path for table in tables]
     return with_events(parts, paths, timed, reading, sources, observer=observer, faults=faults)

@@ -8,6 +8,7 @@ import numpy as np
 from protocols.errors import InputError
 from protocols.frozen import Frozen
 from protocols.observer import Observer
+from protocols.records.cells import identifiers
 from protocols.records.loading import Table, View, view_tables
 from protocols.records.read.files import stored_files
 from protocols.records.records import Records
@@ -23,22 +24,26 @@ class Dataset(Frozen):
     columns: dict[str, LocalColumn]
     left_out: tuple[int, ...] = ()
 
-    def view(self, study: Study, observer: Observer) -> View:
-        """Return the study's view of all the rows. No cell can make that fail."""
-        table = Table(self.records, "hospital")
-        return view_tables(
+    def view(self, study: Study, observer: Observer) -> tuple[View, int]:
+        """Return the study's view of the rows that name their patient, and how many do not."""
+        table, column = Table(self.records, "hospital"), study.data.patient
+        (view,) = view_tables(
             [table], study.reading, self.sources, observer=observer, columns=self.columns
-        )[0]
+        )
+        if not (column and view.whole.has(column)):
+            return view, 0
+        named = np.flatnonzero(identifiers(view.whole.column(column)) != "")
+        unnamed = len(view.whole) - len(named)
+        return view.take(named) if unnamed else view, unnamed
 
     def load(self, study: Study, observer: Observer) -> Records:
         """Return the study's cohort."""
-        return self.cohort(self.view(study, observer))
+        return self.cohort(self.view(study, observer)[0])
 
     def cohort(self, view: View) -> Records:
-        if not self.left_out:
-            return view.cohort
-        rows = np.delete(np.arange(len(view.whole)), self.left_out)
-        return View(view.whole.take(rows), view.kept[rows], []).cohort
+        if self.left_out:
+            view = view.take(np.delete(np.arange(len(view.whole)), self.left_out))
+        return view.cohort
 
     def missing(self) -> list[Path]:
         """The files and folders that are no longer where they were."""

@@ -2,16 +2,18 @@
 
 A study chooses what counts as a fault, and its author learns of a refusal. So each fault is weighed
 in patients, the heaviest is compared with a tolerance T under discrete Laplace noise of scale
-T / 14, and the noise follows from the hospital's secret and the study. One patient moves a weight by
-at most 1, so one verdict has ε = 14 / T, and asking again tells nothing new.
+T / 14, and the noise follows from the hospital's secret, the study and the files. One patient moves
+a weight by at most 1, so one verdict has ε = 14 / T, and asking again tells nothing new.
 
 Each new draft does get new noise. But a patient can only matter to a draft whose noisy weight lands
 next to T, and such a draft is far likelier to land merely near it. Those close calls are counted, and
 after a few the hospital checks no new draft. Sound files and plainly wrong ones use none up.
 """
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -32,7 +34,6 @@ TOLERATED_SHARE, LEAST_TOLERATED = 0.1, 40
 #: T in scales of the noise. A sound file, or a wholly wrong one, is misjudged with chance e^-14 / 2.
 SCALES = 14
 MAX_CLOSE_CALLS = 5
-CLOSE_CALLS = "close_calls"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Weighed:
 def tolerance(site: Site) -> float:
     """Return T: about how many patients may have one fault."""
     return max(TOLERATED_SHARE * site.card.patients, LEAST_TOLERATED)
+
+
+def close_calls(site: Site) -> Path:
+    """Return the folder with a file for each close call. A restored backup does not reach it."""
+    return site.mirror.with_suffix(".close_calls")
 
 
 def row_shares(records: Records, patient: str | None) -> Floats:
@@ -67,10 +73,16 @@ def weigh(faults: Iterable[Fault], shares: Floats, tolerated: float) -> list[Wei
     return weighed
 
 
-def refusals(site: Site, study: Study, faults: list[Weighed], observer: Observer) -> list[str]:
-    """Return the reasons to refuse the study, if any. The `observer` hears of the other faults."""
-    tolerated, folder = tolerance(site), site.folder / CLOSE_CALLS
-    marker = folder / study.fingerprint.hex()
+def refusals(
+    site: Site, study: Study, pin: bytes, faults: list[Weighed], observer: Observer
+) -> list[str]:
+    """Return the reasons to refuse the study, if any. The `observer` hears of the other faults.
+
+    `pin` stands for the files, so that one noise never covers two weights.
+    """
+    tolerated, folder = tolerance(site), close_calls(site)
+    question = hashlib.sha256(study.fingerprint + pin).hexdigest()
+    marker = folder / question
     if not marker.exists() and len(list(folder.glob("*"))) >= MAX_CLOSE_CALLS:
         return [
             f"{MAX_CLOSE_CALLS} drafts have had about as many faulty records as this hospital "
@@ -80,7 +92,7 @@ def refusals(site: Site, study: Study, faults: list[Weighed], observer: Observer
     heaviest, refused = max((each.weight for each in faults), default=0), False
     if heaviest > 0:
         release = NoisySum(what="faults", scale=tolerated / SCALES, sensitivity=1, count=1)
-        stream = site.secret.stream("faults", study.fingerprint.hex())
+        stream = site.secret.stream("faults", question)
         noisy = heaviest + noise_share(release, 1, 1, stream)[0]
         refused = noisy > tolerated
         if abs(noisy - tolerated) < tolerated / 2:

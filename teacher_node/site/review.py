@@ -22,6 +22,7 @@ from protocols.study.study import Study
 from protocols.study.study_file import study_text
 from protocols.transport.terms import client_context
 from teacher_node.data_checks import (
+    check_encoding,
     check_models,
     check_records,
     flipped_label,
@@ -93,14 +94,21 @@ def review(
 
     What the study's settings make of the records counts only as `refusals` weighs it.
     """
+    check_encoding(study)
     problems = _study_problems(site, study, device) + changed_patient_column(site, study, dataset)
     try:
         before = dataset.files_hash()
-        view = dataset.view(study, observer)
+        view, unnamed = dataset.view(study, observer)
     except InputError as error:
         raise_problems([*problems, str(error)])
         raise
     errors, faults = _data_problems(site, study, view, observer)
+    if unnamed:
+        text = f"{dataset.records}: column {study.data.patient!r} is blank in {unnamed:,} rows."
+        if site.config.patient:  # Then no study chose the column.
+            errors.append(f"{text} Fill these in or remove the rows.")
+        else:
+            faults.append(Weighed(f"{text} They cannot take part.", unnamed, True))
     with site.ledger() as ledger:
         approved = (each for each in approved_studies(site, ledger) if each.displaced)
         moved = next(
@@ -132,7 +140,7 @@ def review(
     if dataset.model_copy(update={"left_out": ()}).files_hash() != before:
         problems.append(f"{dataset.records} changed while it was being read. Try again.")
     if not moved:
-        problems += refusals(site, study, faults, observer)
+        problems += refusals(site, study, pin, faults, observer)
     raise_problems(problems + errors)
     assert cohort is not None
     _point_out_sizes(site, study, cohort, observer)

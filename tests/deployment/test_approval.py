@@ -157,7 +157,7 @@ def test_a_label_without_a_name_is_refused(parties, name):
 
 def test_check_lists_every_problem_at_once(parties):
     table = patients(400).astype({"age": str, "died": str})
-    table.loc[0, "patient"], table.loc[:99, "died"], table.loc[:99, "age"] = "", "maybe", "12y"
+    table.loc[300:, "patient"], table.loc[:99, "died"], table.loc[:99, "age"] = "", "maybe", "12y"
     table.to_csv(parties.records("A"), index=False)
     edit(parties.study, r"^\[running\]", "[running]\nseed = 1")
     with pytest.raises(InputError, match=r"(?s)4 problems.*seed.*'12y'.*'maybe'.*blank"):

@@ -264,7 +264,7 @@ def drafted(tmp_path_factory):
 @pytest.fixture
 def hospital(drafted, monkeypatch):
     monkeypatch.setattr(drafted.site, "secret", SeededSecret(b"secret"))
-    shutil.rmtree(drafted.site.folder / refusal.CLOSE_CALLS, ignore_errors=True)
+    shutil.rmtree(refusal.close_calls(drafted.site), ignore_errors=True)
     return drafted
 
 
@@ -344,9 +344,9 @@ def test_one_patient_changes_no_other_row_and_no_verdict(
 ):
     weights = []
 
-    def weighed(site, study, faults, observer):
+    def weighed(site, study, pin, faults, observer):
         weights.append(max([0, *(each.weight for each in faults)]))
-        return refusal.refusals(site, study, faults, observer)
+        return refusal.refusals(site, study, pin, faults, observer)
 
     monkeypatch.setattr(review, "refusals", weighed)
     monkeypatch.setattr(refusal, "MAX_CLOSE_CALLS", np.inf)
@@ -416,7 +416,7 @@ def test_a_study_cannot_read_a_records_place_in_its_file(hospital, sections):
 def test_a_file_that_is_wrong_as_a_whole_is_refused(hospital, kind, wrong, cause):
     records, sources = hospital.write(Data(wrong(hospital.data.table), hospital.data.events), kind)
     assert cause in hospital.refusal(hospital.study(kind), records, **sources)
-    assert not (hospital.site.folder / refusal.CLOSE_CALLS).exists()
+    assert not refusal.close_calls(hospital.site).exists()
 
 
 @pytest.mark.parametrize("kind", ["events", "timeline"])
@@ -437,6 +437,50 @@ def test_a_study_does_not_test_for_a_column_in_a_patients_own_file(
     assert "none that says what was measured" in told if everyone else told is None
 
 
+def verdicts(hospital, study, kind, data=None):
+    """What `site check` says with the target, and without."""
+    data = data or hospital.data
+    files = (hospital.write(each, kind) for each in (data, data.changed(None)))
+    return [hospital.refusal(study, records, **sources) for records, sources in files]
+
+
+def test_a_missing_column_is_refused_whoever_is_in_the_cohort(hospital):
+    first, *rest = (each.model_dump() for each in hospital.study("table").encoding.columns)
+    cohort = {"derive": {"gho*": "1"}, "require": ["age == 777"]}
+    study = hospital.study(
+        "table", cohort=cohort, encoding={"columns": [first | {"name": "ghost"}, *rest]}
+    )
+    assert all("no column 'ghost'" in told for told in verdicts(hospital, study, "table"))
+
+
+@pytest.mark.parametrize("copies", [0, 2])
+def test_an_odd_encoding_of_events_fails_for_everyone_or_nobody(hospital, copies):
+    encoding = hospital.study("events").encoding
+    events = encoding.events.model_dump()
+    edited = {"events": events | {"variables": copies * events["variables"]}}
+    if not copies:
+        edited["columns"] = [each.model_dump() for each in encoding.static.columns]
+    study = hospital.study("events", cohort={"require": ["age == 777"]}, encoding=edited)
+    assert len(set(map(bool, verdicts(hospital, study, "events")))) == 1
+
+
+@pytest.mark.parametrize("data", [{"label": "id"}, {"label": "ID"}, {"label": "entry_time"}])
+def test_a_label_made_from_events_overwrites_no_id(hospital, data):
+    study = hospital.study("timeline", data=data)
+    assert all("already" in told for told in verdicts(hospital, study, "timeline"))
+
+
+def test_a_blank_id_is_refused_only_in_the_column_that_the_hospital_names(hospital, monkeypatch):
+    single = Data(hospital.data.table.drop_duplicates("id"), hospital.data.events)
+    records, _ = hospital.write(single.changed({"id": ""}), "table")
+    assert "is blank in 1 rows" in hospital.refusal(hospital.study("table"), records)
+    monkeypatch.setattr(
+        hospital.site, "config", hospital.site.config.model_copy(update={"patient": None})
+    )
+    study = hospital.study("table", data={"patient": "stay"})
+    assert verdicts(hospital, study, "table", single.changed({"stay": ""})) == [None, None]
+
+
 def test_one_patients_fault_is_a_warning(hospital):
     records, _ = hospital.write(hospital.data.changed({"died": "maybe", "dose": "12 mg"}), "table")
     observer, dataset = Observer(), review.dataset_of(hospital.site, records)
@@ -451,7 +495,7 @@ def test_a_verdict_has_noise_of_the_stated_scale(hospital, monkeypatch):
     refused = 0
     for seed in range(draws):
         monkeypatch.setattr(SeededSecret, "seed", seed)
-        refused += bool(refusal.refusals(hospital.site, study, faults, Observer()))
+        refused += bool(refusal.refusals(hospital.site, study, b"", faults, Observer()))
     ratio = np.exp(-14 / tolerated)
     expected = ratio**4 / (1 + ratio)  # P[noise > 3]
     assert abs(refused / draws - expected) < 3 * np.sqrt(expected / draws)
@@ -461,9 +505,11 @@ def test_a_draft_gets_one_draw_and_close_calls_end_the_checking(hospital, monkey
     site, study = hospital.site, hospital.study("table")
     monkeypatch.setattr(site, "secret", Entropy(b"secret"))
     faults = [refusal.Weighed("fault", refusal.tolerance(site), True)]
-    assert len({bool(refusal.refusals(site, study, faults, Observer())) for _ in range(40)}) == 1
+    assert (
+        len({bool(refusal.refusals(site, study, b"", faults, Observer())) for _ in range(40)}) == 1
+    )
     drafts = [hospital.study("table", data={"missing": [str(at)]}) for at in range(12)]
     for draft in drafts[:-1]:
-        refusal.refusals(site, draft, faults, Observer())
-    assert "no new draft" in refusal.refusals(site, drafts[-1], [], Observer())[0]
-    assert len(list((site.folder / refusal.CLOSE_CALLS).iterdir())) == refusal.MAX_CLOSE_CALLS
+        refusal.refusals(site, draft, b"", faults, Observer())
+    assert "no new draft" in refusal.refusals(site, drafts[-1], b"", [], Observer())[0]
+    assert len(list(refusal.close_calls(site).iterdir())) == refusal.MAX_CLOSE_CALLS

@@ -57,7 +57,7 @@ class EventEncoding(Frozen):
     def summary(self, hourly: Hourly) -> pd.DataFrame:
         """A row a record, in the variables' own units. `count` counts the hours with a value."""
         wanted = [(v, what) for v, each in enumerate(self.variables) for what in each.statistics]
-        places = np.array([v * len(STATISTICS) + STATISTICS.index(what) for v, what in wanted])
+        places = np.array([v * len(STATISTICS) + STATISTICS.index(what) for v, what in wanted], int)
         table = np.empty((len(hourly), len(wanted)), np.float32, order="F")
         for rows in batches(len(hourly), RECORDS_AT_ONCE):
             table[rows] = self._statistics(self._cleaned(hourly[rows]))[:, places]
@@ -140,7 +140,7 @@ class EventEncoding(Frozen):
         }
         series = hourly.record[starts], hourly.variable[starts]
         table[series] = np.stack([found[what] for what in STATISTICS], 1)
-        return table.reshape(len(hourly), -1)
+        return table.reshape(len(hourly), len(self.variables) * len(STATISTICS))
 
 
 @dataclass(frozen=True)

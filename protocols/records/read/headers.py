@@ -40,8 +40,8 @@ def find(table: pd.DataFrame, name: str) -> str | None:
     """The table's own spelling of a column's name, if it has that column."""
     if name in table.columns:
         return name
-    wanted = _plain(name)
-    found = [column for column in names_of(table) if _plain(column) == wanted]
+    wanted = plain(name)
+    found = [column for column in names_of(table) if plain(column) == wanted]
     if len(found) > 1:
         raise InputError(f"Column {name!r} could be any of {found}. Rename all but one.")
     return found[0] if found else None
@@ -68,11 +68,11 @@ def column(table: pd.DataFrame, name: str, source: str) -> pd.Series:
 
 def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     """The names that equal a pattern or match it as a glob."""
-    wanted = [_plain(pattern) for pattern in patterns]
+    wanted = [plain(pattern) for pattern in patterns]
     return [
         name
         for name in names
-        if any(_plain(name) == pattern or fnmatchcase(_plain(name), pattern) for pattern in wanted)
+        if any(plain(name) == pattern or fnmatchcase(plain(name), pattern) for pattern in wanted)
     ]
 
 
@@ -131,8 +131,8 @@ def looks_like_codes(name: str) -> bool:
 
 
 @lru_cache(maxsize=2**14)
-def _plain(name: object) -> str:
-    """Also whatever the Unicode form: macOS keeps accents apart from their letters."""
+def plain(name: object) -> str:
+    """As `folded`, and whatever the Unicode form: macOS keeps accents apart from their letters."""
     return folded(unicodedata.normalize("NFKC", str(name)))
 
 

@@ -3,6 +3,7 @@
 Everyone has a row, whether or not they enter, and no code that a study names can cause a fault.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from pathlib import Path
@@ -29,7 +30,7 @@ from protocols.records.read import omop
 from protocols.records.read.clock import SECONDS, Clock
 from protocols.records.read.file_format import FileFormat
 from protocols.records.read.files import tables_in
-from protocols.records.read.headers import folded, matching
+from protocols.records.read.headers import folded, matching, plain
 from protocols.records.read.times import BLANK, OFFSET, Times, as_column, parse_times
 from protocols.records.records import Records
 from protocols.records.select.cohort import DAYS_AT_RISK, OUTCOME_TIME, CohortRules
@@ -71,6 +72,14 @@ def timeline_records(
     kinds = np.where(times["least_kind"] == times["kind"], times["kind"], BLANK)
     times.loc[kinds == BLANK, ["entry", "outcome"]] = np.nan
     entry, outcome = times["entry"].to_numpy(), times["outcome"].to_numpy()
+    names = [*table.columns, ENTRY_TIME, OUTCOME_TIME, DAYS_AT_RISK, *filter(None, [label])]
+    if cdm or is_meds(path):
+        names.append("age")
+    if shared := [name for name, count in Counter(map(plain, names)).items() if count > 1]:
+        raise InputError(
+            f"Records made from events have a column {shared[0]!r} already. Give the label and "
+            "the patient column other names."
+        )
     if cdm or is_meds(path):
         table["age"] = np.round((entry - times["birth"].to_numpy()) / SECONDS["years"], 1)
     table[ENTRY_TIME] = as_column(Times(entry, kinds))

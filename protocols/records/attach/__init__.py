@@ -1,0 +1,1 @@
+"""Giving each record its events or its image."""
