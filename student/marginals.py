@@ -14,6 +14,7 @@ LEVELS = (np.arange(2_000) + 0.5) / 2_000
 CUT_LEVELS = special.ndtr([-1.75, -1.1, -0.6, -0.2, 0.2, 0.6, 1.1, 1.75])
 MIN_MEASURED = 10
 FEW_VALUES = 12
+LEAST_RATIO = 0.05  # of a cell's share in the pool, that noisy counts can lower it to
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,11 @@ class Marginal:
     def matched(self, cuts: Floats, shares: Floats, noise: float) -> Self:
         """Return it moved towards the hospitals' `shares`, as far as they stand clear of `noise`."""
         own = self.shares(cuts)
-        miss = (shares - own) * (own > 0)
-        trust = max(0, 1 - noise * int(np.count_nonzero(own)) / float(miss @ miss + 1e-12))
-        ratios = (own + trust * miss).clip(own / 20) / own.clip(1e-12)
+        difference = np.where(own > 0, shares - own, 0)
+        explained = noise * int(np.count_nonzero(own)) / float(difference @ difference + 1e-12)
+        ratios = (own + max(0, 1 - explained) * difference).clip(LEAST_RATIO * own) / own.clip(
+            1e-12
+        )
         weights = self.weights * ratios[cells_of(self.column, self.values, cuts)]
         return type(self)(self.column, self.values, weights / weights.sum(), self.rows)
 

@@ -42,15 +42,19 @@ def strongest_columns(student: Student, pool: Callable[[str], Rows]) -> list[Str
     for column, own in zip(columns, student.description.encoding.blocks, strict=True):
         spreads = (features[:, own] @ weights[own]).std(axis=0)
         head = int(spreads.argmax())
-        pulls = weights[own, head] * features[:, own].std(axis=0)
+        contributions = weights[own, head] * features[:, own].std(axis=0)
         unlisted = ["a value that the pool lacks"] * column.buckets
         if isinstance(column, Category):
             names = [name or "missing" for name in column.categories] + unlisted
-            sign = names[pulls.argmax()] if pulls.max() > 0 else f"not {names[pulls.argmin()]}"
+            sign = (
+                names[contributions.argmax()]
+                if contributions.max() > 0
+                else f"not {names[contributions.argmin()]}"
+            )
         else:
             signs = [("lower", "higher")] + [("typical", "extreme")] * column.bend
             signs += [("measured", "missing")] * column.gap + [(f"not {n}", n) for n in unlisted]
-            strongest = int(np.abs(pulls).argmax())
-            sign = signs[strongest][bool(pulls[strongest] > 0)]
+            strongest = int(np.abs(contributions).argmax())
+            sign = signs[strongest][bool(contributions[strongest] > 0)]
         found.append(Strength(column.name, float(spreads[head]), student.outcome.heads[head], sign))
     return sorted(found, key=lambda each: -each.spread)
