@@ -71,8 +71,6 @@ EXPANSION = {
 DESCENT = {
     "Momentum": {"momentum": 0},
     "Step's limit by noise": {"logit_noise": NEVER},
-    "Halving on reversal": {"reversal": -NEVER},
-    "Averaging": {"averaged_share": 0},
     "Self-training": {"most_pool_weight": 0},
     "Distrust of a shifted pool": {"tolerated_shift": NEVER},
 }

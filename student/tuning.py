@@ -181,10 +181,6 @@ class Tuning:
     """The longest step, times the largest variance in the pool."""
     logit_noise: float = 0.5
     """The most deviation that the noise of all rounds may add to a logit."""
-    reversal: float = -0.5
-    """The cosine between two rounds' votes, below which the step is halved."""
-    averaged_share: float = 0.25
-    """The share of the rounds whose students are averaged."""
     most_pool_weight: float = 0.5
     """The most that self-training on the pool may weigh, against the votes."""
     even_variance: float = 6e-4

@@ -58,43 +58,37 @@ class Descent:
         # A pool whose mean is not the hospitals' has other classes, or other shares of them.
         shift = np.square(self._design[:, 1:].mean(axis=0)).sum()
         self._trust = 1 / (1 + float(shift / tuning.tolerated_shift) ** 2)
-        first = np.outer(first_logits, np.eye(1, design.shape[1]) / CONSTANT)
-        self._history, self._velocity = [first], np.zeros_like(first)
-        self._last_votes = np.zeros_like(first)
+        self._weights = np.outer(first_logits, np.eye(1, design.shape[1]) / CONSTANT)
+        self._velocity = np.zeros_like(self._weights)
 
     @property
     def weights(self) -> Floats:
-        """(classes, 1 + features), with the intercept first: the mean of the last few students."""
-        return self._lifted(self._averaged)
+        """(classes, 1 + features), with the intercept first."""
+        lifted = self._weights * self._axes[1]
+        lifted[:, 0] = self._weights @ self._axes[0]
+        return np.asarray(lifted)
 
     @property
     def logits(self) -> Floats:
         """(rows, classes), on the pool."""
-        return np.asarray(self._design @ self._averaged.T)
+        return np.asarray(self._design @ self._weights.T)
 
     def request(self) -> GradedRequest:
         queries = snapped_weights(self._axes / self._tuning.residual_clip).astype(np.float32)
-        student = self._lifted(self._history[-1])
-        return GradedRequest(student, {}, self._baseline, Queries(queries, diagonal=True))
+        return GradedRequest(self.weights, {}, self._baseline, Queries(queries, diagonal=True))
 
     def learn(self, sums: Floats, variance: float, coverage: float) -> None:
         """Take a step along (classes, 1 + features) noisy `sums`, from that `coverage` of the rows."""
         rows, tuning = self._rows * coverage, self._tuning
         votes, noise = sums / rows, math.sqrt(variance) / rows
-        if _cosine(votes, self._last_votes) < tuning.reversal:
-            self._longest_step, self._velocity = self._longest_step / 2, np.zeros_like(votes)
         quiet_step = tuning.logit_noise * (1 - tuning.momentum) / (noise * math.sqrt(self._rounds))
-        self._velocity, self._last_votes = tuning.momentum * self._velocity + votes, votes
-        weights = self._history[-1] + min(self._longest_step, quiet_step) * self._velocity
-        if len(self._history) > 1:
+        first = not self._velocity.any()
+        self._velocity = tuning.momentum * self._velocity + votes
+        self._weights = self._weights + min(self._longest_step, quiet_step) * self._velocity
+        if not first:
             weight = min(len(sums) * noise**2 / tuning.even_variance, tuning.most_pool_weight)
-            weights = self._self_trained(weights, self._trust * weight * self._longest_step)
-        self._history.append(weights)
-
-    @property
-    def _averaged(self) -> Floats:
-        last = math.ceil(self._tuning.averaged_share * (len(self._history) - 1)) or 1
-        return np.asarray(np.mean(self._history[-last:], axis=0))
+            step = self._trust * weight * self._longest_step
+            self._weights = self._self_trained(self._weights, step)
 
     def _self_trained(self, weights: Floats, step: float) -> Floats:
         """Step towards the pool's smoothed and sharpened guesses, kept to the released shares."""
@@ -108,15 +102,6 @@ class Descent:
             errors = (targets - probabilities()).astype(np.float32)
             weights = weights + step * (errors.T @ self._design) / len(errors)
         return weights
-
-    def _lifted(self, weights: Floats) -> Floats:
-        lifted = weights * self._axes[1]
-        lifted[:, 0] = weights @ self._axes[0]
-        return np.asarray(lifted)
-
-
-def _cosine(first: Floats, second: Floats) -> float:
-    return float(np.vdot(first, second) / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-30))
 
 
 def _summing_to_one(rows: Floats) -> Floats:
