@@ -1,0 +1,83 @@
+"""From the rounds' releases to each move's adjusted effect on the logits."""
+
+import numpy as np
+
+from aggregator.learning import Learning
+from protocols.arrays import Ints
+from protocols.study.methods.graded import GradedRequest, GradedVotes
+from student.counts import CountTable, rows_in
+from student.effects.correlations import Correction
+from student.effects.estimating import Contrasts, Fit
+from student.effects.population import Population
+from student.effects.terms import Move, Terms
+from student.effects.votes import Round, Votes
+from student.tasks.tables import pooled_table
+from student.tasks.task import Evidence
+
+REDRAWS = 8
+
+
+def adjusted_contrasts(learning: Learning, asked: list[list[Move]]) -> tuple[Contrasts, float]:
+    """Return the effects in the logits, and the degrees of freedom that the pool leaves them."""
+    task, pool, tables = learning.task, learning.pool, learning.count_tables
+    encoding, generator = pool.encoder.encoding, np.random.default_rng(0)
+    marginals, distances = [pool.marginal(at) for at in range(pool.values.shape[1])], []
+    if counted := learning.cohort_shares:
+        for at, cuts, shares in zip(counted.columns, counted.cuts, counted.shares, strict=True):
+            before = marginals[at].shares(cuts)
+            marginals[at] = marginals[at].matched(cuts, shares, counted.variance)
+            after = marginals[at].shares(cuts)
+            distances.append((2 * (after - before) ** 2 / (after + before + 1e-9)).sum())
+    population = Population.of(
+        pool.values,
+        pool.real_patients,
+        marginals,
+        mismatch=float(np.mean(distances or [0])),
+        generator=generator,
+    )
+    rows, rounds = _rows(learning, np.bincount(population.patients)), []
+    largest = max(total.step.share_asked for total in learning.rounds)
+    # Smaller samples of the same patients would add a sampling error of their own.
+    for total in (each for each in learning.rounds if each.step.share_asked == largest):
+        step = learning.study.steps(GradedVotes)[total.request.release]
+        request = GradedRequest.read(
+            total.request, step, features=len(encoding.names), cells=task.kind.cells
+        )
+        rounds.append(Round(request, total.values[0], total.variance, rows * total.coverage))
+    baseline = rounds[-1].asked.baseline.astype(float)
+
+    def fitted(population: Population) -> tuple[Votes, Evidence, Fit]:
+        votes = Votes(task.kind, rounds, population)
+        terms = Terms.of(encoding.columns, population.values, asked, votes.student)
+        evidence = Evidence(tables, baseline, votes.student, terms.additive)
+        return votes, evidence, Fit(votes, terms, task.outcome_model(evidence))
+
+    votes, evidence, fit = fitted(population)
+    if (correction := Correction.of(votes, fit.equations)).matters:
+        population = population.correlated(correction.columns, correction.change)
+        votes, evidence, fit = fitted(population)
+    redrawn = [
+        task.outcome_model(
+            evidence._replace(
+                tables=[_renoised(each, generator) for each in tables], deviate=(-1) ** draw
+            )
+        )
+        for draw in range(REDRAWS)
+    ]
+    return fit.contrasts(redrawn, correction.errors(population)), max(population.worth / 2, 4)
+
+
+def _rows(learning: Learning, visits: Ints) -> float:
+    """Return about how many rows vote. Counts bound each patient's weight, and votes do not."""
+    study, overall = learning.study, pooled_table(learning.count_tables)
+    declared = study.patients * (1 - study.method.validation) * visits.mean()
+    bounded = visits.sum() / np.minimum(visits, study.data.most_rows or 1).sum()
+    counted = rows_in(overall.counts[:, 0]) * bounded
+    noise = rows_in(overall.variance)
+    trust = 1 / (1 + noise / (0.1 * declared) ** 2)
+    return max(float(declared + trust * (counted - declared)), 1)
+
+
+def _renoised(table: CountTable, generator: np.random.Generator) -> CountTable:
+    noise = generator.normal(size=table.counts.shape) * np.sqrt(table.variance)[:, None]
+    return CountTable(table.counts + noise, table.variance, table.edges)
