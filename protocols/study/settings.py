@@ -198,6 +198,11 @@ class MethodSettings(Section):
         Several[Annotated[float, Field(gt=0, lt=1)]], Flag("RISK", "threshold")
     ] = Field(default=(), max_length=MAX_THRESHOLDS)
     """A risk at which sensitivity, specificity, PPV and NPV are given."""
+    exposure: ColumnName = None
+    """The column whose effect is the study's main question. It gets the budget that it needs."""
+    contrasts: Annotated[Several[str], Flag("COL=FROM,TO", "contrast")] = ()
+    """The values between which a column's effect is given. By default, the cohort's quartiles, or
+    from its commonest category."""
 
 
 class Privacy(Section):
