@@ -16,6 +16,7 @@ from protocols.errors import InputError
 from protocols.study.steps import Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal
+from student.baselines import Baselines
 from student.calibration import Calibration
 from student.counts import CountTable
 from student.quality.quality import Quality
@@ -69,6 +70,8 @@ class Learning:
     Attributes:
         rows: About how many rows the teachers have, with each patient's weight bounded.
         baseline: (heads, cells), the released mean of the outcome's counts, if the plan has them.
+        baselines: How the hospitals differ, if the method adjusts for that.
+        left_out: The hospitals that failed the screening, and are asked no more.
         taught: The latest model.
         rounds: The rounds of votes that were released.
         labels: For each of those, its rows of labels.csv from `question` on, indexed by query.
@@ -88,6 +91,8 @@ class Learning:
     rows: float
     calibration: Calibration
     baseline: Floats | None = None
+    baselines: Baselines | None = None
+    left_out: set[str] = field(default_factory=set)
     taught: Taught | None = None
     rounds: list[NoisyTotal[Step]] = field(default_factory=list)
     labels: list[pd.DataFrame] = field(default_factory=list)

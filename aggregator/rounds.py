@@ -39,7 +39,11 @@ def run_rounds(
     ) -> Iterator[NoisyTotal[AnyStep]]:
         def ask(place: int) -> Payload:
             payload = request(steps[place], place)
-            return replace(payload, content=payload.content | pool.content)
+            return replace(
+                payload,
+                content=payload.content | pool.content,
+                without=frozenset(learning.left_out),
+            )
 
         for place in steps:
             # 1. The aggregator makes queries from the unlabeled pool.

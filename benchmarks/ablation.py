@@ -173,10 +173,14 @@ class PairedSums(DirectSums):
         request = Request(study.id, place, ask().content)
         number = sum(each.kind == step.kind for each in study.plan[:place])
         noise = self._trial.entropy.stream(step.kind, number).standard_normal(step.shape)
-        if isinstance(step, GradedVotes):
+        if step.stands_alone:
+            exact, variance = self.exact_sums(step, request) / step.unit, step.variance(1, 1)
+            noise = self._trial.entropy.stream(step.kind, number).standard_normal(exact.shape)
+            return NoisyTotal(step, request, exact + noise * variance**0.5, variance)
+        if isinstance(step, GradedVotes) and not {"offsets", "means"} & request.content.keys():
             exact, signs = self._votes(step, request)
         else:
-            exact, signs = self._exact(step, request).reshape(step.shape) / step.unit, 1
+            exact, signs = self.exact_sums(step, request).sum(axis=0) / step.unit, 1
         variance = step.variance(len(study.hospitals), study.honest_hospitals)
         return NoisyTotal(step, request, exact + signs * noise * variance**0.5, variance, None, 1)
 
@@ -184,7 +188,7 @@ class PairedSums(DirectSums):
         """Return a round's clipped sum, in float32 for speed, and the sign of each query."""
         train, kind = self._trial.train, self._trial.task.kind
         size = self._trial.architecture.features
-        asked = GradedRequest.read(request, step, features=size, cells=kind.cells)
+        asked = GradedRequest.read(request, step, features=size, cells=kind.cells, hospitals=0)
         if self._design.shape[1] != asked.student.shape[1]:
             encoding = self._study.encoding.with_knots(request.section("knots"))
             features = self._cohorts.everyone.features(replace(train.encoder, encoding=encoding))

@@ -41,6 +41,7 @@ TRUTH = {
     "ward": lambda x: x.map(WARDS),
 }
 POOLS = {"good": 1_000, "tiny": 50, "shifted": 1_000}
+LEVELS = (-0.6, -0.2, 0.2, 0.6)  # what each hospital adds to the score
 YES_OR_NO = {"classes": (0, 1)}
 STAY_SPREAD = 0.7  # of the log of a stay, about what the columns give
 
@@ -131,39 +132,52 @@ def parts(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({name: effect(table[name]) for name, effect in TRUTH.items()}).fillna(0)
 
 
-class OneHospital:
-    """The noisy sums of a hospital that holds every patient, by its own code but with no messages.
+class Federation:
+    """The hospitals' noisy sums, by their own code but with no messages."""
 
-    A lone hospital adds the least noise that any federation does, so a bias shows most.
-    """
-
-    def __init__(self, study: Study, records: Records, entropy: Entropy) -> None:
-        cohort = Cohort(records, study, entropy.child("secret"))
-        self._context = Context(study, study.hospitals[0], cohort, "cpu", entropy)
+    def __init__(self, study: Study, tables: list[pd.DataFrame], entropy: Entropy) -> None:
+        self._study, self._entropy = study, entropy
+        self._hospitals = [
+            Context(study, own, Cohort(Records(table, own.name), study, entropy), "cpu", entropy)
+            for own, table in zip(study.hospitals, tables, strict=True)
+        ]
 
     def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal:
-        study, payload = self._context.study, ask()
+        study, payload, count = self._study, ask(), len(self._hospitals)
         step, request = study.plan[place], Request(study.fingerprint, place, payload.content)
-        exact = bounded_work(handle, step, request, self._context)().total
-        noisy = step.noised(exact, 1, self._context.entropy.stream("noise", place))
-        return NoisyTotal(step, request, *step.estimate(noisy, 1, 1), None, step.share_asked)
+        exact = [bounded_work(handle, step, request, each)().total for each in self._hospitals]
+        stream, shares = self._entropy.stream("noise", place), study.shares_among(count)
+        if step.stands_alone:
+            own = [step.estimate(step.noised(each, 1, stream), 1, 1) for each in exact]
+            values, variance = np.array([each for each, _ in own]), own[0][1]
+        else:
+            noisy = step.noised(sum(exact), shares / count, stream)
+            values, variance = step.estimate(noisy, count, shares)
+        return NoisyTotal(step, request, values, variance, None, step.share_asked)
 
 
 def study_effects(
     outcome: str, pool: str, epsilon: float, seed: int, patients: int, *, awkward: bool = False
 ) -> pd.DataFrame:
-    """Return effects.csv for a default study of new patients and a new pool."""
+    """Return effects.csv for a default study of new patients and a new pool.
+
+    The hospitals with more men and older patients also have worse outcomes, whoever the patient is.
+    """
     rng, (draw, options, _) = np.random.default_rng(seed), OUTCOMES[outcome]
     table = columns(patients, rng, awkward=awkward)
-    table = table.assign(**draw(parts(table).sum(axis=1).to_numpy(), rng))
+    referral = 1.5 * (table.sex == "M") + (table.age - 60) / 24 + rng.normal(size=patients)
+    hospital = pd.qcut(referral, len(LEVELS), labels=False).to_numpy()
+    scores = parts(table).sum(axis=1).to_numpy() + np.array(LEVELS)[hospital]
+    table = table.assign(**draw(scores, rng))
+    tables = [own.reset_index(drop=True) for _, own in table.groupby(hospital)]
     unlabeled = Records(
         columns(POOLS[pool], rng, shifted=pool == "shifted", awkward=awkward), "pool"
     )
     settings = Settings().with_options(label="outcome", epsilon=epsilon, seed=seed, **options)
-    entropy = Entropy.for_simulation(seed)
-    study = draft_for_sizes(settings, {"A": patients}, unlabeled, entropy, Observer())
-    releases = OneHospital(study, Records(table, "A"), entropy)
-    return effects_table(run_rounds(study, Pool.open(study, unlabeled), releases))
+    entropy, sizes = Entropy.for_simulation(seed), dict(zip("ABCD", map(len, tables), strict=True))
+    study = draft_for_sizes(settings, sizes, unlabeled, entropy, Observer())
+    learning = run_rounds(study, Pool.open(study, unlabeled), Federation(study, tables, entropy))
+    return effects_table(learning).assign(alarm=bool(learning.left_out))
 
 
 def judged(effects: pd.DataFrame, outcome: str, *, awkward: bool = False) -> pd.DataFrame:
@@ -203,6 +217,7 @@ def summary(found: pd.DataFrame) -> pd.Series:
             "covered": known.covered.mean(),
             "worst": ends.groupby(moves).covered.mean().min(),
             "blank": 1 - len(known) / len(found),
+            "alarms": found.alarm.mean(),
             "size": known.estimate @ known.truth / (known.truth @ known.truth),
             "width": (known.upper - known.lower).median(),
         }

@@ -62,6 +62,20 @@ class Tuning:
     bias_removed: float = 1
     """The share of the clip's expected bias that is taken off the votes, if the pool is large."""
 
+    # Hospitals that differ
+    hospital_share: float = 0.025
+    """Of the budget, for each of the hospitals' own releases: levels, means and the screening."""
+    screened_after: float = 0.2
+    """The share of the rounds before the screening."""
+    false_alarm: float = 5e-4
+    """The chance in a study that noise alone makes a sound hospital fail one of its tests."""
+    least_agreement: float = 1 / 3
+    """The share of the usual agreement with the student that a hospital must be able to have."""
+    faulty_ratio: float = 10
+    """The factor between a hospital's odds or hazard and the usual ones, beyond which it fails."""
+    unusual_ratio: float = 3
+    """Few events are hard to count. Such a hospital must also be clearly this far below the usual."""
+
     # Repairing the pool
     most_surveyed: int = 512
     """The most columns in the first histogram."""

@@ -8,6 +8,7 @@ from functools import partial
 from aggregator.budget import Facts, Shared
 from aggregator.learning import Learning
 from aggregator.methods import graded_rounds
+from aggregator.methods.hospitals import hospital_steps
 from aggregator.methods.stage import Released, Stage
 from protocols.privacy.copies import combined_variance
 from protocols.privacy.noise import honest_hospitals
@@ -16,6 +17,7 @@ from protocols.records.encode.table import Number
 from protocols.records.outcome import Outcome
 from protocols.study.formatting import counted
 from protocols.study.methods.graded import GradedVotes, Histograms, Means
+from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.settings import MethodSettings
 from protocols.study.steps import ClippedStep, Step, of_kind
 from protocols.study.study import Study
@@ -35,9 +37,11 @@ class Graded(Stage):
     def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
         tuning = facts.tuning
         before = [] if facts.settings.method.queries == "synthetic" else _repairs(facts)
-        each = (1 - sum(share for _, share in before)) / self.rounds
         least, most_queries = _least_sample(facts, self.rounds), self.queries or _size(facts)
         steps = [(step.model_copy(update={"sample": least}), share) for step, share in before]
+        warm = facts.settings.method.warm_rounds
+        baselines, screening = ([], []) if warm else hospital_steps(facts, least)
+        each = (1 - sum(share for _, share in [*before, *baselines, *screening])) / self.rounds
         for done in range(self.rounds):
             added = _added(facts) if done >= max(1, round(tuning.plain_rounds * self.rounds)) else 0
             size = facts.features + 1 + added
@@ -54,7 +58,10 @@ class Graded(Stage):
             steps.append((step, each))
         noised = [(step.model_copy(update={"noise": facts.noise}), share) for step, share in steps]
         # Where noise hardly matters, it is not worth drawing and masking copies.
-        return [(step if least < 1 else facts.copied(step), share) for step, share in noised]
+        own: Shared = [(step if least < 1 else facts.copied(step), share) for step, share in noised]
+        first = len(before)
+        screened = first + max(1, round(tuning.screened_after * min(self.rounds, tuning.rounds)))
+        return [*own[:first], *baselines, *own[first:screened], *screening, *own[screened:]]
 
     def run(self, learning: Learning, released: Released) -> None:
         study, fit = learning.study, graded_rounds.fit_by_filter
@@ -74,11 +81,17 @@ class Graded(Stage):
         return list(filter(None, [forecast(facts, plan).warning()]))
 
     def sentence(self, study: Study) -> str:
-        return (
+        text = (
             f"In {counted(self.rounds, 'round')} of graded votes, each {study.unit}'s gradient of "
             "the loss was projected on a set of queries and clipped to a fixed norm, and a linear "
             "model was fitted to the noisy sums."
         )
+        if study.steps(HospitalResiduals):
+            text += (
+                " Each hospital had its own baseline, shrunk towards the others', so the model's "
+                "weights are within hospitals. Hospitals were screened for labels that cannot be right."
+            )
+        return text
 
     def explanation(self, study: Study) -> str:
         text = (

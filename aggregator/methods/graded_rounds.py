@@ -3,12 +3,13 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from aggregator.learning import Learning, Taught
+from aggregator.methods.hospitals import Hospitals
 from aggregator.methods.stage import Released
 from aggregator.pool import Pool
 from learners.linear.fixed_point import snap_features
@@ -24,6 +25,7 @@ from protocols.study.methods.graded import (
     Means,
     Queries,
 )
+from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.request import Request
 from protocols.study.totals import NoisyTotal, Payload
 from protocols.threads import one_blas_thread
@@ -62,7 +64,7 @@ def repair_pool(learning: Learning, released: Released) -> Repaired:
     patients, features = pd.factorize(pool.patients[rows])[0], _features(pool, rows, surveyed)
     shift = Shift(np.zeros(features.shape[1]), 0, np.zeros(features.shape[1], bool))
     for total in released(
-        learning.study.steps(Means),
+        learning.study.steps(Means, "means"),
         lambda step, place: Payload({"queries": means_queries(features).matrix}),
     ):
         size = total.step.features + 1
@@ -79,17 +81,20 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
     assert learning.baseline is not None
     # The prevalence counted no more than a bounded weight of each patient.
     visits, bound = np.bincount(repaired.patients), study.data.most_rows or 1
-    with one_blas_thread():
-        fit = GradedFit(
-            learning.task.kind,
-            encoder.encoding,
-            tuning,
-            pool=repaired.features,
-            shift=repaired.shift,
-            patients=repaired.patients,
-            baseline=learning.baseline,
-            rows=learning.rows * visits.sum() / np.minimum(visits, bound).sum(),
-        )
+    baseline, hospitals = learning.baseline, Hospitals(learning, released, repaired.features)
+
+    def afresh() -> GradedFit:
+        with one_blas_thread():
+            return GradedFit(
+                learning.task.kind,
+                encoder.encoding,
+                tuning,
+                pool=repaired.features,
+                shift=repaired.shift,
+                patients=repaired.patients,
+                baseline=baseline,
+                rows=learning.rows * visits.sum() / np.minimum(visits, bound).sum(),
+            )
 
     def request(step: GradedVotes, place: int) -> GradedRequest:
         variances = [
@@ -98,17 +103,33 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
             if at >= place
         ]
         with one_blas_thread():
-            return fit.request(step, variances)
+            asked = fit.request(step, variances)
+        return replace(asked, offsets=baselines.offsets, means=baselines.means)
 
-    for asked, total in _rounds(learning, released, request):
-        with one_blas_thread():
-            fit.learn(asked, total.values, total.variance, total.coverage, total.step.sample)
+    def learn(steps: dict[int, GradedVotes]) -> None:
+        fit.set_offsets(baselines)
+        for asked, total in _rounds(learning, released, steps, request):
+            with one_blas_thread():
+                fit.learn(asked, total.values, total.variance, total.coverage, total.step.sample)
+
+    rounds, fit = study.steps(GradedVotes), afresh()
+    screening = min(study.steps(HospitalResiduals, "screening"), default=len(study.plan))
+    baselines = hospitals.baselines(fit.logits)
+    learn({place: step for place, step in rounds.items() if place < screening})
+    hospitals.screen(released, fit.weights[:, : 1 + repaired.features.shape[1]], fit.logits)
+    if learning.left_out:  # The first rounds hold its votes.
+        fit = afresh()
+    learning.baselines = baselines = hospitals.baselines(fit.logits)
+    learn({place: step for place, step in rounds.items() if place > screening})
+    weights = fit.weights
+    weights[:, 0] += (typical := baselines.intercept(weights[:, 1 : 1 + baselines.means.shape[1]]))
+    learning.warnings += hospitals.warnings()
     learning.warnings += _fit_warnings(fit, tuning) + _survey_warnings(learning, repaired.surveyed)
     architecture = encoder.architecture(LINEAR, study.outcome)
     # Of two classes, the first has no weights.
-    logits = np.pad(fit.logits, ((0, 0), (architecture.outputs - len(fit.heads), 0)))
+    logits = np.pad(fit.logits + typical, ((0, 0), (architecture.outputs - len(fit.heads), 0)))
     return Taught(
-        Model.linear(architecture, fit.weights, fit.design.expansion),
+        Model.linear(architecture, weights, fit.design.expansion),
         architecture.link.head_scores(logits),
         repaired.rows,
         fitted=True,
@@ -133,7 +154,9 @@ def fit_by_descent(learning: Learning, released: Released, repaired: Repaired) -
         rows=learning.rows,
         rounds=len(study.steps(GradedVotes)),
     )
-    for _, total in _rounds(learning, released, lambda step, place: descent.request()):
+    for _, total in _rounds(
+        learning, released, study.steps(GradedVotes), lambda step, place: descent.request()
+    ):
         descent.learn(total.values, total.variance, total.coverage)
     model = Model.linear(learning.pool.encoder.architecture(LINEAR, study.outcome), descent.weights)
     return Taught(model, model.architecture.link.head_scores(descent.logits), repaired.rows)
@@ -148,7 +171,7 @@ def query_table(learning: Learning, student: Model) -> pd.DataFrame:
     steps, asked = learning.study.steps(GradedVotes), []
     for total in learning.rounds:
         if step := steps.get(total.request.release):
-            queries = _asked(learning, total.request, step).queries.full
+            queries = asked_in(learning, total.request, step).queries.full
             used = queries.T[queries.any(axis=0)]
             asked.append(np.pad(used, ((0, 0), (0, len(names) - len(queries)))))
     table = pd.DataFrame(np.concatenate(asked))
@@ -196,12 +219,14 @@ def _features(pool: Pool, rows: Ints, surveyed: dict[int, survey.Distribution]) 
 
 
 def _rounds(
-    learning: Learning, released: Released, request: Callable[[GradedVotes, int], GradedRequest]
+    learning: Learning,
+    released: Released,
+    steps: dict[int, GradedVotes],
+    request: Callable[[GradedVotes, int], GradedRequest],
 ) -> Iterator[tuple[GradedRequest, NoisyTotal[GradedVotes]]]:
     """Yield each round that is released, with what was asked, and record its labels."""
-    steps = learning.study.steps(GradedVotes)
     for total in released(steps, lambda step, place: Payload(request(step, place).content())):
-        asked = _asked(learning, total.request, total.step)
+        asked = asked_in(learning, total.request, total.step)
         margins = total.values.T[np.flatnonzero(asked.queries.full.any(axis=0))]
         labels = {
             "question": "graded",
@@ -214,9 +239,16 @@ def _rounds(
         yield asked, total
 
 
-def _asked(learning: Learning, request: Request, step: GradedVotes) -> GradedRequest:
+def asked_in(learning: Learning, request: Request, step: GradedVotes) -> GradedRequest:
+    """Return what a round's request held."""
     features = learning.pool.encoder.architecture(LINEAR, learning.study.outcome).features
-    return GradedRequest.read(request, step, features=features, cells=learning.task.kind.cells)
+    return GradedRequest.read(
+        request,
+        step,
+        features=features,
+        cells=learning.task.kind.cells,
+        hospitals=len(learning.study.hospitals),
+    )
 
 
 def _fit_warnings(fit: GradedFit, tuning: Tuning) -> list[str]:

@@ -1,10 +1,14 @@
 """From the rounds' releases to each move's adjusted effect on the logits."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from aggregator.learning import Learning
+from aggregator.methods.graded_rounds import asked_in
 from protocols.arrays import Ints
-from protocols.study.methods.graded import GradedRequest, GradedVotes
+from protocols.errors import InputError
+from protocols.study.methods.graded import GradedVotes
 from student.counts import CountTable, rows_in
 from student.effects.correlations import Correction
 from student.effects.estimating import Contrasts, Fit
@@ -39,17 +43,23 @@ def adjusted_contrasts(learning: Learning, asked: list[list[Move]]) -> tuple[Con
     largest = max(total.step.share_asked for total in learning.rounds)
     # Smaller samples of the same patients would add a sampling error of their own.
     for total in (each for each in learning.rounds if each.step.share_asked == largest):
+        present = {each.name for each in learning.study.taking_part(total.request.absent)}
+        if present & learning.left_out:
+            continue
         step = learning.study.steps(GradedVotes)[total.request.release]
-        request = GradedRequest.read(
-            total.request, step, features=len(encoding.names), cells=task.kind.cells
-        )
+        request = asked_in(learning, total.request, step)
         rounds.append(Round(request, total.values[0], total.variance, rows * total.coverage))
+    if not rounds:
+        raise InputError("every round holds the votes of a hospital that failed the screening")
+    baselines = learning.baselines
+    assert baselines
     baseline = rounds[-1].asked.baseline.astype(float)
 
     def fitted(population: Population) -> tuple[Votes, Evidence, Fit]:
-        votes = Votes(task.kind, rounds, population)
-        terms = Terms.of(encoding.columns, population.values, asked, votes.student)
-        evidence = Evidence(tables, baseline, votes.student, terms.additive)
+        votes = Votes(task.kind, rounds, population, baselines)
+        terms = Terms.of(encoding.columns, population.values, asked, votes.student + votes.case_mix)
+        terms = replace(terms, design=votes.within(terms.design))
+        evidence = Evidence(tables, baseline, votes.student + votes.offsets, terms.additive)
         return votes, evidence, Fit(votes, terms, task.outcome_model(evidence))
 
     votes, evidence, fit = fitted(population)

@@ -105,6 +105,9 @@ class Request:
             raise RefusedError(Refusal.MALFORMED)
         return values
 
+    def optional_floats(self, name: str, *shape: int | range) -> Floats | None:
+        return self.floats(name, *shape) if name in self.content else None
+
     def section(self, name: str) -> Content:
         return section(self.content, name)
 

@@ -10,10 +10,14 @@ from protocols.study.steps import AnyStep
 
 @dataclass(frozen=True)
 class Payload:
-    """`content` goes to the hospitals. Which pool records it came from stays with the aggregator."""
+    """`content` goes to the hospitals. Which pool records it came from stays with the aggregator.
+
+    The hospitals that are named in `without` are not asked, if the others make the quorum.
+    """
 
     content: Content = field(default_factory=dict)
     pool_rows: Ints | None = None
+    without: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,8 @@ from learners.model import Model
 from protocols.arrays import Floats, Ints
 from protocols.privacy.releases import Release
 from protocols.study.cohort_counts import CohortCounts
-from protocols.study.methods.graded import GradedVotes, Histograms, Means
 from protocols.study.request import Request
-from protocols.study.steps import Counts, Moments, Step
+from protocols.study.steps import Counts, Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 from simulations.comparison.cohorts import Cohorts
@@ -30,9 +29,6 @@ from student.calibration import Calibration
 from student.student import Student
 from teacher_node.handlers import handle
 from teacher_node.kernel.work import Context, bounded_work
-
-SUMS_OVER_PATIENTS = (Counts, GradedVotes, Histograms, Means, Moments)
-"""Each patient's part of these is the same at any hospital, so one pass sums them all."""
 
 
 def direct_student(trial: Trial, study: Study) -> Student:
@@ -75,23 +71,41 @@ class DirectSums:
         if step.held_out or isinstance(step, CohortCounts):
             return None
         payload, shares = ask(), self._study.shares_among(hospitals)
-        request = Request(self._study.fingerprint, place, payload.content)
+        roster = self._study.hospitals
+        absent = tuple(at for at, each in enumerate(roster) if each.name in payload.without)
+        request = Request(self._study.fingerprint, place, payload.content, absent)
+        declared = 1 - sum(roster[at].patients for at in absent) / self._study.patients
         request = Request.from_bytes(request.to_bytes())
-        # The noise is infinitely divisible: n shares of 1 / h each are one share of n / h.
         stream = self._entropy.stream("noise", place)
-        noisy = step.noised(self._exact(step, request), shares / hospitals, stream)
-        values, variance = step.estimate(noisy, hospitals, shares)
-        return NoisyTotal(step, request, values, variance, payload.pool_rows, step.share_asked)
+        if step.stands_alone:
+            own = [
+                step.estimate(step.noised(exact, 1, stream), 1, 1)
+                for exact in self.exact_sums(step, request)
+            ]
+            values, variance = np.array([each for each, _ in own]), own[0][1]
+        else:
+            # The noise is infinitely divisible: n shares of 1 / h each are one share of n / h.
+            noisy = step.noised(
+                self.exact_sums(step, request).sum(axis=0), shares / hospitals, stream
+            )
+            values, variance = step.estimate(noisy, hospitals, shares)
+        return NoisyTotal(
+            step, request, values, variance, payload.pool_rows, step.share_asked * declared
+        )
 
-    def _exact(self, step: Step, request: Request) -> Ints:
+    def exact_sums(self, step: Step, request: Request) -> Ints:
+        """Return the sum of each hospital that is asked, or else one over all the patients."""
         study, entropy = self._study, self._entropy.child("release", request.release)
         context = Context(
             study, study.hospitals[0], self._cohorts.everyone, study.running.device, entropy
         )
-        if isinstance(step, SUMS_OVER_PATIENTS):
-            return bounded_work(handle, step, request, context)().total
+        differ = (
+            step.stands_alone or request.absent or {"offsets", "means"} & request.content.keys()
+        )
+        if step.numpy_only and not differ:
+            return bounded_work(handle, step, request, context)().total[None]
         totals = []
-        for hospital in study.hospitals:
+        for hospital in study.taking_part(request.absent):
             own = replace(
                 context,
                 hospital=hospital,
@@ -103,4 +117,4 @@ class DirectSums:
             totals.append(result.total)
             if result.teachers is not None:
                 self.trained[hospital.name] = result.teachers
-        return np.asarray(np.sum(totals, axis=0))
+        return np.array(totals)

@@ -77,8 +77,8 @@ class Equations:
     """
 
     def __init__(self, votes: Votes, z: Floats, coefficients: Floats, model: OutcomeModel) -> None:
-        self._votes, self._logits = votes, z @ coefficients
-        self._centred = centred = self._logits - coefficients[0]
+        self._votes, self._logits = votes, z @ coefficients + votes.offsets
+        self._centred = centred = self._logits - coefficients[0] - votes.offsets.mean()
         x, rows, worth = votes.design, votes.rows, votes.population.worth
         self.means, squares, slopes = votes.expected(model, self._logits, centred)
         # A round whose student was far off relies on the population more, so it counts for less.
@@ -93,8 +93,9 @@ class Equations:
         shares = self._weights * gains * votes.squares.mean(axis=1)
         self._blend = shares / shares.sum() * gains[-1] / gains
         self._spread = (self._blend @ np.sqrt((squares - self.means**2).clip(0))) ** 2
+        self._slopes = self._blend @ slopes
         self._each = rows.max() / len(x)
-        response = self._each * (x.T @ (z * (self._blend @ slopes)[:, None]).astype(np.float32))
+        response = self._each * (x.T @ (z * self._slopes[:, None]).astype(np.float32))
         scaled = x * np.sqrt(self._each * self._spread, dtype=np.float32)[:, None]
         system = np.eye(x.shape[1]) + (scaled.T @ scaled).astype(float) @ precision
         self._mixing = np.linalg.solve(system, response)
@@ -133,11 +134,18 @@ class Equations:
             for own, m, each in zip(self._totals(self.means), votes.queries, answers, strict=True)
         )
         correlations = np.square(tilted).sum(axis=0)
+        # The errors of a hospital's offset and of its means may go together, as true ones often do.
+        reach = (self._instruments @ loadings.T)[1 : 1 + len(votes.baselines.mean_errors)]
+        slope = votes.rows.max() * float(self._slopes.mean())
+        hospitals = (
+            slope**2 * votes.baselines.offset_errors[0] * votes.baselines.mean_errors @ reach**2
+        )
         total = (
             sampling
             + privacy
             + population / worth
             + correlations
+            + hospitals
             + sum(counts) / max(len(counts), 1)
         )
         return np.asarray(total)

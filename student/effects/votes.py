@@ -9,9 +9,11 @@ from learners.linear.expansion import Expansion
 from protocols.arrays import Floats
 from protocols.outcomes import OutcomeKind
 from protocols.study.methods.graded import GradedRequest
+from student.baselines import Baselines
 from student.effects.population import Population
 from student.tasks.task import OutcomeModel
 
+RIDGE = 1e-4
 NUDGE = 0.02  # in the logits, for derivatives
 
 
@@ -26,9 +28,22 @@ class Round:
 
 
 class Votes:
-    """The rounds, as the population would have voted in them."""
+    """The rounds, as the population would have voted in them.
 
-    def __init__(self, kind: OutcomeKind, rounds: Sequence[Round], population: Population) -> None:
+    Each of its rows is dealt to a hospital, whose means centre its `design`.
+
+    Attributes:
+        offsets: (rows,), what their hospitals add to the logits.
+        case_mix: (rows,), what that centring takes from the `student`'s logits.
+    """
+
+    def __init__(
+        self,
+        kind: OutcomeKind,
+        rounds: Sequence[Round],
+        population: Population,
+        baselines: Baselines,
+    ) -> None:
         self.kind, self.population = kind, population
         last = Expansion.from_arrays(rounds[-1].asked.expansion)
         self.design = last.design(population.features).astype(np.float32)
@@ -38,17 +53,30 @@ class Votes:
         self.queries = [_padded(each.asked.queries.full, size) for each in self.rounds]
         self.grams = [m @ m.T for m in self.queries]
         students = np.hstack([_padded(each.asked.student.T, size) for each in self.rounds])
+        self.baselines, places = (
+            baselines,
+            baselines.dealt(population.features, np.random.default_rng(0)),
+        )
+        self._means, self.offsets = baselines.means[places], baselines.offsets[places, 0]
+        self.design[:, 1:plain] -= self._means
         self.logits = (self.design @ students).T.astype(float)
+        self.student: Floats = self.logits[-2:].mean(axis=0)
+        self.case_mix: Floats = self._means @ students[1:plain, -2:].mean(axis=1)
+        for logits, each in zip(self.logits, self.rounds, strict=True):
+            logits += 0 if each.asked.offsets is None else each.asked.offsets[places, 0]
         self.squares = np.array([_squared_lengths(self.design, m) for m in self.queries], float)
         self.rows = np.array([each.rows for each in self.rounds])
         self.noise = np.array([each.variance for each in self.rounds])
         self._targets: Floats = np.zeros(0)  # The last ones, whose clipped residuals are kept.
         self._residuals: Floats = np.zeros(0)
 
-    @property
-    def student(self) -> Floats:
-        """(rows,): the logits of the last students that were sent."""
-        return np.asarray(self.logits[-2:].mean(axis=0))
+    def within(self, terms: Floats) -> Floats:
+        """Return (rows, k) functions of the columns, less what their hospitals' means predict."""
+        if not self._means.any():
+            return terms
+        x = self.population.features - self.population.features.mean(axis=0)
+        slopes = np.linalg.solve(x.T @ x + RIDGE * len(x) * np.eye(x.shape[1]), x.T @ terms)
+        return np.asarray(terms - (self._means - self._means.mean(axis=0)) @ slopes)
 
     def moments(self, targets: Floats, chances: Floats) -> tuple[Floats, Floats]:
         """Return the (rounds, rows) mean and mean square of a row's residual, once it is clipped.

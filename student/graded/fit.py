@@ -11,6 +11,7 @@ from protocols.arrays import Floats, Ints
 from protocols.outcomes import OutcomeKind
 from protocols.records.encode.table import TableEncoding
 from protocols.study.methods.graded import GradedRequest, GradedVotes, Queries
+from student.baselines import Baselines
 from student.graded.aiming import Rehearsal, aimed_queries, diagonal_queries, triangular
 from student.graded.growth import choose_expansion
 from student.graded.posterior import Observation, Posterior
@@ -52,6 +53,7 @@ class GradedFit:
         self._kind, self._encoding, self._tuning = kind, encoding, tuning
         self._pool, self._shift, self._patients = shifted(pool, shift, encoding), shift, patients
         self._baseline, self._rows, self._rounds, self._current = baseline, rows, 0, False
+        self._offsets: Floats | float = 0.0
         most = most_coordinates(len(baseline), tuning)
         self.design = Design.of(self._pool, shift, most, tuning)
         self.heads = [
@@ -68,6 +70,13 @@ class GradedFit:
     def logits(self) -> Floats:
         """(rows, heads), on records like the hospitals'."""
         return np.asarray(self.design.pool @ np.stack([head.weights for head in self.heads], 1))
+
+    def set_offsets(self, baselines: Baselines) -> None:
+        """Give each of the pool's rows the offset of some hospital, as the hospitals' rows have."""
+        places = np.random.default_rng(0).choice(
+            len(baselines.sizes), len(self._pool), p=baselines.sizes
+        )
+        self._offsets, self._current = baselines.offsets[places], False
 
     def request(self, step: GradedVotes, variances: Sequence[float]) -> GradedRequest:
         """Return the next round's request. `variances` is the noise in it and in all later rounds."""
@@ -130,7 +139,8 @@ class GradedFit:
         """Work out the Hessians, and residuals that the pool might have, at the current weights."""
         if self._current:
             return
-        logits, kind, generator = self.logits, self._kind, np.random.default_rng(self._rounds)
+        logits, kind = self.logits + self._offsets, self._kind
+        generator = np.random.default_rng(self._rounds)
         curvatures = kind.curvature(logits, self._baseline).clip(LEAST_CURVATURE)
         for head, curvature in zip(self.heads, curvatures.T, strict=True):
             head.set_hessian(self.design.hessian(curvature))

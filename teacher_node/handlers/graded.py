@@ -6,15 +6,16 @@ import numpy as np
 
 from learners.encoder import Encoder
 from learners.linear.expansion import Expansion
-from learners.linear.fixed_point import snapped_weights
+from learners.linear.fixed_point import snap_features, snapped_weights
 from learners.linear.queries import QueryProducts, uploader
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints, Matrix
 from protocols.outcomes import outcome_kind
 from protocols.study.methods.graded import GradedRequest, GradedVotes, Means, Queries
+from protocols.study.methods.hospitals import HospitalResiduals, ResidualsRequest
 from protocols.study.request import Request
 from teacher_node.handlers.checks import checked_encoder, require
-from teacher_node.kernel.parts import Products
+from teacher_node.kernel.parts import Products, Table
 from teacher_node.kernel.work import Context, Work
 
 Residuals = Callable[[Floats, Ints], Floats]
@@ -24,15 +25,22 @@ Residuals = Callable[[Floats, Ints], Floats]
 def graded_votes(step: GradedVotes, request: Request, context: Context) -> Work:
     outcome, encoder = context.study.outcome, checked_encoder(request, context)
     kind, features = outcome_kind(outcome), encoder.architecture(LINEAR, outcome).features
-    asked = GradedRequest.read(request, step, features=features, cells=kind.cells)
+    asked = GradedRequest.read(
+        request, step, features=features, cells=kind.cells, hospitals=len(context.study.hospitals)
+    )
     arrays = asked.expansion.values()
     require(all(each.dtype == np.float32 and np.isfinite(each).all() for each in arrays))
     expansion = Expansion.from_arrays(asked.expansion)
     require(expansion.fits(features) and asked.student.shape[1] == 1 + features + expansion.size)
     student, baseline = snapped_weights(asked.student).T, asked.baseline.astype(float)
+    offsets = 0 if asked.offsets is None else snapped_weights(asked.offsets[context.place])
+    own_means = None if asked.means is None else snap_features(asked.means[context.place].copy())
 
     def residuals(design: Floats, rows: Ints) -> Floats:
-        return kind.residuals(design @ student, context.cohort.truth[rows], baseline)
+        """The design is centred in place, so the queries read it within the hospital too."""
+        if own_means is not None:
+            design[:, 1 : 1 + features] -= own_means
+        return kind.residuals(design @ student + offsets, context.cohort.truth[rows], baseline)
 
     return _votes(context, encoder, expansion, residuals, asked.queries)
 
@@ -42,6 +50,37 @@ def means(step: Means, request: Request, context: Context) -> Work:
     require(step.features == encoder.architecture(LINEAR, context.study.outcome).features)
     queries = Queries.read(request, size, size, diagonal=True)
     return _votes(context, encoder, Expansion(), lambda _, rows: np.ones((len(rows), 1)), queries)
+
+
+def hospital_residuals(step: HospitalResiduals, request: Request, context: Context) -> Work:
+    study, cohort, encoder = context.study, context.cohort, checked_encoder(request, context)
+    kind, size = outcome_kind(study.outcome), encoder.architecture(LINEAR, study.outcome).features
+    require(step.heads == len(study.outcome.heads))
+    asked = ResidualsRequest.read(
+        request, step, features=size, cells=kind.cells, hospitals=len(study.hospitals)
+    )
+    student, level = snapped_weights(asked.student).T, asked.first + asked.offsets[context.place]
+
+    def work() -> Table:
+        features = cohort.features(encoder)
+
+        def entries(rows: Ints) -> tuple[Ints, Ints, Floats]:
+            logits = Expansion().design(features[rows]) @ student
+            low, high, own = (
+                kind.residuals(each, cohort.truth[rows], asked.baseline) / asked.limits[0]
+                for each in (
+                    *(logits + shift for shift in asked.shifts),
+                    np.tile(level, (len(rows), 1)),
+                )
+            )
+            scores = ((logits - asked.first) / asked.limits[1]).clip(-1, 1)
+            values = np.stack([np.ones_like(low), low, high, own * scores], axis=2).clip(-1, 1)
+            cells = np.arange(values[0].size).reshape(step.shape)
+            return np.arange(len(rows))[:, None, None], cells, values * asked.weights
+
+        return Table(entries)
+
+    return work
 
 
 def _votes(

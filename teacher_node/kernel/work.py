@@ -30,6 +30,11 @@ class Context:
     entropy: Entropy
     trained: bytes | None = None
 
+    @property
+    def place(self) -> int:
+        """The hospital's place on the roster."""
+        return [each.name for each in self.study.hospitals].index(self.hospital.name)
+
 
 @dataclass(frozen=True)
 class Result:

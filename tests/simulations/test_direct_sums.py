@@ -47,7 +47,7 @@ def test_a_sum_carries_every_hospitals_share_of_the_noise(monkeypatch, trusted, 
     """Any two of the three hospitals' shares make up the noise that is accounted."""
     trial = Trial.of(prepared := simulation(recipe="textbook", rounds=1, queries_per_round=400))
     (step,), payload = trial.study.plan, first_payload(prepared)
-    monkeypatch.setattr(DirectSums, "_exact", lambda *_: np.zeros(step.shape, np.int64))
+    monkeypatch.setattr(DirectSums, "exact_sums", lambda *_: np.zeros((1, *step.shape), int))
     totals = [
         DirectSums(own, own.study, trusted=trusted).obtain(0, lambda: payload)
         for own in (

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from aggregator.methods import graded as planning
 from learners.linear.queries import uploader
 from teacher_node.handlers import graded
 from tests import cohorts
@@ -25,9 +24,9 @@ def upload(request):
     ("visits", "diagonal", "options"),
     [(1, False, {}), (3, False, {}), (1, True, {}), (1, False, {"delta": 0})],
 )
-def test_a_studys_sums_are_identical(upload, monkeypatch, visits, diagonal, options):
+def test_a_studys_sums_are_identical(upload, monkeypatch, retune, visits, diagonal, options):
     if diagonal:
-        monkeypatch.setattr(planning, "MAX_DENSE_WORK", 0)
+        retune(most_dense_work=0)
     tables = {
         name: cohorts.patients(900, seed=at, visits=visits, first_id=10**4 * at)
         for at, name in enumerate("ABC")

@@ -147,14 +147,10 @@ class VotesRequest:
     @classmethod
     def read(cls, request: Request, step: Votes, *, inputs: tuple[int, ...], outputs: int) -> Self:
         """Return the request's content, or refuse it if it does not fit the step and the model."""
-
-        def optional(name: str, *shape: int | range) -> Floats | None:
-            return request.floats(name, *shape) if name in request.content else None
-
         return cls(
             request.floats("queries", step.queries, *inputs),
             request.section("start"),
-            optional("prior", outputs),
-            optional("reference", step.queries, step.heads),
-            optional("curvature", inputs[0] + 1, range(1, inputs[0] + 2)),
+            request.optional_floats("prior", outputs),
+            request.optional_floats("reference", step.queries, step.heads),
+            request.optional_floats("curvature", inputs[0] + 1, range(1, inputs[0] + 2)),
         )

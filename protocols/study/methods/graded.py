@@ -42,10 +42,19 @@ class Histograms(SampledStep):
 
 
 class Means(SampledStep):
-    """The sums of a constant and of each feature, which show how the pool differs."""
+    """The sums of a constant and of each feature, which show how the pool differs, or each hospital."""
 
     kind: Literal["means"] = "means"
     features: PositiveInt = Field(le=2 * MAX_FEATURES)
+    by_hospital: bool = False
+
+    @property
+    def title(self) -> str:
+        return "means by hospital" if self.by_hospital else self.kind
+
+    @property
+    def stands_alone(self) -> bool:
+        return self.by_hospital
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,7 +62,10 @@ class Means(SampledStep):
 
     @property
     def description(self) -> str:
-        return self._described(f"the sums of {self.features:,} features")
+        what = f"the sums of {self.features:,} features"
+        if self.by_hospital:
+            what += " at this hospital. The coordinator and the other hospitals learn its case mix"
+        return self._described(what)
 
 
 class GradedVotes(SampledStep):
@@ -173,12 +185,16 @@ class GradedRequest:
         student: (heads, weights), with the intercept first.
         expansion: The arrays of the features that the student has added, if any.
         baseline: (heads, cells), the released mean of the task's counts.
+        offsets: (hospitals, heads), what each adds to its logits, if they differ.
+        means: (hospitals, features), what each takes from its features, if they differ.
     """
 
     student: Floats
     expansion: Content
     baseline: Floats
     queries: Queries
+    offsets: Floats | None = None
+    means: Floats | None = None
 
     def content(self) -> Content:
         arrays = {
@@ -186,11 +202,16 @@ class GradedRequest:
             "baseline": self.baseline,
             "queries": self.queries.matrix,
         }
+        for name, values in {"offsets": self.offsets, "means": self.means}.items():
+            if values is not None and values.any():
+                arrays[name] = values
         arrays |= nested("expansion", self.expansion)
         return {name: values.astype(np.float32) for name, values in arrays.items()}
 
     @classmethod
-    def read(cls, request: Request, step: GradedVotes, *, features: int, cells: int) -> Self:
+    def read(
+        cls, request: Request, step: GradedVotes, *, features: int, cells: int, hospitals: int
+    ) -> Self:
         """Return the request's content, or refuse it if it does not fit the step."""
         sizes = range(features + 1, features + step.added + 2)
         student = request.floats("student", step.heads, sizes)
@@ -199,4 +220,6 @@ class GradedRequest:
             request.section("expansion"),
             request.floats("baseline", step.heads, cells),
             Queries.read(request, student.shape[1], step.queries, diagonal=step.diagonal),
+            request.optional_floats("offsets", hospitals, step.heads),
+            request.optional_floats("means", hospitals, features),
         )
