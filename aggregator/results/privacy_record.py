@@ -22,11 +22,15 @@ class Bound(Frozen):
 
 
 class Participation(Frozen):
-    """The hospitals that a release named. One that was `lost` gave no sum, and is charged in full."""
+    """The hospitals that a release named. One that was `lost` gave no sum, and is charged in full.
+
+    `faulty` names those that the screening or their own replies had shown to be faulty by then.
+    """
 
     release: str
     hospitals: tuple[str, ...]
     lost: bool = False
+    faulty: tuple[str, ...] = ()
 
 
 class PrivacyRecord(Stored):

@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from numpy.typing import NDArray
 
 from protocols.arrays import Ints
 from protocols.errors import InputError
@@ -15,7 +16,9 @@ from protocols.limits import MAX_HOSPITALS
 
 WORD = np.dtype("<u8")
 TAG_BYTES = 16
-CHECK_WORDS = 2  # zeros that follow the values, and that stay zero only if every mask cancels
+#: A reply's values are followed by `MARK` and by their checksum. Release 0.2 sent zeros for both.
+CHECK_WORDS = 2
+MARK = np.uint64(0x9E3779B97F4A7C15)  # odd, and with powers that do not repeat before 2^62
 
 
 class GarbledSumError(InputError):
@@ -54,15 +57,28 @@ class Masks:
         A pair's mask is the key stream of AES-GCM, under their key for the study, with the release
         and the request's whole hash as its nonce. No mask is ever disclosed. If one of those
         hospitals does not reply, the release is lost.
+
+        The checksum takes a second word of each mask. Beside a stored reply that has no checksum,
+        that word does not cancel, so the checksum of only some hospitals' values is never seen.
         """
-        words = np.append(values.astype(np.int64), np.zeros(CHECK_WORDS, np.int64)).astype(WORD)
+        words = values.astype(np.int64).astype(WORD)
+        words = np.append(words, np.array([MARK, _checksum(words), 0], WORD))
         nonce, zeros = release.to_bytes(4, "big") + request_hash, bytes(words.nbytes)
         sealed = bytearray(len(zeros) + TAG_BYTES)
         mask = np.frombuffer(sealed, WORD, len(words))
         for peer in set(among) - {self._own}:
             AESGCM(self._keys[peer]).encrypt_into(nonce, zeros, None, sealed)
             (np.add if self._own < peer else np.subtract)(words, mask, words)
-        return words.tobytes()
+        words[-2] = words[-2:].sum()
+        return words[:-1].tobytes()
+
+
+def _checksum(words: NDArray[np.uint64]) -> np.uint64:
+    """Return a weighted sum modulo 2^64. Checksums add up as the words do.
+
+    Every weight is odd, so that a change to any one word changes it.
+    """
+    return np.uint64(words @ np.cumprod(np.full(len(words), MARK)))
 
 
 @lru_cache(maxsize=MAX_HOSPITALS)
@@ -76,13 +92,19 @@ def reply_bytes(size: int) -> int:
 
 
 def tally(replies: Sequence[bytes], size: int) -> Ints:
-    """The sum of `size` values over the hospitals that a request named."""
+    """Return the sum of `size` values over the hospitals that a request named, if it is intact."""
     if any(len(reply) != reply_bytes(size) for reply in replies):
         raise GarbledSumError("A hospital's reply has the wrong size. The release stays spent.")
     total = reduce(np.add, (np.frombuffer(reply, WORD) for reply in replies))
-    if total[size:].any():
+    values, (marks, checksum) = total[:size], total[size:]
+    possible = MARK * np.arange(len(replies) + 1, dtype=WORD)
+    if marks not in possible:
         raise GarbledSumError(
-            "The masks do not cancel: the hospitals did not all answer the same request of the "
-            "same study. Nothing can be read from these replies, and the release stays spent."
+            "The masks do not cancel: a reply was damaged, or the hospitals did not all answer the "
+            "same request of the same study. The release stays spent."
         )
-    return np.asarray(total[:size].astype(np.int64))
+    if marks == possible[-1] and checksum != _checksum(values):
+        raise GarbledSumError(
+            "The sum does not match its checksum: a reply was damaged. The release stays spent."
+        )
+    return np.asarray(values.astype(np.int64))

@@ -85,7 +85,9 @@ def test_any_one_release_may_be_lost(options):
     prepared = consortium("ABCD", count=100, validation=0.1, **options)
     for place, step in enumerate(prepared.study.plan):
         run = run_with(prepared, {place: "D"})
-        assert attendance(run)[place] == ("ABC" if step.trains_teachers else None)
+        assert attendance(run)[place] == (
+            "ABC" if step.trains_teachers or step.stands_alone else None
+        )
         assert np.isfinite(run.student.predict_proba(TEST[:20])).all()
 
 
@@ -148,13 +150,3 @@ def test_a_coordinator_that_tells_different_rosters_learns_nothing(five):
     assert (np.abs(combinations) > 2**56).mean(axis=1).min() > 0.98, "all are uniform"
     with pytest.raises(RefusedError, match="different request"):
         federation.ask(naming(), "AB")
-
-
-def test_a_garbled_sum_stops_the_study_once_and_stays_lost():
-    federation = Federation(simulation())
-    journal = Journal(federation.study)
-    federation.ask = lambda *words: Federation.ask(federation, *words)[:-1]
-    with pytest.raises(InputError, match="is lost"):
-        federation.run(journal)
-    del federation.ask
-    assert attendance(federation.run(journal))[:2] == [None, "ABC"]

@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 from protocols.errors import InputError
-from protocols.privacy.secure_sum import GarbledSumError, Masks, public_key, tally
+from protocols.privacy.secure_sum import GarbledSumError, Masks, public_key, reply_bytes, tally
 
 KEYS = [X25519PrivateKey.from_private_bytes(bytes([at + 1]) * 32) for at in range(6)]
 ROSTER = [public_key(key) for key in KEYS]
@@ -57,3 +57,29 @@ def test_a_roster_with_a_repeated_absent_or_degenerate_key_is_refused():
     for roster in ([*ROSTER, ROSTER[1]], ROSTER[1:], [*ROSTER, "00" * 32], [*ROSTER, respelt]):
         with pytest.raises(InputError, match="roster"):
             Masks(KEYS[0], roster, b"study")
+
+
+@pytest.mark.parametrize("hospitals", [1, 3])
+def test_any_one_flipped_bit_is_caught(hospitals):
+    first, *rest = (hidden(at, [5, 0, -7], hospitals=hospitals) for at in range(hospitals))
+    for bit in range(8 * len(first)):
+        flipped = (int.from_bytes(first) ^ (1 << bit)).to_bytes(len(first))
+        with pytest.raises(GarbledSumError):
+            tally([flipped, *rest], 3)
+
+
+def as_stored_by_release_02(at, values, request):
+    """Zeros followed the values, under the same masks."""
+    padded = hidden(at, [*values, 0, 0], request=request)
+    return padded[: reply_bytes(len(values))]
+
+
+def test_a_stored_reply_with_no_checksum_is_summed_and_bares_no_other_checksum():
+    """The others' checksum would tell their sum, and so the stored reply's values."""
+    seen = set()
+    for request in (bytes([each]) * 32 for each in range(20)):
+        replies = [hidden(at, [1, 2], request=request) for at in range(2)]
+        replies.append(as_stored_by_release_02(2, [10, 20], request))
+        assert tally(replies, 2).tolist() == [12, 24]
+        seen.add(sum(np.frombuffer(reply, "<u8") for reply in replies)[-1])
+    assert len(seen) == 20
