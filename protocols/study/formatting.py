@@ -1,19 +1,32 @@
 """A deployed study in words, the same for the coordinator and for every hospital."""
 
+import textwrap
 from collections import Counter
 
 from protocols.records.read.headers import folded
 from protocols.study.cards import card_fingerprint
 from protocols.study.study import Hospital, Study
 
+LINE_WIDTH = 100
+
 
 def release_lines(study: Study) -> list[str]:
-    described = Counter(step.description for step in study.plan)
-    which = "Every other" if any(step.stands_alone for step in study.plan) else "Each"
-    return [
-        *(f"  {times} × {text}" for text, times in described.items()),
-        f"  {which} is summed over at least {study.quorum} of the {len(study.hospitals)} hospitals.",
-    ]
+    """Return what leaves each hospital, with the releases that can be traced to it set apart."""
+    headings = {
+        False: f"Masked, and summed over at least {study.quorum} of the {len(study.hospitals)} "
+        "hospitals:",
+        True: "Not masked, so the coordinator reads these under each hospital's name:",
+    }
+    lines = []
+    for alone, heading in headings.items():
+        described = Counter(step.description for step in study.plan if step.stands_alone == alone)
+        if described:
+            lines.append(f"  {heading}")
+        for text, times in described.items():
+            lines += textwrap.wrap(
+                f"{times} × {text}", LINE_WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 8
+            )
+    return lines
 
 
 def columns_read(study: Study) -> list[str]:

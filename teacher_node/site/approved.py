@@ -1,5 +1,6 @@
 """Approved studies: the hospital's own copies, held to what its ledger pinned."""
 
+import json
 import shlex
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from protocols.disk.atomic import write_private
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records.records import Records
+from protocols.study.results import PRIVACY, REPORT
 from protocols.study.study import Study
 from protocols.study.study_file import StudySummary, read_study, read_summary
 from protocols.toml import read_toml
@@ -128,6 +130,24 @@ def where_results_are(site: Site, approved: Approved) -> str:
     return (
         f"The student and the report are in {approved.results}. To score it on this hospital's "
         f"patients, which sends nothing: {shlex.join(command)}"
+    )
+
+
+def found_faulty(site: Site, approved: Approved) -> str | None:
+    """Return a warning if the results name this hospital as faulty. It quotes none of their text."""
+    name = site.config.name
+    try:
+        releases = json.loads((approved.results / PRIVACY).read_bytes())["participation"]
+        if not any(name in each.get("faulty", ()) for each in releases):
+            return None
+        missed = sum(name not in each["hospitals"] for each in releases)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # A coordinator wrote it.
+        return None
+    return (
+        "The coordinator found this hospital's replies faulty, or at odds with the other hospitals'. "
+        f"It was left out of {missed} of the {len(releases)} releases, and its patients stay charged. "
+        f"The notes in {approved.results / REPORT} say why. Check how the outcome is coded here, and "
+        "in what unit, before you use the student or join another study."
     )
 
 

@@ -22,7 +22,13 @@ from teacher_node.handlers import handle
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
 from teacher_node.kernel.responder import Responder
-from teacher_node.site.approved import Approved, approved_studies, find_approved, where_results_are
+from teacher_node.site.approved import (
+    Approved,
+    approved_studies,
+    find_approved,
+    found_faulty,
+    where_results_are,
+)
 from teacher_node.site.folder import Site
 
 log = logging.getLogger(__name__)
@@ -193,6 +199,8 @@ class _Session:
         take_results(self._approved, message)
         self._answered_all = True
         log.info("%s", where_results_are(self._site, self._approved))
+        if warning := found_faulty(self._site, self._approved):
+            log.warning("%s", warning)
 
     def end(self, *, dismissed: bool) -> None:
         start = self.study.id[:8]
