@@ -11,6 +11,7 @@ from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
 from protocols.limits import MIN_TO_COMPARE
 from protocols.outcomes import outcome_kind
+from protocols.records.check.drift import unrecognised
 from protocols.records.check.mistakes import leaks, plain_leaks, repeated_ids
 from protocols.records.encode.table import Category, Number
 from protocols.records.faults import CheckResult, Fault
@@ -128,6 +129,16 @@ def leak_faults(records: Records, study: Study, shares: Floats) -> Iterable[Faul
     if not (len(records) and outcome_kind(study.outcome).has_classes):
         return []
     return plain_leaks(*_suspects(records, study), shares)
+
+
+def unrecognised_columns(records: Records, study: Study) -> list[Fault]:
+    """Return a fault for each column of categories that is not confirmed, and has unlisted ones."""
+    found = (
+        unrecognised(column, records.column(column.name))
+        for column in study.encoding.static.columns
+        if isinstance(column, Category) and not matching([column.name], study.data.confirm)
+    )
+    return [fault for fault in found if fault]
 
 
 def _suspects(

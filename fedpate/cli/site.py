@@ -98,8 +98,9 @@ def check(
     **options: Any,
 ) -> None:
     """List every problem with a study and these records. Nothing is sent or charged."""
-    _review(folder, study, records, device, options)
-    say(f"{records} fits the study, and the study fits this hospital's policy and budget.")
+    _review(folder, study, records, device, options, terminal := Terminal())
+    fits = "can take part, but read the warnings above" if terminal.notices else "fits the study"
+    say(f"{records} {fits}. The study fits this hospital's policy and budget.")
 
 
 @takes(source_fields)
@@ -117,7 +118,7 @@ def approve(
     """Show what will leave and its privacy cost, and ask to approve. That pins the records."""
     from teacher_node.site.screens import approval_screen
 
-    review = _review(folder, study, records, device, options)
+    review = _review(folder, study, records, device, options, Terminal())
     if not review.spending:
         review.approve()
         say(
@@ -181,13 +182,15 @@ def receive(
     """Check and keep a study's results. Use it if this hospital was away when they were sent."""
     from fedpate.received import take_results
     from protocols.study.results import pack_results
-    from teacher_node.site.approved import find_approved, where_results_are
+    from teacher_node.site.approved import find_approved, found_faulty, where_results_are
     from teacher_node.site.folder import Site
 
     with (site := Site(folder)).ledger() as opened:
         approved = find_approved(site, opened, study)
     take_results(approved, pack_results(run))
     say(where_results_are(site, approved))
+    if warning := found_faulty(site, approved):
+        Terminal().notice(warning)
 
 
 def score(
@@ -272,6 +275,7 @@ def _review(
     records: Path,
     device: str,
     options: dict[str, Any],
+    terminal: Terminal,
 ) -> "Review":
     from protocols.study.study_file import read_study
     from teacher_node.site.folder import Site
@@ -282,7 +286,7 @@ def _review(
 
     dataset = dataset_of(site, records, **options)
     chosen = checked_device(device)
-    return review(site, study, dataset, device=chosen, observer=Terminal())
+    return review(site, study, dataset, device=chosen, observer=terminal)
 
 
 def _confirmed(question: str) -> bool:

@@ -75,6 +75,17 @@ class OutcomeKind(ABC):
     def events(self, targets: Targets) -> Bools:
         """Return (rows, heads): a yes-or-no view of the targets, for finding columns that leak."""
 
+    def informative(self, targets: Targets, shares: Floats) -> float:
+        """Return the `shares` of the rows that a model could learn from, such as the rarer class.
+
+        A hospital may refuse a study by it, so rows whose shares add up to 1 move it by at most 1.
+        """
+        commonest = (
+            np.bincount(np.unique(column, return_inverse=True)[1], shares, 1).max()
+            for column in targets.T
+        )
+        return float(shares.sum() - min(commonest))
+
     def summary(self, targets: Targets) -> str:
         """Return what a hospital's own labels are like, for its approval screen."""
         rates = self.events(targets).sum(axis=0) / max(len(targets), 1)

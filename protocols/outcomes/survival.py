@@ -114,6 +114,9 @@ class Survival(OutcomeKind):
     def events(self, targets: Targets) -> Bools:
         return np.asarray(targets[:, :1] > 0)
 
+    def informative(self, targets: Targets, shares: Floats) -> float:
+        return float(shares[self.placed(targets)[0]].sum())
+
     def summary(self, targets: Targets) -> str:
         median = np.median(targets[:, 1]) if len(targets) else 0
         return f"{super().summary(targets)} Median {self.duration!r}: {median:g}."

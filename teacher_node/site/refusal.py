@@ -3,7 +3,8 @@
 A study chooses what counts as a fault, and its author learns of a refusal. So each fault is weighed
 in patients, the heaviest is compared with a tolerance T under discrete Laplace noise of scale
 T / 14, and the noise follows from the hospital's secret, the study and the files. One patient moves
-a weight by at most 1, so one verdict has ε = 14 / T, and asking again tells nothing new.
+a weight by at most 1, so one verdict has ε = 14 / T, and asking again tells nothing new. The
+exception is `weigh_eventless`, which has the ε of the least T at any hospital.
 
 Each new draft does get new noise. But a patient can only matter to a draft whose noisy weight lands
 next to T, and such a draft is far likelier to land merely near it. Those close calls are counted, and
@@ -34,6 +35,10 @@ TOLERATED_SHARE, LEAST_TOLERATED = 0.1, 40
 #: T in scales of the noise. A sound file, or a wholly wrong one, is misjudged with chance e^-14 / 2.
 SCALES = 14
 MAX_CLOSE_CALLS = 5
+#: A file should have this many patients with the event, if it has enough patients to tell.
+FEWEST_EVENTS = 12
+#: What each labelled patient adds to that fault, which so cannot refuse fewer than about 160.
+EVENTLESS_WEIGHT = 0.25
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,16 @@ def weigh(faults: Iterable[Fault], shares: Floats, tolerated: float) -> list[Wei
         weight = min(shares[fault.rows].sum(), 2 * tolerated) - against
         weighed.append(Weighed(fault.text, float(weight), fault.stops))
     return weighed
+
+
+def weigh_eventless(text: str, patients: float, events: float, tolerated: float) -> Weighed:
+    """Return the fault of a file in which hardly any of its labelled `patients` has the event.
+
+    Events may be rare, so a share of the file would not do. This one fault is weighed against the
+    least tolerance, and then scaled to T. One patient moves it by at most T / `LEAST_TOLERATED`.
+    """
+    weight = min(EVENTLESS_WEIGHT * patients, LEAST_TOLERATED + FEWEST_EVENTS) - events
+    return Weighed(text, weight * tolerated / LEAST_TOLERATED, shown=patients > 0 and events < 0.5)
 
 
 def refusals(

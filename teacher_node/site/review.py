@@ -14,6 +14,7 @@ from protocols.outcomes import outcome_kind
 from protocols.privacy.secure_sum import Masks
 from protocols.records.faults import Fault
 from protocols.records.loading import View
+from protocols.records.read.headers import matching
 from protocols.records.records import patient_numbers
 from protocols.records.settings import Sources
 from protocols.study.cards import party_problems
@@ -28,6 +29,7 @@ from teacher_node.data_checks import (
     flipped_label,
     leak_faults,
     leaking_columns,
+    unrecognised_columns,
 )
 from teacher_node.kernel import policy
 from teacher_node.kernel.budget import Budget, Charge, admit, affordable
@@ -37,9 +39,20 @@ from teacher_node.site.approved import DATASET, STUDY, approved_studies
 from teacher_node.site.dataset import Dataset
 from teacher_node.site.folder import Site
 from teacher_node.site.patient_ids import changed_patient_column, other_patient_ids
-from teacher_node.site.refusal import Weighed, refusals, row_shares, tolerance, weigh
+from teacher_node.site.refusal import (
+    Weighed,
+    refusals,
+    row_shares,
+    tolerance,
+    weigh,
+    weigh_eventless,
+)
 
 CONFIRM = "A hospital confirms a column under `confirm` in site.toml."
+EVENTLESS = (
+    "{source} has no events, or hardly any: as the study reads {label!r}, nearly every patient has "
+    "the same outcome. Check its codes and units, or confirm the column if the outcome is that rare."
+)
 NEW_PATIENT = np.zeros(1, np.uint64)  # a hash that no ledger holds
 
 
@@ -225,14 +238,19 @@ def _data_problems(
     both = study.data.model_copy(update={"confirm": study.data.confirm + site.config.confirm})
     confirmed = study.model_copy(update={"data": both})
     suspects = other_patient_ids(site, study, records)
-    records = records.take(
-        np.flatnonzero(outcome_kind(study.outcome).read(records, study.label)[0])
-    )
+    kind = outcome_kind(study.outcome)
+    labelled, targets = kind.read(records, study.label)
+    records = records.take(np.flatnonzero(labelled))
     shares = row_shares(records, patient)
     for doubt in flipped_label(records, confirmed):
         observer.notice(doubt)
     for leak in leaking_columns(records, confirmed):
         observer.notice(f"{leak} {CONFIRM}")
-    leaks = weigh(leak_faults(records, confirmed, shares), shares, tolerated)
-    faults += [replace(each, text=f"{each.text} {CONFIRM}") for each in leaks]
+    found = [*leak_faults(records, confirmed, shares), *unrecognised_columns(records, confirmed)]
+    unconfirmed = weigh(found, shares, tolerated)
+    if not matching([study.label], both.confirm):
+        events = kind.informative(targets[labelled], shares)
+        text = EVENTLESS.format(source=records.source, label=study.label)
+        unconfirmed.append(weigh_eventless(text, shares.sum(), events, tolerated))
+    faults += [replace(each, text=f"{each.text} {CONFIRM}") for each in unconfirmed]
     return [f"{text} {CONFIRM}" for text in suspects], faults

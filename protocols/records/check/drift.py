@@ -20,6 +20,7 @@ from protocols.records.faults import CheckResult, Fault
 from protocols.records.read import headers
 
 RARE = 0.05
+MOSTLY_LISTED = 0.5  # of the pool, in a column whose listed categories any hospital should have
 FEW_ROWS_SLACK = 2  # widths of the pool's range, by which a few rows' median may lie outside it
 MAX_ROWS_EXAMINED, ROWS_FOR_A_MEDIAN = 30_000, 1_000
 MIN_KNOTS = 11  # With fewer, many of the pool's values tie, and a median may well lie at an end.
@@ -143,6 +144,26 @@ def _unusual_values(column: Number, values: Floats) -> list[str]:
         f"column {column.name!r} has a median of {middle:g}, but the study expects {low:.3g} to "
         f"{high:.3g}. Is it in another unit?"
     ]
+
+
+def unrecognised(column: Category, own: pd.Series) -> Fault | None:
+    """Return the rows in categories that the study does not list, against those in listed ones.
+
+    There is none if most of the pool is unlisted too, as with a column of codes.
+    """
+    keyed, listed = cells.keyed(own, column.missing), [each for each in column.categories if each]
+    given = np.array([bool(key) for key in keyed.spellings], bool)
+    known = given & np.isin(keyed.spellings, list(map(cells.key, listed)))
+    unknown = (given & ~known)[keyed.places]
+    if not (listed and unknown.any()) or (column.listed or 1) < MOSTLY_LISTED:
+        return None
+    text = (
+        f"Hardly any value of column {column.name!r} is one of the study's, such as "
+        f"{', '.join(map(repr, listed[:6]))}. It holds {keyed.spellings[keyed.places[unknown][0]]!r}. "
+        f"Map such values with `codes` under [columns.{column.name}] in site.toml, or confirm the "
+        "column if this hospital's categories are truly its own."
+    )
+    return Fault(text, unknown, known[keyed.places], stops=False)
 
 
 def _category_doubts(column: Category, own: pd.Series) -> list[str]:
