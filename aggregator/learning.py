@@ -19,6 +19,7 @@ from protocols.study.totals import NoisyTotal
 from student.baselines import Baselines
 from student.calibration import Calibration
 from student.counts import CountTable
+from student.effects.correlations import Products
 from student.quality.quality import Quality
 from student.tasks import Task
 from student.tuning import Tuning
@@ -71,6 +72,7 @@ class Learning:
         rows: About how many rows the teachers have, with each patient's weight bounded.
         baseline: (heads, cells), the released mean of the outcome's counts, if the plan has them.
         baselines: How the hospitals differ, if the method adjusts for that.
+        products: The hospitals' sums of products of the strongest columns.
         left_out: The hospitals that failed the screening, and are asked no more.
         taught: The latest model.
         rounds: The rounds of votes that were released.
@@ -92,6 +94,7 @@ class Learning:
     calibration: Calibration
     baseline: Floats | None = None
     baselines: Baselines | None = None
+    products: Products | None = None
     left_out: set[str] = field(default_factory=set)
     taught: Taught | None = None
     rounds: list[NoisyTotal[Step]] = field(default_factory=list)

@@ -21,6 +21,8 @@ class Tuning:
     """For the features' means."""
     moments_share: float = 0.12
     """For the means and covariances that stand in for a pool."""
+    products_share: float = 0.025
+    """For the strongest columns' correlations, which the effects need."""
     cohort_share: float = 0.01
     """For the cohort table."""
     calibration_shares: tuple[float, float] = (0.01, 0.07)
@@ -63,7 +65,7 @@ class Tuning:
     """The share of the clip's expected bias that is taken off the votes, if the pool is large."""
 
     # Hospitals that differ
-    hospital_share: float = 0.025
+    hospital_share: float = 0.02
     """Of the budget, for each of the hospitals' own releases: levels, means and the screening."""
     screened_after: float = 0.2
     """The share of the rounds before the screening."""

@@ -9,7 +9,9 @@ from aggregator.budget import Facts, Shared
 from aggregator.learning import Learning
 from aggregator.methods import graded_rounds
 from aggregator.methods.hospitals import hospital_steps
+from aggregator.methods.products import column_products, products_step
 from aggregator.methods.stage import Released, Stage
+from learners.specs import model_spec
 from protocols.privacy.copies import combined_variance
 from protocols.privacy.noise import honest_hospitals
 from protocols.records.encode.study import Encoding
@@ -41,7 +43,10 @@ class Graded(Stage):
         steps = [(step.model_copy(update={"sample": least}), share) for step, share in before]
         warm = facts.settings.method.warm_rounds
         baselines, screening = ([], []) if warm else hospital_steps(facts, least)
-        each = (1 - sum(share for _, share in [*before, *baselines, *screening])) / self.rounds
+        linear = model_spec(facts.settings.method.teacher_model).linear
+        products = products_step(facts, least) if linear and not warm else []
+        others = [*before, *baselines, *screening, *products]
+        each = (1 - sum(share for _, share in others)) / self.rounds
         for done in range(self.rounds):
             added = _added(facts) if done >= max(1, round(tuning.plain_rounds * self.rounds)) else 0
             size = facts.features + 1 + added
@@ -61,17 +66,27 @@ class Graded(Stage):
         own: Shared = [(step if least < 1 else facts.copied(step), share) for step, share in noised]
         first = len(before)
         screened = first + max(1, round(tuning.screened_after * min(self.rounds, tuning.rounds)))
-        return [*own[:first], *baselines, *own[first:screened], *screening, *own[screened:]]
+        return [
+            *own[:first],
+            *baselines,
+            *own[first:screened],
+            *screening,
+            *own[screened:],
+            *products,
+        ]
 
     def run(self, learning: Learning, released: Released) -> None:
         study, fit = learning.study, graded_rounds.fit_by_filter
         diagonal = all(step.diagonal for step in study.steps(GradedVotes).values())
         if diagonal and _descends(study.encoding, study.outcome):
             fit = graded_rounds.fit_by_descent
-        taught = fit(learning, released, graded_rounds.repair_pool(learning, released))
+        repaired = graded_rounds.repair_pool(learning, released)
+        taught = fit(learning, released, repaired)
         if learning.rounds:
             learning.taught = taught
             learning.queries = partial(graded_rounds.query_table, learning, taught.model)
+            mean = repaired.features.mean(axis=0) + repaired.shift.mean
+            learning.products = column_products(learning, released, repaired.features, mean)
 
     def warnings(self, facts: Facts, plan: Sequence[Step]) -> list[str]:
         if facts.settings.method.warm_rounds or not facts.task.kind.has_classes:

@@ -6,7 +6,7 @@ import numpy as np
 
 from aggregator.learning import Learning
 from aggregator.methods.graded_rounds import asked_in
-from protocols.arrays import Ints
+from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
 from protocols.study.methods.graded import GradedVotes
 from student.counts import CountTable, rows_in
@@ -55,17 +55,17 @@ def adjusted_contrasts(learning: Learning, asked: list[list[Move]]) -> tuple[Con
     assert baselines
     baseline = rounds[-1].asked.baseline.astype(float)
 
-    def fitted(population: Population) -> tuple[Votes, Evidence, Fit]:
-        votes = Votes(task.kind, rounds, population, baselines)
-        terms = Terms.of(encoding.columns, population.values, asked, votes.student + votes.case_mix)
-        terms = replace(terms, design=votes.within(terms.design))
-        evidence = Evidence(tables, baseline, votes.student + votes.offsets, terms.additive)
-        return votes, evidence, Fit(votes, terms, task.outcome_model(evidence))
-
-    votes, evidence, fit = fitted(population)
-    if (correction := Correction.of(votes, fit.equations)).matters:
+    tilts: Floats = np.zeros((len(population.patients), 0))
+    if learning.products:
+        correction = Correction.of(population, learning.products, rows)
         population = population.correlated(correction.columns, correction.change)
-        votes, evidence, fit = fitted(population)
+        tilts = correction.errors(population)
+    votes = Votes(task.kind, rounds, population, baselines)
+    scores = votes.student + votes.case_mix
+    terms = Terms.of(encoding.columns, population.values, asked, scores)
+    evidence = Evidence(tables, baseline, scores, terms.additive)
+    within = replace(terms, design=votes.within(terms.design))
+    fit = Fit(votes, within, task.outcome_model(evidence))
     redrawn = [
         task.outcome_model(
             evidence._replace(
@@ -74,7 +74,7 @@ def adjusted_contrasts(learning: Learning, asked: list[list[Move]]) -> tuple[Con
         )
         for draw in range(REDRAWS)
     ]
-    return fit.contrasts(redrawn, correction.errors(population)), max(population.worth / 2, 4)
+    return fit.contrasts(redrawn, tilts), max(population.effective_size / 2, 4)
 
 
 def _rows(learning: Learning, visits: Ints) -> float:

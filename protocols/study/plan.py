@@ -9,7 +9,7 @@ from protocols.privacy import accounting
 from protocols.privacy.releases import Release
 from protocols.study.cohort_counts import CohortCounts
 from protocols.study.methods.ensemble import Training, Votes
-from protocols.study.methods.graded import GradedVotes, Histograms, Means
+from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histograms, Means
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.methods.networks import NetworkVotes
 from protocols.study.steps import Counts, Moments, Step
@@ -22,6 +22,7 @@ STEPS: dict[str, type[Step]] = {
         Moments,
         Histograms,
         Means,
+        ColumnProducts,
         HospitalResiduals,
         GradedVotes,
         NetworkVotes,

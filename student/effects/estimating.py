@@ -42,8 +42,8 @@ class Fit:
         search = np.maximum(prior, np.r_[0, np.full(size - 1, size / SEARCH_VARIANCE)])
         for done in range(NEWTON_STEPS + 1):
             equations = Equations(votes, z, coefficients, model)
-            pull = equations.misses - search * (coefficients - terms.first)
-            step = np.linalg.solve(equations.jacobian + np.diag(search), pull)
+            gradient = equations.misses - search * (coefficients - terms.first)
+            step = np.linalg.solve(equations.jacobian + np.diag(search), gradient)
             length = np.sqrt(np.square(z @ step).mean())
             if length < 5 * NUDGE or done == NEWTON_STEPS:
                 break
@@ -79,12 +79,12 @@ class Equations:
     def __init__(self, votes: Votes, z: Floats, coefficients: Floats, model: OutcomeModel) -> None:
         self._votes, self._logits = votes, z @ coefficients + votes.offsets
         self._centred = centred = self._logits - coefficients[0] - votes.offsets.mean()
-        x, rows, worth = votes.design, votes.rows, votes.population.worth
+        x, rows, effective_size = votes.design, votes.rows, votes.population.effective_size
         self.means, squares, slopes = votes.expected(model, self._logits, centred)
         # A round whose student was far off relies on the population more, so it counts for less.
-        doubt = votes.doubt(self.means) / worth
+        variance = votes.population_variance(self.means) / effective_size
         self.gains = gains = votes.gains(slopes)
-        self._weights = gains / gains[-1] * rows / rows.max() / (votes.noise + doubt)
+        self._weights = gains / gains[-1] * rows / rows.max() / (votes.noise + variance)
         precision = sum(
             np.float32(weight * gain / gains[-1] * own / rows.max()) * gram
             for weight, gain, own, gram in zip(self._weights, gains, rows, votes.grams, strict=True)
@@ -115,7 +115,7 @@ class Equations:
 
     def variances(self, loadings: Floats, redrawn: Sequence[OutcomeModel], tilts: Floats) -> Floats:
         """Return the variance of each of (moves, terms) `loadings` @ `misses`."""
-        votes, worth = self._votes, self._votes.population.worth
+        votes, effective_size = self._votes, self._votes.population.effective_size
         influence = np.square(votes.design @ (self._instruments @ loadings.T).astype(np.float32))
         # Nothing tells how alike a patient's outcomes are, so they are taken to be the same.
         visits = np.bincount(votes.population.patients)[votes.population.patients]
@@ -143,7 +143,7 @@ class Equations:
         total = (
             sampling
             + privacy
-            + population / worth
+            + population / effective_size
             + correlations
             + hospitals
             + sum(counts) / max(len(counts), 1)

@@ -18,7 +18,7 @@ ROWS = 3_000
 SMOOTHING_ROWS = 15  # a pool this small would be replaced by a normal copula altogether
 LEAST_VARIANCE = 0.03  # of the scores, in any direction
 COLLINEAR = 0.12
-DISTRUST = 0.05  # the variance of any correlation, over the square of the largest error found
+DISTRUST = 0.02  # the variance of any correlation, over the square of the largest error found
 CORRELATION_ERROR = 0.03  # the variance of a correlation, for each unit of mismatch in the margins
 
 
@@ -29,13 +29,13 @@ class Population:
     Attributes:
         levels: (rows, columns), each value's rank in its column's marginal, from 0 to 1.
         patients: Each row's patient, numbered from 0.
-        worth: How many of the hospitals' own records would stand in for them as well.
+        effective_size: How many of the hospitals' own records would stand in for them as well.
     """
 
     marginals: Sequence[Marginal]
     levels: Floats
     patients: Ints
-    worth: float
+    effective_size: float
 
     @classmethod
     def of(
@@ -61,8 +61,8 @@ class Population:
             blur = generator.normal(size=(len(scores), size)) @ scores[:size] / math.sqrt(size)
             scores = math.sqrt(1 - along - across) * scores + math.sqrt(along) * blur
             scores += math.sqrt(across) * generator.normal(size=scores.shape)
-        worth = 1 / (1 / len(np.unique(patients[own])) + CORRELATION_ERROR * mismatch)
-        return cls(marginals, _levels(scores, generator), owners, worth)
+        effective_size = 1 / (1 / len(np.unique(patients[own])) + CORRELATION_ERROR * mismatch)
+        return cls(marginals, _levels(scores, generator), owners, effective_size)
 
     @cached_property
     def scores(self) -> Floats:
@@ -93,8 +93,10 @@ class Population:
         least = min(np.linalg.eigvalsh(before)[0], COLLINEAR)
         moved = own @ (_power(before, -0.5) @ _power(before + change, 0.5, least)) - own
         scores = self.scores + moved @ (_power(before, -1) @ (own.T @ self.scores)) / len(own)
-        worth = 1 / (1 / self.worth + DISTRUST * np.square(change).max())
-        return replace(self, levels=_levels(scores, np.random.default_rng(0)), worth=worth)
+        effective_size = 1 / (1 / self.effective_size + DISTRUST * np.square(change).max())
+        return replace(
+            self, levels=_levels(scores, np.random.default_rng(0)), effective_size=effective_size
+        )
 
 
 def _power(correlations: Floats, power: float, least: float = 0) -> Floats:

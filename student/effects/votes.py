@@ -114,7 +114,7 @@ class Votes:
         """Return each round's average of (rounds, rows) `slopes`, over the length of the votes."""
         return np.asarray((slopes * self.squares).sum(axis=1).clip(1e-9) / self.squares.sum(axis=1))
 
-    def doubt(self, means: Floats) -> Floats:
+    def population_variance(self, means: Floats) -> Floats:
         """Return the variance of each round's expected sums, were the population a single row."""
         queries = np.array([each.shape[1] for each in self.queries])
         return np.asarray(self.rows**2 * (means**2 * self.squares).mean(axis=1) / queries)

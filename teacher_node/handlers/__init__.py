@@ -5,7 +5,7 @@ from typing import Any
 
 from protocols.study.cohort_counts import CohortCounts
 from protocols.study.methods.ensemble import Training, Votes
-from protocols.study.methods.graded import GradedVotes, Histograms, Means
+from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histograms, Means
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.methods.networks import NetworkVotes
 from protocols.study.request import Refusal, RefusedError, Request
@@ -19,6 +19,7 @@ HANDLERS: dict[type[Step], Callable[[Any, Request, Context], Work]] = {
     Moments: counting.moments,
     Histograms: counting.histograms,
     Means: graded.means,
+    ColumnProducts: graded.column_products,
     HospitalResiduals: graded.hospital_residuals,
     GradedVotes: graded.graded_votes,
     NetworkVotes: networks.network_votes,

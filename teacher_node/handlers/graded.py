@@ -11,7 +11,13 @@ from learners.linear.queries import QueryProducts, uploader
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints, Matrix
 from protocols.outcomes import outcome_kind
-from protocols.study.methods.graded import GradedRequest, GradedVotes, Means, Queries
+from protocols.study.methods.graded import (
+    ColumnProducts,
+    GradedRequest,
+    GradedVotes,
+    Means,
+    Queries,
+)
 from protocols.study.methods.hospitals import HospitalResiduals, ResidualsRequest
 from protocols.study.request import Request
 from teacher_node.handlers.checks import checked_encoder, require
@@ -50,6 +56,23 @@ def means(step: Means, request: Request, context: Context) -> Work:
     require(step.features == encoder.architecture(LINEAR, context.study.outcome).features)
     queries = Queries.read(request, size, size, diagonal=True)
     return _votes(context, encoder, Expansion(), lambda _, rows: np.ones((len(rows), 1)), queries)
+
+
+def column_products(step: ColumnProducts, request: Request, context: Context) -> Work:
+    encoder = checked_encoder(request, context)
+    size = 1 + encoder.architecture(LINEAR, context.study.outcome).features
+    queries = snapped_weights(request.floats("queries", size, step.columns))
+
+    def work() -> Products:
+        features = context.cohort.features(encoder)
+
+        def factors(rows: Ints) -> tuple[Floats, Floats]:
+            scores = Expansion().design(features[rows]) @ queries
+            return scores, scores.copy()
+
+        return Products(factors)
+
+    return work
 
 
 def hospital_residuals(step: HospitalResiduals, request: Request, context: Context) -> Work:

@@ -68,6 +68,21 @@ class Means(SampledStep):
         return self._described(what)
 
 
+class ColumnProducts(SampledStep):
+    """Sums of the products of a few scores, one for each column, which give their correlations."""
+
+    kind: Literal["column products"] = "column products"
+    columns: PositiveInt = Field(le=100)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.columns, self.columns
+
+    @property
+    def description(self) -> str:
+        return self._described(f"sums of products of {self.columns} columns")
+
+
 class GradedVotes(SampledStep):
     """One round. Each patient votes their gradient along each query, for each head.
 

@@ -1,0 +1,60 @@
+"""Asking for the products of the strongest columns, so that effects need not trust the pool's."""
+
+import math
+
+import numpy as np
+
+from aggregator.budget import Facts, Shared
+from aggregator.learning import Learning
+from aggregator.methods.stage import Released
+from protocols.arrays import Floats
+from protocols.records.encode.table import Number
+from protocols.study.methods.graded import ColumnProducts
+from protocols.study.totals import Payload
+from student.effects.correlations import Products
+
+MAX_COLUMNS = 12
+UNCLIPPED_SHARE = 0.8
+LEAST_DEVIATION = 0.3  # of a number's level, which a narrow pool may understate
+
+
+def products_step(facts: Facts, sample: float) -> Shared:
+    """Return the step and its share of the stage, if the study can have effects that need it."""
+    size = min(len(facts.encoding.columns), MAX_COLUMNS)
+    if size < 2 or facts.heads > 1 or facts.encoding.images or not facts.delta:
+        return []
+    step = ColumnProducts(columns=size, noise=facts.noise, sample=sample)
+    return [(facts.copied(step), facts.tuning.products_share)]
+
+
+def column_products(
+    learning: Learning, released: Released, features: Floats, mean: Floats
+) -> Products | None:
+    """Return the release. `features` are the pool's, and `mean` is about the hospitals' mean."""
+    if not (steps := learning.study.steps(ColumnProducts)):
+        return None
+    encoding, weights = learning.pool.encoder.encoding, learning.model.rows[-1, 1:]
+    strengths, scores = [], np.zeros((features.shape[1], len(encoding.columns)))
+    for at, (column, own) in enumerate(zip(encoding.columns, encoding.blocks, strict=True)):
+        # A number's score is its level, and a category's is what it adds to the student's logit.
+        direction = (
+            np.eye(1, own.stop - own.start)[0] if isinstance(column, Number) else weights[own]
+        )
+        deviation = max(
+            (features[:, own] @ direction).std(), LEAST_DEVIATION * np.abs(direction).max()
+        )
+        scores[own, at] = direction / (deviation or 1)
+        strengths.append((features[:, own] @ weights[own]).std())
+
+    def request(step: ColumnProducts, place: int) -> Payload:
+        columns = np.argsort(strengths)[::-1][: step.columns]
+        centred = (features - features.mean(axis=0)) @ scores[:, columns]
+        squares = max(np.quantile(np.square(centred).sum(axis=1), UNCLIPPED_SHARE), step.columns)
+        queries = np.vstack([-mean @ scores[:, columns], scores[:, columns]]) / math.sqrt(squares)
+        return Payload({"queries": queries.astype(np.float32), "columns": columns})
+
+    for total in released(steps, request):
+        sent, part = total.request.content, total.coverage
+        queries = sent["queries"].astype(float)
+        return Products(sent["columns"], queries, total.values / part, total.variance / part**2)
+    return None
