@@ -82,6 +82,7 @@ def run_study(
     pool = Pool.open(study, records, journal)
     releases = SecureSums(study, journal, exchange)
     learning = run_rounds(study, pool, releases)
+    learning.warnings += releases.warnings
     record = privacy_record(study, simulated=simulated, participation=releases.participation())
     for notice in absences(study, record.participation):
         observer.notice(notice)

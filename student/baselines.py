@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from protocols.arrays import Floats, Ints
 from protocols.outcomes import OutcomeKind
@@ -17,8 +18,8 @@ from protocols.outcomes import OutcomeKind
 OFFSETS = np.linspace(-4, 4, 41)
 CURVE_ROWS = 500
 DECLARED_ERROR = 0.25  # of a hospital's share of the patients, as its card gives it
-CLEAR_DEVIATIONS = 2  # of Cochran's Q, before hospitals are believed to differ
-LEAST_WITHIN = 0.05  # of a feature's variance
+CLEAR_DEVIATIONS = 3  # of Cochran's Q, before hospitals are believed to differ
+SCALINGS, SCALING_STEP, RIDGE = 20, 0.7, 0.05
 TINY = 1e-12
 
 
@@ -37,14 +38,14 @@ class Baselines:
         sizes: Its share of the patients. One that is left out has none.
         offsets: (hospitals, heads), what it adds to the logits of its centred features.
         means: (hospitals, features), how far its features' means lie from everyone's.
-        offset_errors, mean_errors: The variances that are left on those, averaged over the patients.
+        confounding: (features,), the mean square of Σ size × the errors of the mean residual and
+            of the feature's mean. It is what is left of the confounding.
     """
 
     sizes: Floats
     offsets: Floats
     means: Floats
-    offset_errors: Floats
-    mean_errors: Floats
+    confounding: Floats
 
     def intercept(self, weights: Floats) -> Floats:
         """Return what a new hospital adds to the logits of (heads, features) weights: the mean."""
@@ -53,15 +54,19 @@ class Baselines:
     def dealt(self, features: Floats, generator: np.random.Generator) -> Ints:
         """Return a hospital for each of some made-up rows, so that each gets about its own means.
 
-        It is drawn by linear discriminant analysis, from the covariance within hospitals.
+        It is drawn from the multinomial logistic model that has those means, fitted by scaling.
         """
         own = self.means.any(axis=0)
-        means, centred = self.means[:, own], features[:, own] - features[:, own].mean(axis=0)
-        total = centred.T @ centred / len(centred)
-        variances, axes = np.linalg.eigh(total - means.T * self.sizes @ means)
-        least = LEAST_WITHIN * total.diagonal() @ axes**2 + TINY
-        slopes = means @ axes / np.maximum(variances, least) @ axes.T
-        logits = centred @ slopes.T - (slopes * means).sum(axis=1) / 2 + np.log(self.sizes + TINY)
+        x = features[:, own] - features[:, own].mean(axis=0)
+        wanted = (self.means - self.sizes @ self.means)[:, own]
+        precision = np.linalg.inv(x.T @ x / len(x) + RIDGE * np.eye(x.shape[1]))
+        slopes, levels = np.zeros_like(wanted), np.log(self.sizes + TINY)
+        for _ in range(SCALINGS if own.any() else 0):
+            chances = special.softmax(x @ slopes.T + levels, axis=1)
+            shares = chances.mean(axis=0) + TINY
+            slopes += SCALING_STEP * (wanted - chances.T @ x / len(x) / shares[:, None]) @ precision
+            levels += np.log((self.sizes + TINY) / shares)
+        logits = x @ slopes.T + levels
         return np.asarray((logits + generator.gumbel(size=logits.shape)).argmax(axis=1))
 
 
@@ -83,21 +88,33 @@ def differences(sums: Floats, variance: float, sizes: Estimates, spread: Floats)
     return Estimates(sums / n - overall, errors)
 
 
-def shrunk(seen: Estimates) -> Estimates:
-    """Return the posterior of each value, where those of a column are normal about their mean.
+def shrunk(seen: Estimates) -> tuple[Estimates, Floats]:
+    """Return the posterior of each value, where those of a column are N(0, τ²), and each τ².
 
-    Their variance τ² is DerSimonian and Laird's (1986), less a few deviations of Cochran's Q. So it is
-    0 unless the hospitals clearly differ.
+    τ² is DerSimonian and Laird's (1986), or 0 unless Cochran's Q shows that the hospitals differ.
     """
     precisions = 1 / seen.variances
     total, others = precisions.sum(axis=0) + TINY, np.isfinite(seen.variances[:, 0]).sum() - 1
     q = (precisions * (seen.values - (precisions * seen.values).sum(axis=0) / total) ** 2).sum(
         axis=0
     )
-    excess = q - others - CLEAR_DEVIATIONS * math.sqrt(2 * max(others, 0))
-    tau2 = excess.clip(0) / (total - (precisions**2).sum(axis=0) / total + TINY) * (others > 0)
+    differ = q - others > CLEAR_DEVIATIONS * math.sqrt(2 * max(others, 1))
+    tau2 = differ * (q - others) / (total - (precisions**2).sum(axis=0) / total + TINY)
     kept = tau2 / (tau2 + seen.variances)
-    return Estimates(kept * seen.values, (1 - kept) * tau2)
+    return Estimates(kept * seen.values, (1 - kept) * tau2), tau2
+
+
+def confounding(
+    sizes: Floats, offsets: tuple[Floats, Floats], means: tuple[Floats, Floats]
+) -> Floats:
+    """Return `Baselines.confounding`, from the first head's and the means' variances and their τ².
+
+    The errors that noise makes are independent. Those that shrinkage makes go together as the true
+    values do, which may be perfectly.
+    """
+    (a, tau2_a), (b, tau2_b) = offsets, means
+    products = a[:, :1] * b
+    return np.asarray(sizes**2 @ products + (sizes @ products) ** 2 / (tau2_a[0] * tau2_b + TINY))
 
 
 def residual_curve(kind: OutcomeKind, logits: Floats, baseline: Floats) -> Floats:

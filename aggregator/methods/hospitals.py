@@ -25,6 +25,7 @@ from student.baselines import (
     OFFSETS,
     Baselines,
     Estimates,
+    confounding,
     counted_sizes,
     differences,
     offsets_for,
@@ -104,22 +105,20 @@ class Hospitals:
         )
         sizes = self._declared * kept / self._declared[kept].sum()
 
-        def about_the_kept(seen: Estimates) -> Estimates:
+        def about_the_kept(seen: Estimates) -> tuple[Estimates, Floats]:
             """The differences are from everyone's mean, which a faulty hospital has moved."""
             centre = 0 if kept.all() else sizes @ seen.values
-            values, variances = shrunk(
+            (values, variances), tau2 = shrunk(
                 Estimates(seen.values - centre, np.where(kept[:, None], seen.variances, np.inf))
             )
-            return Estimates(values + centre, variances)
+            return Estimates(values + centre, variances), tau2
 
-        residuals, means = about_the_kept(self._residuals), about_the_kept(self._means)
+        residuals, tau2 = about_the_kept(self._residuals)
+        means, means_tau2 = about_the_kept(self._means)
         curve = residual_curve(self._learning.task.kind, logits, self._baseline)
-        offsets, above = (
-            offsets_for(residuals.values + k * np.sqrt(residuals.variances), curve) for k in (0, 1)
-        )
-        return Baselines(
-            sizes, offsets, means.values, sizes @ (above - offsets) ** 2, sizes @ means.variances
-        )
+        # The errors are those of mean residuals, which are what the rounds' votes add up.
+        left = confounding(sizes, (residuals.variances, tau2), (means.variances, means_tau2))
+        return Baselines(sizes, offsets_for(residuals.values, curve), means.values, left)
 
     def warnings(self) -> list[str]:
         """Return a warning if hospitals voted that were away when the baselines were measured."""

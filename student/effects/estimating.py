@@ -93,9 +93,10 @@ class Equations:
         shares = self._weights * gains * votes.squares.mean(axis=1)
         self._blend = shares / shares.sum() * gains[-1] / gains
         self._spread = (self._blend @ np.sqrt((squares - self.means**2).clip(0))) ** 2
-        self._slopes = self._blend @ slopes
+        baseline = votes.rounds[-1].asked.baseline.astype(float)
+        self._curvature = votes.kind.curvature(self._logits[:, None], baseline).mean()
         self._each = rows.max() / len(x)
-        response = self._each * (x.T @ (z * self._slopes[:, None]).astype(np.float32))
+        response = self._each * (x.T @ (z * (self._blend @ slopes)[:, None]).astype(np.float32))
         scaled = x * np.sqrt(self._each * self._spread, dtype=np.float32)[:, None]
         system = np.eye(x.shape[1]) + (scaled.T @ scaled).astype(float) @ precision
         self._mixing = np.linalg.solve(system, response)
@@ -134,12 +135,11 @@ class Equations:
             for own, m, each in zip(self._totals(self.means), votes.queries, answers, strict=True)
         )
         correlations = np.square(tilted).sum(axis=0)
-        # The errors of a hospital's offset and of its means may go together, as true ones often do.
-        reach = (self._instruments @ loadings.T)[1 : 1 + len(votes.baselines.mean_errors)]
-        slope = votes.rows.max() * float(self._slopes.mean())
-        hospitals = (
-            slope**2 * votes.baselines.offset_errors[0] * votes.baselines.mean_errors @ reach**2
+        # What the hospitals' baselines leave of their confounding acts like a gradient.
+        left = (
+            votes.baselines.confounding * (votes.rows.max() * self.gains[-1] / self._curvature) ** 2
         )
+        hospitals = left @ (self._instruments @ loadings.T)[1 : 1 + len(left)] ** 2
         total = (
             sampling
             + privacy
