@@ -11,13 +11,15 @@ from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
 from protocols.records.encode.table import Number
 from protocols.records.read.headers import matching
-from protocols.study.cohort_counts import CohortCounts, CohortRequest
+from protocols.study.cohort_counts import CohortCounts, CohortRequest, cells_of
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal
 from student.marginals import Marginal
+from student.quality.estimate import Estimate
 
 ALWAYS_DESCRIBED = ("age", "sex", "gender", "race", "ethnicity")
 MAX_ROWS = 3_000
+RAKINGS = 3
 RAREST = 0.001
 CLEAR = 2.5  # deviations of the noise
 
@@ -58,8 +60,9 @@ class CohortShares:
         shares: (columns, cells). Each row adds up to 1, though noise can put a share below 0.
         possible: (columns, cells), 1 for a cell that is taken to hold any value, or else 0.
         variance: Of the noise that was on each share.
-        patients: How many there are, scaled up for any hospitals that were away.
+        patients: How many the hospitals that took part have.
         deviation: Of the noise on `patients`.
+        absent: The places in the roster of those that did not take part.
     """
 
     columns: Ints
@@ -69,6 +72,7 @@ class CohortShares:
     variance: float
     patients: float
     deviation: float
+    absent: tuple[int, ...]
 
     @classmethod
     def read(cls, total: NoisyTotal[CohortCounts], pool: Pool) -> Self:
@@ -93,9 +97,33 @@ class CohortShares:
             counts / patients,
             possible,
             noise / patients**2,
-            patients / total.coverage,
-            deviation / total.coverage,
+            patients,
+            deviation,
+            total.request.absent,
         )
+
+    @property
+    def size(self) -> Estimate:
+        """How many patients there are, with the interval of the noise."""
+        return Estimate.normal(self.patients, self.deviation**2, (0, math.inf))
+
+    def matched(self, place: int, marginal: Marginal) -> Marginal:
+        """Return the distribution of the column at `place`, moved towards any counts of it."""
+        for at in np.flatnonzero(self.columns == place):
+            marginal = marginal.matched(self.cuts[at], self.shares[at], self.variance)
+        return marginal
+
+    def typical_rows(self, pool: Pool) -> Ints:
+        """Return rows of the pool, repeated so that each column is spread as it was counted."""
+        weights, margins = np.ones(len(pool.values)), []
+        for place, cuts in zip(self.columns, self.cuts, strict=True):
+            marginal = self.matched(place, pool.marginal(place))
+            cells = cells_of(marginal.column, pool.values[:, place], cuts)
+            margins.append((cells, marginal.shares(cuts)))
+        for cells, shares in margins * RAKINGS:  # Iterative proportional fitting
+            weights *= shares[cells] / np.bincount(cells, weights)[cells] + 1e-12
+        levels = (np.arange(MAX_ROWS) + 0.5) / MAX_ROWS
+        return np.searchsorted(np.cumsum(weights) / weights.sum(), levels)
 
     def redrawn(self, at: int, draws: int, generator: np.random.Generator) -> Floats:
         """Return (draws, cells): one column's shares, with their noise drawn again."""

@@ -1,63 +1,138 @@
-"""Hospital processes that are killed for good during a study, against the same study with everyone."""
+"""Real deployments in which the largest hospital is away, against the population that they state.
 
+It has two thirds of the patients, who are older and at more risk. Each study is one run.
+"""
+
+import argparse
 import json
+import signal
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
-from benchmarks.deployment import LABEL
 from benchmarks.loopback import COORDINATOR, Loopback
-from benchmarks.tasks import stroke
-from protocols.observer import Observer
-from protocols.study.settings import Settings
-from simulations.preparing import prepare
-from simulations.splitting import Split
-from student.evaluation import evaluate
 from student.student import Student
 
-EPSILON, PATIENCE = 3, 20
-#: For each size of roster, the rounds after which one more hospital is killed.
-LEAVING = {4: (1,), 10: (1, 4, 7)}
+EPSILON, PATIENCE, HORIZON = 3, 15, 30
+LARGEST, SIZES = "Ash", {"Ash": 8_000, "Birch": 1_400, "Cedar": 1_300, "Damson": 1_300}
+OUTCOMES = {
+    "risk": {"label": "died"},
+    "survival": {"label": "died", "duration": "days", "horizons": HORIZON},
+    "number": {"label": "stay", "bounds": (0, 20)},
+}
+#: What the coordinator has logged when the largest hospital's process starts, and when it is killed.
+CASES = {
+    "never comes": (None, None),
+    "leaves half-way": ("", "Votes 5 of"),
+    "joins half-way": ("Votes 5 of", None),
+    "leaves before the calibration": ("", "Cohort"),
+    "leaves during the calibration": ("", "Calibration"),
+}
 
 
-def study(data: Split, hospitals: int, killed_after: tuple[int, ...]) -> str:
-    """The largest hospitals are killed first. Returns a line of results."""
-    parts = sorted((each.table for each in data.hospitals.values()), key=len, reverse=True)
-    tables = {f"H{at}": pd.concat(parts[at::hospitals]) for at in range(hospitals)}
+def differing(outcome: str, seed: int) -> tuple[dict[str, pd.DataFrame], pd.DataFrame]:
+    """Return each hospital's patients, and a pool like those of the small ones."""
+    rng = np.random.default_rng(seed)
+
+    def patients(count: int, *, largest: bool) -> pd.DataFrame:
+        age, lactate = rng.normal(58 + 14 * largest, 10, count), rng.lognormal(0.5, 0.5, count)
+        male = rng.random(count) < 0.45 + 0.2 * largest
+        table = pd.DataFrame(
+            {"age": age.round(), "lactate": lactate.round(2), "sex": np.where(male, "M", "F")}
+        )
+        score = (age - 65) / 20 + np.log(lactate) + 0.3 * male + 0.7 * largest - 2
+        if outcome == "number":
+            return table.assign(stay=(10 + score + rng.normal(size=count)).round(2))
+        if outcome == "risk":
+            return table.assign(died=1 * (rng.logistic(size=count) < score))
+        days = np.ceil(rng.exponential(HORIZON * np.exp(-score)))
+        return table.assign(died=1 * (days <= 4 * HORIZON), days=days.clip(max=4 * HORIZON))
+
+    tables = {name: patients(count, largest=name == LARGEST) for name, count in SIZES.items()}
+    return tables, patients(500, largest=False)[["age", "lactate", "sex"]]
+
+
+def mean_error(student: Student, table: pd.DataFrame) -> float:
+    """Return the mean prediction less the mean outcome. For a number, it is a share of that."""
+    predicted = student.predictions(table).filter(regex="^(risk_|p_1|prediction$)").iloc[:, 0]
+    if "stay" in table:
+        return predicted.mean() / table.stay.mean() - 1
+    return predicted.mean() - (table.died * (table.get("days", 0) <= HORIZON)).mean()
+
+
+def missed(cohort: pd.DataFrame, tables: Mapping[str, pd.DataFrame]) -> list[str]:
+    """Return the rows of Table 1 whose intervals miss the value at the hospitals that they state."""
+    quartiles, found = {"lower quartile": 0.25, "median": 0.5, "upper quartile": 0.75}, []
+    for row in cohort.fillna("").itertuples():
+        absent = getattr(row, "without", "").split("; ")
+        table = pd.concat(each for name, each in tables.items() if name not in absent)
+        if row.statistic == "rows":
+            truth = len(table)
+        elif row.statistic in quartiles:
+            truth = table[row.column].quantile(quartiles[row.statistic])
+        elif row.statistic == "missing":
+            truth = table[row.column].isna().mean()
+        elif row.column == "died" and "days" in table:
+            truth = (table.died * (table.days <= float(row.value.split()[-1]))).mean()
+            truth = 1 - truth if row.statistic == "survival" else truth
+        else:
+            truth = (table[row.column].astype(str) == row.value).mean()
+        if not row.lower <= truth <= row.upper:
+            found.append(f"{row.column} {row.statistic}: {truth:g}, {row.lower} to {row.upper}")
+    return found
+
+
+def deployed(case: str) -> str:
+    """Return a line of results."""
+    (tables, pool), (starts, stops) = differing("risk", 0), CASES[case]
     policy = "--epsilon", str(EPSILON), "--one-row-a-patient"
     with (
         tempfile.TemporaryDirectory() as folder,
-        Loopback(Path(folder), tables, data.pool.table, *policy) as parties,
+        Loopback(Path(folder), tables, pool, *policy) as parties,
     ):
-        parties.draft(f"--label={LABEL}", "--pool-shareable", f"--epsilon={EPSILON}")
+
+        def after(text: str) -> None:
+            parties.wait_until(lambda: text in parties.log(COORDINATOR), 600)
+
+        classes = "--class=0", "--class=1"
+        parties.draft("--label=died", *classes, "--pool-shareable", f"--epsilon={EPSILON}")
         parties.approve()
-        for name in parties.names:
+        first = [name for name in parties.names if name != LARGEST or starts == ""]
+        for name in first:
             parties.start(name)
-        parties.wait_until(lambda: all("Serving" in parties.log(name) for name in parties.names))
+        parties.wait_until(lambda: all("Serving" in parties.log(name) for name in first))
         parties.start(COORDINATOR, "--patience", PATIENCE)
-        for name, done in zip(parties.names, killed_after, strict=False):
-            following = f"Votes {done + 1} of"
-            parties.wait_until(lambda text=following: text in parties.log(COORDINATOR), 600)
-            parties.kill(name)
+        if starts:
+            after(starts)
+            # Rounds are quicker than a start, so one hospital holds the study up meanwhile.
+            parties.processes[first[0]].send_signal(signal.SIGSTOP)
+            parties.start(LARGEST)
+            after(f"Connected: {LARGEST}")
+            parties.processes[first[0]].send_signal(signal.SIGCONT)
+        if stops:
+            after(stops)
+            parties.kill(LARGEST)
         parties.finish(seconds=1200)
         privacy = json.loads((parties.out / "privacy.json").read_text())
-        assert data.test
-        auroc = evaluate(Student.load(parties.out), data.test)[0].auroc
-    lost = sum(each["lost"] for each in privacy["participation"])
-    sizes = [len(each["hospitals"]) for each in privacy["participation"]]
-    return f"AUROC {auroc:.4f}, ε = {privacy['epsilon']:.3f}, {lost} lost; hospitals by release {sizes}"
+        student = Student.load(parties.out)
+        cohort = pd.read_csv(parties.out / "cohort.csv", dtype={"value": str})
+    stated = student.description.provenance.population
+    own = pd.concat(each for name, each in tables.items() if name not in stated)
+    sizes = [None if each["lost"] else len(each["hospitals"]) for each in privacy["participation"]]
+    return (
+        f"{stated}; mean risk off by {mean_error(student, own):+.4f} from {own.died.mean():.3f}; "
+        f"of Table 1's {len(cohort)} rows, missed {missed(cohort, tables)}; by release {sizes}"
+    )
 
 
 def main() -> None:
-    settings = Settings().with_options(label=LABEL, site="site", seed=0)
-    data = prepare(settings, Observer(), records=stroke()).data
-    for hospitals, killed_after in LEAVING.items():
-        for leaving in ((), killed_after):
-            print(
-                f"{hospitals} hospitals, {len(leaving)} killed: {study(data, hospitals, leaving)}",
-                flush=True,
-            )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", action="append", choices=CASES)
+    for case in parser.parse_args().case or CASES:
+        print(f"{LARGEST} {case}: {deployed(case)}", flush=True)
 
 
 if __name__ == "__main__":

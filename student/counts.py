@@ -16,12 +16,16 @@ class CountTable:
         variance: (heads, cells), of the noise on each count.
         edges: (heads, bands − 1), the scores between the bands.
         degrees_of_freedom: Each head's effective number of weights that were fitted to these very rows.
+        baseline: What the request was sent. Counts by band of a number's errors are in its units.
+        absent: The places in the roster of the hospitals that it does not count.
     """
 
     counts: Floats
     variance: Floats
     edges: Floats
     degrees_of_freedom: Floats | float = 0.0
+    baseline: Floats | None = None
+    absent: tuple[int, ...] = ()
 
 
 def rows_in(counts: Floats) -> float:

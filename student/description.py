@@ -17,11 +17,17 @@ from student.tasks import task_of
 
 
 class Provenance(Frozen):
-    """Where a student came from, as far as its user needs to know."""
+    """Where a student came from, as far as its user needs to know.
+
+    `population` says in words to whom its predictions are calibrated, and `population_notes` which
+    of the study's figures cover other hospitals.
+    """
 
     study: str
     hospitals: int
     patients: int
+    population: str = ""
+    population_notes: tuple[str, ...] = ()
     guarantee: str
     notes: tuple[str, ...] = ()
     quality: tuple[Quality, ...] = ()
@@ -58,13 +64,16 @@ class Description(Stored):
 def model_card(student: Description) -> str:
     """Return MODEL_CARD.md, which says the same for a person to read."""
     origin, task = student.provenance, task_of(student.outcome)
+    whom = (
+        origin.population or f"about {origin.patients:,} patients at {origin.hospitals} hospitals"
+    )
     lines = [
         f"# Model card: {_text(student.label)}",
         "",
         f"A {_text(task.model_text(student.architecture.name))} model that predicts "
         f"{_text(task.outcome_text(student.label))}. fedpate trained it on the noisy votes of "
-        f"teachers at {origin.hospitals} hospitals, with about {origin.patients:,} patients, in "
-        f"study {_text(origin.study)}.",
+        f"teachers, in study {_text(origin.study)}. It describes {_text(whom)}.",
+        *map(_text, origin.population_notes),
         "\n## Privacy\n",
         _text(origin.guarantee),
         "\n## Operating point\n",

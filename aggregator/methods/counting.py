@@ -9,7 +9,7 @@ import numpy as np
 
 from aggregator.budget import Facts, Shared
 from aggregator.describing import CohortShares, cohort_request
-from aggregator.learning import Learning, UnprovenWarning
+from aggregator.learning import Learning, Taught, UnprovenWarning
 from aggregator.methods.stage import Released, Stage
 from protocols.arrays import Floats
 from protocols.errors import InputError
@@ -20,9 +20,11 @@ from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 from student.counts import CountTable, equal_edges, matched_to_bands, rows_in
 from student.quality.quality import Quality, group_names
+from student.tasks.tables import exact_table
 
 BY_HOSPITAL_SHARE = 0.6  # of the held-out patients' budget
 CLEAR_TREND = 2.0  # standard errors
+IMPLIED_ROWS = 20_000
 
 
 class Prevalence(Stage):
@@ -47,7 +49,7 @@ class Prevalence(Stage):
             noise = np.sqrt(2 * rows_in(table.variance)) / total.coverage
             learning.rows = max(counted, min(learning.rows, counted + 2 * noise), noise, 1)
             learning.baseline = task.baseline(table)
-            learning.count_tables.append(_scaled_up(table, total))
+            learning.count_tables.append(_with_unasked(table, total))
         if learning.baseline is None and learning.study.steps(Counts, "prevalence"):
             learning.baseline = task.kind.flat_baseline()  # The release was lost.
 
@@ -71,11 +73,21 @@ class CohortTable(Stage):
             return Payload(asked.content())
 
         for total in released(study.steps(CohortCounts), request):
-            learning.cohort_shares = CohortShares.read(total, pool)
+            learning.cohort_shares = shares = CohortShares.read(total, pool)
+            # The student's typical scores are of the hospitals that were there at first. The pool's
+            # own records can stand in for others', unless they are withheld or lack some range.
+            usable = pool.synthetic is None and pool.encoder.encoding == study.encoding
+            if usable and any(each.request.absent != shares.absent for each in learning.rounds[:1]):
+                rows, student = shares.typical_rows(pool), learning.student
+                scores = Taught.scored_on(pool, student.model).scores[rows]
+                learning.taught = replace(student, scores=scores, pool_rows=rows)
 
 
 class Calibrating(Stage):
-    """Counts by band of the student's score calibrate it, and show whether it beats chance."""
+    """Counts by band of the student's score calibrate it, and show whether it beats chance.
+
+    It leaves in `count_tables` only those of one set of hospitals: the latest.
+    """
 
     def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
         """It gets as much budget as holds its noise to the tuning's `calibration_noise`."""
@@ -93,20 +105,24 @@ class Calibrating(Stage):
 
     def run(self, learning: Learning, released: Released) -> None:
         task, student = learning.task, learning.student
-        scores, trend, banded = student.scores, None, None
+        scores, tables, trend, banded = student.scores, learning.count_tables, None, None
         for total in _released(learning, released, "calibration"):
             (banded,) = _tables(total)
             scores, trend = _matched(learning, banded), task.trend(banded)
-            learning.count_tables.append(_scaled_up(banded, total))
-        learning.count_tables = [
-            replace(table, degrees_of_freedom=student.degrees_of_freedom)
-            for table in learning.count_tables
+            same = [each for each in tables if each.absent == banded.absent]
+            tables = [*same, _with_unasked(banded, total)]
+        implied = []
+        if banded is None and tables and student.fitted and _has_since_gone(learning, tables[0]):
+            tables, implied = [], _implied_tables(learning)
+        learning.count_tables = tables = [
+            replace(table, degrees_of_freedom=student.degrees_of_freedom) for table in tables
         ]
-        learning.calibration = task.calibrate(scores, learning.count_tables, fitted=student.fitted)
+        learning.calibration = task.calibrate(scores, tables or implied, fitted=student.fitted)
         learning.warnings += _chance_warnings(trend, student.shows_signal)
         if banded is None and learning.study.steps(Counts, "calibration"):
+            risks = "are right only on average" if tables else "rest on the votes alone"
             learning.warnings.append(
-                "The study ended before calibration. The student's risks are right only on average: "
+                f"The study ended before calibration. The student's risks {risks}: "
                 "recalibrate it with `fedpate evaluate --recalibrate`."
             )
 
@@ -179,7 +195,7 @@ def _request(learning: Learning, step: Counts) -> CountsRequest:
         edges = equal_edges(student.scores, step.bands)
     else:
         edges = task.calibration_edges(student.scores, step.bands, baseline)
-    known = task.kind.flat_baseline() if baseline is None else baseline
+    known = task.kind.flat_baseline() if learning.baseline is None else learning.baseline
     return CountsRequest(weights, edges, student.model.weights, known)
 
 
@@ -188,14 +204,37 @@ def _tables(total: NoisyTotal[Counts]) -> list[CountTable]:
     asked = CountsRequest.read(total.request, total.step)
     weights = asked.weights.astype(float)
     counts = total.values.swapaxes(0, 1) / weights[:, None]
-    return [CountTable(own, total.variance / weights**2, asked.edges) for own in counts]
+    baseline = None if asked.baseline is None else asked.baseline.astype(float)
+    variance, absent = total.variance / weights**2, total.request.absent
+    return [
+        CountTable(own, variance, asked.edges, baseline=baseline, absent=absent) for own in counts
+    ]
 
 
-def _scaled_up(table: CountTable, total: NoisyTotal[Counts]) -> CountTable:
-    """Return the table for all the study's patients, with the variance of any sampling."""
-    sampling = np.abs(table.counts).mean(axis=1) * (1 - total.step.share_asked)
-    variance = (table.variance + sampling) / total.coverage**2
-    return CountTable(table.counts / total.coverage, variance, table.edges)
+def _with_unasked(table: CountTable, total: NoisyTotal[Counts]) -> CountTable:
+    """Return the table for all of its hospitals' patients, if it counted a sample of them."""
+    asked = total.step.share_asked
+    variance = table.variance + np.abs(table.counts).mean(axis=1) * (1 - asked)
+    return replace(table, counts=table.counts / asked, variance=variance / asked**2)
+
+
+def _has_since_gone(learning: Learning, table: CountTable) -> bool:
+    """Return whether it counts a hospital that the last round lacked, perhaps for a fault."""
+    return any(set(total.request.absent) - set(table.absent) for total in learning.rounds[-1:])
+
+
+def _implied_tables(learning: Learning) -> list[CountTable]:
+    """Return counts under which a fitted student's scores are right as they are.
+
+    Only an outcome without classes needs them: its scores are relative to the baseline.
+    """
+    kind, baseline = learning.task.kind, learning.baseline
+    if kind.has_classes or baseline is None:
+        return []
+    scores = np.resize(learning.student.scores, (IMPLIED_ROWS, len(baseline)))
+    targets = kind.sample(scores, baseline, np.random.default_rng(0))
+    table = exact_table(kind.banded_counts(targets, scores, baseline), scores)
+    return [replace(table, baseline=baseline)]
 
 
 def _matched(learning: Learning, table: CountTable) -> Floats:
@@ -226,7 +265,7 @@ def _chance_warnings(trend: float | None, votes_show_signal: bool | None) -> lis
 def _qualities(learning: Learning, groups: list[str], tables: list[CountTable]) -> list[Quality]:
     scores, calibration = learning.student.scores, learning.calibration
     return [
-        each.model_copy(update={"group": name})
+        each.model_copy(update={"group": name, "absent": table.absent})
         for name, table in zip(groups, tables, strict=True)
         for each in learning.task.validate(table, scores, calibration, learning.generator)
     ]

@@ -82,8 +82,10 @@ def _rows(learning: Learning, visits: Ints) -> float:
     study, overall = learning.study, pooled_table(learning.count_tables)
     declared = study.patients * (1 - study.method.validation) * visits.mean()
     bounded = visits.sum() / np.minimum(visits, study.data.most_rows or 1).sum()
-    counted = rows_in(overall.counts[:, 0]) * bounded
-    noise = rows_in(overall.variance)
+    present = study.taking_part(learning.count_tables[-1].absent)
+    share = sum(each.patients for each in present) / study.patients
+    counted = rows_in(overall.counts[:, 0]) * bounded / share
+    noise = rows_in(overall.variance) / share**2
     trust = 1 / (1 + noise / (0.1 * declared) ** 2)
     return max(float(declared + trust * (counted - declared)), 1)
 

@@ -7,35 +7,47 @@ import pandas as pd
 
 from aggregator.describing import CLEAR, CohortShares
 from aggregator.learning import Learning
+from aggregator.results.populations import StatedPopulation
 from protocols.records.encode.table import Category
 from student.marginals import Marginal
-from student.quality.estimate import RESAMPLES, Z95, Estimate, resampled_estimate
+from student.quality.estimate import RESAMPLES, Estimate, resampled_estimate
 from student.tasks.tables import Statistic, quartiles
 
 COLUMNS = ["column", "statistic", "value", "estimate", "lower", "upper"]
 
 
-def cohort_table(learning: Learning) -> pd.DataFrame | None:
-    """Return the patients, the outcome and each described column, unless nothing was counted."""
-    generator, counted = np.random.default_rng(0), learning.cohort_shares
-    found: list[tuple[str, Statistic]] = []
-    if counted:
-        ends = (counted.patients + Z95 * counted.deviation * np.array([0, -1, 1])).clip(0).round()
-        size = Estimate(value=ends[0], low=ends[1], high=ends[2])
-        found.append(("", Statistic(f"{learning.study.unit}s", "", size)))
+def cohort_table(learning: Learning, stated: StatedPopulation) -> pd.DataFrame | None:
+    """Return the patients, the outcome and each described column, unless nothing was counted.
+
+    If any row lacks some hospitals, a last column names them, and each set has its own size.
+    """
+    study, counted, generator = learning.study, learning.cohort_shares, np.random.default_rng(0)
+    found: list[tuple[str, Statistic, tuple[int, ...]]] = []
+
+    def add_size(size: Estimate, absent: tuple[int, ...]) -> None:
+        whole = Estimate(**{name: round(each) for name, each in size})
+        found.append(("", Statistic(f"{study.unit}s", "", whole), absent))
+
+    if stated.size:
+        add_size(stated.size, stated.absent)
     if tables := learning.count_tables:
-        found += [
-            (learning.study.label, each) for each in learning.task.describe(tables, generator)
-        ]
-    for at, place in enumerate(counted.columns if counted else ()):
-        assert counted
-        marginal = learning.pool.marginal(place)
-        found += [(marginal.column.name, own) for own in _column(marginal, counted, at, generator)]
+        described = learning.task.describe(tables, generator)
+        found += [(study.label, each, stated.absent) for each in described]
+    if counted:
+        if counted.absent != stated.absent:
+            add_size(counted.size, counted.absent)
+        for at, marginal in enumerate(map(learning.pool.marginal, counted.columns)):
+            own = _column(marginal, counted, at, generator)
+            found += [(marginal.column.name, each, counted.absent) for each in own]
     rows = [
         (name, own.name, own.value, *(float(f"{x:.7g}") for _, x in own.estimate))
-        for name, own in found
+        for name, own, _ in found
     ]
-    return pd.DataFrame(rows, columns=COLUMNS) if rows else None
+    table = pd.DataFrame(rows, columns=COLUMNS)
+    if any(absent for *_, absent in found):
+        names = ([study.hospitals[place].name for place in absent] for *_, absent in found)
+        table["without"] = ["; ".join(each) for each in names]
+    return table if rows else None
 
 
 def _column(

@@ -71,7 +71,9 @@ def _check_study(learning: Learning) -> None:
             set(rounds) <= study.steps(GradedVotes).keys()
         ),
         f"effects need {LEAST_ROUNDS} rounds or more": len(rounds) < LEAST_ROUNDS,
-        "the counts of outcomes were lost": len(learning.count_tables) < 2,
+        "the counts of outcomes were lost": not any(
+            each.edges.size for each in learning.count_tables
+        ),
         f"the columns make over {MAX_FEATURES:,} features. Choose some with --features": (
             len(study.encoding.names) > MAX_FEATURES
         ),

@@ -86,8 +86,8 @@ def methods_paragraph(run: "Report") -> str:
     """Return a description of the study that an author can paste."""
     study, privacy = run.study, run.privacy
     sentences = [
-        f"We developed a model of {_outcome(run)} from {_sample(study)}, using fedpate "
-        f"{version('fedpate')}.",
+        f"We developed a model of {_outcome(run)} with fedpate {version('fedpate')}. It describes "
+        f"{run.population}",
         _model(run),
         f"This was a simulation of {counted(len(study.hospitals), 'hospital')} on one machine."
         if privacy.simulated
@@ -140,7 +140,7 @@ def _answers(run: "Report") -> dict[str, str]:
         [*rules.require, f"first stay by {rules.first_stay}"] if rules.first_stay else rules.require
     )
     groups = list(dict.fromkeys(each.group.partition(": ")[0] for each in scored if each.group))
-    student = run.student
+    student, origin = run.student, run.student.description.provenance
     blank = np.zeros((1, len(study.outcome.heads)))
     outputs = ", ".join(student.task.predictions(blank, student.description.calibration).columns)
     sizes = [
@@ -152,8 +152,8 @@ def _answers(run: "Report") -> dict[str, str]:
     return {
         "1": f"A multivariable model that predicts {_outcome(run)}.",
         "4": "Development and evaluation." if scored else "Development only.",
-        "5a": f"The records of {_sample(study)}. Unlabeled records set the encoding.",
-        "6a": f"{counted(len(study.hospitals), 'centre')}: see “The hospitals”."
+        "5a": f"The records of {run.population} Unlabeled records set the encoding.",
+        "6a": f"{counted(origin.hospitals, 'centre')}: see “The hospitals”."
         + (" They were simulated on one machine." if run.privacy.simulated else ""),
         "6b": f"Every hospital applied these rules: {'; '.join(eligible)}." if eligible else "",
         "7": "Each hospital's data were checked locally against the study's columns, categories and "
@@ -161,7 +161,7 @@ def _answers(run: "Report") -> dict[str, str]:
         "8a": f"The outcome is {_outcome(run)}.",
         "9a": f"All {counted(len(columns), 'predictor')} were fixed before any outcome was released.",
         "9b": f"{', '.join(named)}.",
-        "10": f"About {study.patients:,} {study.unit}s. Privacy noise adds to the sampling error; "
+        "10": f"There were {origin.population}. Privacy noise adds to the sampling error; "
         "`fedpate plan` forecasts its cost.",
         "11": _MISSING,
         "12a": _evaluation(run),
@@ -192,8 +192,8 @@ def _answers(run: "Report") -> dict[str, str]:
         "18f": f"fedpate {version('fedpate')}, under the Apache 2.0 licence, with study.toml.",
         "20a": table,
         "20b": table,
-        "21": f"About {study.patients * (1 - study.method.validation):,.0f} {study.unit}s for "
-        f"training{''.join(f', and {each}' for each in sizes)}.",
+        "21": f"There were {origin.population} for training"
+        f"{''.join(f', and {each}' for each in sizes)}.",
         "22": "The folder student/ holds the model, and `fedpate export` writes it as SQL or ONNX.",
         "23a": run.headline or "",
         "23b": "See “By hospital”." if run.by_hospital else "Not examined.",
@@ -218,10 +218,6 @@ def _model(run: "Report") -> str:
     terms = {"linear splines": model.expansion.splines, "interactions": model.expansion.pairs}
     added = " and ".join(name for name, own in terms.items() if own)
     return f"It is a linear model of {effect}" + (f", with {added}." if added else ".")
-
-
-def _sample(study: Study) -> str:
-    return f"about {study.patients:,} {study.unit}s at {counted(len(study.hospitals), 'hospital')}"
 
 
 def _training(run: "Report") -> str:

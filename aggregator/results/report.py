@@ -79,9 +79,18 @@ class Report:
     notices: tuple[str, ...] = ()
 
     @property
+    def population(self) -> str:
+        """The end of "The student describes …", and then which figures cover other hospitals."""
+        origin, share = self.student.description.provenance, self.study.method.validation
+        held_out = f", after {100 * share:.3g}% were held out for validation" if share else ""
+        return " ".join([f"{origin.population}{held_out}.", *origin.population_notes])
+
+    @property
     def headline(self) -> str | None:
         """The student's quality in one sentence, if it was scored."""
         where = "test records" if self.test else "held-out records (a private estimate)"
+        if self.test and self.student.description.provenance.hospitals < len(self.study.hospitals):
+            where += ", which are not limited to those hospitals"
         overall = [each for each in self.test or self.validation if each.judged and not each.group]
         if not overall:
             return None
@@ -219,7 +228,9 @@ class Report:
 def cohort_rows(cohort: pd.DataFrame) -> Rows:
     """Return cohort.csv as a paper's Table 1, without the Kaplan-Meier curve."""
     rows, last = [], None
-    for column, statistic, value, *numbers in cohort.itertuples(index=False):
+    without = cohort["without"] if "without" in cohort else [None] * len(cohort)
+    figures = cohort.loc[:, :"upper"].itertuples(index=False)
+    for (column, statistic, value, *numbers), absent in zip(figures, without, strict=True):
         if statistic == "survival":
             continue
         if statistic in ("share", "missing"):
@@ -236,6 +247,8 @@ def cohort_rows(cohort: pd.DataFrame) -> Rows:
                 "95% interval": "" if math.isnan(sum(numbers[1:])) else " to ".join(shown[1:]),
             }
         )
+        if absent is not None:
+            rows[-1]["Hospitals"] = f"Without {absent}" if absent else "All"
         last = column
     return rows
 

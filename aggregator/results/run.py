@@ -9,6 +9,7 @@ import pandas as pd
 from aggregator.learning import Learning
 from aggregator.results.cohort_table import cohort_table
 from aggregator.results.effects import effects_table
+from aggregator.results.populations import StatedPopulation, population_notes
 from aggregator.results.privacy_record import PrivacyRecord
 from aggregator.results.report import VALIDATED, Report
 from protocols.disk.atomic import new_folder
@@ -80,10 +81,13 @@ def student_of(learning: Learning, guarantee: str = "") -> Student:
     """Return the student that the releases so far make."""
     study, model, encoder = learning.study, learning.model, learning.pool.encoder
     calibration, validation = learning.calibration, learning.validation
+    stated = StatedPopulation.of(learning)
     provenance = Provenance(
         study=study.id,
-        hospitals=len(study.hospitals),
-        patients=study.patients,
+        hospitals=stated.hospitals,
+        patients=stated.patients,
+        population=str(stated),
+        population_notes=population_notes(learning, stated),
         guarantee=guarantee,
         notes=learning.warnings,
         quality=validation,
@@ -125,7 +129,7 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
         pool=pool.records,
         queries=learning.queries(),
         effects=effects,
-        cohort=cohort_table(learning),
+        cohort=cohort_table(learning, StatedPopulation.of(learning)),
         strongest=tuple(strongest),
         validation=provenance.quality,
         by_hospital=tuple(learning.by_hospital),

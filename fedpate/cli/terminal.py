@@ -74,13 +74,7 @@ def terminal() -> Iterator[Terminal]:
 
 
 def summarise(run: "Run", out: Path) -> None:
-    from protocols.study.formatting import counted
-
-    study = run.study
-    held_out = f", less {100 * study.method.validation:.3g}% held out for validation"
     say(
-        f"The student learnt from about {counted(study.patients, study.unit)} at "
-        f"{counted(len(study.hospitals), 'hospital')}{held_out if study.method.validation else ''}. "
-        f"{run.report.headline or 'It has not been scored.'}\n\n"
+        f"The student describes {run.population} {run.headline or 'It has not been scored.'}\n\n"
         f"{run.privacy.guarantee}\n\nStudent: {out / 'student'}\nReport:  {out / 'report.html'}"
     )

@@ -40,7 +40,8 @@ class Quality(Frozen):
 
     `curve` pairs the mean prediction with the mean outcome, from low predictions to high.
     `measures` holds any that only some tasks have, by name. `risks` answers for any threshold,
-    where the predictions are risks. It is never saved.
+    where the predictions are risks. `absent` has the places in the roster of the hospitals that a
+    private validation lacks. Those two are never saved.
     """
 
     head: str
@@ -55,6 +56,7 @@ class Quality(Frozen):
     curve: tuple[tuple[float, float], ...] = ()
     measures: dict[str, Estimate] = Field(default_factory=dict)
     risks: InstanceOf[RiskTable] | None = Field(default=None, exclude=True, repr=False)
+    absent: tuple[int, ...] = Field(default=(), exclude=True, repr=False)
 
     @classmethod
     def of_risks(cls, head: str, rows: int, risks: RiskTable, **more: Any) -> Self:

@@ -61,6 +61,7 @@ class Errors:
         shares: (cells,), of all the bands together, moved towards the curve as noise calls for.
         shape: The curve's parameters.
         blur: The noise on a bin, as a share of all the rows.
+        offset: The usual error, where the counts are of other patients than the student fits.
     """
 
     counts: Floats
@@ -68,6 +69,7 @@ class Errors:
     shares: Floats
     shape: Floats
     blur: float
+    offset: float
 
     @classmethod
     def read(cls, table: CountTable) -> Self:
@@ -76,17 +78,20 @@ class Errors:
         rows = max(pooled.sum(), math.sqrt(variance.sum()))
         deviations = np.sqrt(variance + np.abs(pooled) + (MISFIT * pooled) ** 2)
 
+        offset = _clear_offset(pooled, variance)
+        usual = USUAL_SHAPE + np.array([offset, 0, 0, 0])
+
         def expected(free: Floats) -> Floats:
             return np.asarray(rows * np.exp(free[-1]) * np.diff(_curve(free[:-1], EDGES)))
 
         def misfit(free: Floats) -> Floats:
-            prior = (free[:-1] - USUAL_SHAPE) / SHAPE_DEVIATIONS
+            prior = (free[:-1] - usual) / SHAPE_DEVIATIONS
             counted = expected(free)
-            balance = counted @ MIDDLES.clip(-HUBER, HUBER) / counted.sum() / IMBALANCE
+            balance = (counted @ MIDDLES.clip(-HUBER, HUBER) / counted.sum() - offset) / IMBALANCE
             misses = (pooled - counted) / deviations
             return np.concatenate([misses, prior, [balance, free[-1] / 0.5]])
 
-        starts = (np.array([0, width, 0, 0, 0]) for width in (-0.3, -2))
+        starts = (np.array([offset, width, 0, 0, 0]) for width in (-0.3, -2))
         fits = (least_squares(misfit, each, limit=6) for each in starts)
         free = min(fits, key=lambda fit: np.square(misfit(fit)).sum())
         smooth, through = expected(free), _curve(free[:-1], EDGES)
@@ -105,6 +110,7 @@ class Errors:
             shares / shares.sum(),
             free[:-1],
             math.sqrt(variance.mean()) / rows,
+            offset,
         )
 
     @property
@@ -153,7 +159,7 @@ def fitted_lines(
         expected = band_means(scores, table, mean_error(curve, centred))
         variance = sizes * (pooled @ errors**2) + noise @ errors**2 + 1e-6
         misses = (counts @ MIDDLES - counts.sum(axis=1) * expected) / np.sqrt(variance)
-        return np.concatenate([misses, curve / prior])
+        return np.concatenate([misses, (curve - np.array([found.offset, 0, 0])) / prior])
 
     curve = least_squares(mean_misfit, np.zeros(3))
 
@@ -198,6 +204,15 @@ def interactions(means: Floats, widths: Floats, additive: Callable[[Floats], Flo
     implied = product - additive(product)
     share = np.clip(seen @ implied / (implied @ implied + 1e-12), 0, 1)
     return np.asarray(seen + (1 - share) * min(2 * share, 1) * implied)
+
+
+def _clear_offset(counts: Floats, noise: Floats) -> float:
+    """Return the mean of Huber's residuals, as far as it stands clear of a fitted student's."""
+    counts, noise = (each * occupied(counts, noise) for each in (counts, noise))
+    residuals, rows = MIDDLES.clip(-HUBER, HUBER), max(counts.sum(), 1)
+    mean = counts @ residuals / rows
+    variance = noise @ (residuals - mean) ** 2 / rows**2 + IMBALANCE**2
+    return float(mean * max(0, 1 - CLEAR * variance / (mean**2 + 1e-12)))
 
 
 def _curve(shape: Floats, errors: Floats) -> Floats:

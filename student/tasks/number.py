@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy  # which loads `ndimage` only for a study that uses it
+from scipy import special
 
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
@@ -25,6 +26,8 @@ from student.tasks.task import Evidence, OutcomeModel, Outputs, Task
 
 LOOSE = 3.0  # Effects widen the calibration's priors by this much, since shrinkage would bias them.
 WIDTH_ERROR = 0.05  # how much of the errors' width a row's mean may be off by
+GUESSED_ROWS = 10_000
+WITHIN_BAND = (np.arange(20) + 0.5) / 20  # the quantiles of a band's scores that stand for it
 LEAST_TO_JUDGE, LEAST_TO_RECALIBRATE = 2 * ENOUGH_TO_JUDGE, 4 * ENOUGH_TO_JUDGE  # rows
 
 R2 = Measure(
@@ -100,26 +103,32 @@ class NumberTask(Task):
     def describe(
         self, tables: Sequence[CountTable], generator: np.random.Generator
     ) -> list[Statistic]:
-        if tables[0].edges.size:  # The histogram was lost.
-            return []
-        ((counts,),), (noise,), knots = tables[0].counts, tables[0].variance, self.kind.knots
-        near = scipy.ndimage.binary_dilation(
-            scipy.ndimage.binary_fill_holes(occupied(counts, noise)), iterations=2
-        )
+        table, knots = tables[0], self.kind.knots
+        if table.edges.size:  # The histogram was lost, or is of other hospitals.
+            found, landing = Errors.read(table), self._landing(table)
+            both = found.counts, renoised(found.counts, found.noise, generator)
+            counts, again = (np.tensordot(each, landing, 2) for each in both)
+        else:
+            ((counts,),), (noise,) = table.counts, table.variance
+            near = scipy.ndimage.binary_dilation(
+                scipy.ndimage.binary_fill_holes(occupied(counts, noise)), iterations=2
+            )
+            counts, again = counts * near, renoised(counts * near, noise * near, generator)
         edges = np.r_[knots[0], (knots[:-1] + knots[1:]) / 2, knots[-1]]
         even = np.interp(np.linspace(0, CELLS, 50 * CELLS), np.arange(CELLS + 1), edges)
-        again = renoised(counts * near, noise * near, generator)
-        return quartiles(counts * near, again, edges[1:-1], even, slack=0.3)
+        return quartiles(counts, again, edges[1:-1], even, slack=0.3)
 
     def calibrate(
         self, scores: Floats, tables: Sequence[CountTable], *, fitted: bool
     ) -> Calibration:
-        overall = [each for each in tables if not each.edges.size]
-        baseline = self.baseline(overall[0]) if overall else self.kind.flat_baseline()
+        if tables and (sent := tables[-1].baseline) is not None:
+            return self._fitted(scores, tables[-1], *self.kind.units(sent))
+        baseline = self.baseline(tables[0]) if tables else self.kind.flat_baseline()
         units = self.kind.units(baseline)
-        if len(tables) > len(overall):
-            return self._fitted(scores, tables[-1], *units)
+        scores = np.resize(scores, (max(len(scores), GUESSED_ROWS), 1))
         guessed = self.kind.sample(scores, baseline, np.random.default_rng(0))
+        if tables:
+            guessed += units[0] - guessed.mean()
         return self._fitted_on(guessed, scores, *units)
 
     def recalibrate(
@@ -219,6 +228,25 @@ class NumberTask(Task):
             f"the student's R² is {overall[0].estimates[R2.key]:.3f}, its mean absolute error is "
             f"{figures[MAE.key]:.3g}, and its 90% range holds {figures[COVERAGE.key]:.0%}."
         )
+
+    def _landing(self, table: CountTable) -> Floats:
+        """Return (bands, errors, cells): where the rows of each count lie in the number's histogram.
+
+        Between the bands' edges, and beyond them, scores are taken to be normal.
+        """
+        assert table.baseline is not None
+        (centre, scale), (edges,) = self.kind.units(table.baseline), table.edges
+        sizes = Errors.read(table).counts.sum(axis=1).clip(1)
+        through = np.r_[0, sizes.cumsum()] / sizes.sum()
+        normal = special.ndtri(through[1:-1])
+        spread = np.ptp(edges) / max(np.ptp(normal), 1e-9)
+        levels = special.ndtri(through[:-1, None] + np.outer(np.diff(through), WITHIN_BAND))
+        scores = np.interp(levels, normal, edges) + spread * (
+            levels - levels.clip(*normal[[0, -1]])
+        )
+        values = centre + scale * (scores[:, None] + MIDDLES[:, None])
+        counts = self.kind.counts(values.clip(self.kind.low, self.kind.high).reshape(-1, 1))
+        return np.asarray(counts.reshape(*values.shape, CELLS).mean(axis=2))
 
     def _quality(self, scored: Scored) -> Quality:
         rows, truth, predicted = scored.rows, scored.truth, scored.predicted
