@@ -11,6 +11,7 @@ from aggregator.budget import Facts, Shared
 from aggregator.describing import CohortShares, cohort_request
 from aggregator.learning import Learning, Taught, UnprovenWarning
 from aggregator.methods.stage import Released, Stage
+from aggregator.results.populations import includes_left_out
 from protocols.arrays import Floats
 from protocols.errors import InputError
 from protocols.records.encode.table import Category
@@ -73,14 +74,7 @@ class CohortTable(Stage):
             return Payload(asked.content())
 
         for total in released(study.steps(CohortCounts), request):
-            learning.cohort_shares = shares = CohortShares.read(total, pool)
-            # The student's typical scores are of the hospitals that were there at first. The pool's
-            # own records can stand in for others', unless they are withheld or lack some range.
-            usable = pool.synthetic is None and pool.encoder.encoding == study.encoding
-            if usable and any(each.request.absent != shares.absent for each in learning.rounds[:1]):
-                rows, student = shares.typical_rows(pool), learning.student
-                scores = Taught.scored_on(pool, student.model).scores[rows]
-                learning.taught = replace(student, scores=scores, pool_rows=rows)
+            learning.cohort_shares = CohortShares.read(total, pool)
 
 
 class Calibrating(Stage):
@@ -106,13 +100,14 @@ class Calibrating(Stage):
     def run(self, learning: Learning, released: Released) -> None:
         task, student = learning.task, learning.student
         scores, tables, trend, banded = student.scores, learning.count_tables, None, None
+        learning.taught = _on_counted_patients(learning)
         for total in _released(learning, released, "calibration"):
             (banded,) = _tables(total)
             scores, trend = _matched(learning, banded), task.trend(banded)
             same = [each for each in tables if each.absent == banded.absent]
             tables = [*same, _with_unasked(banded, total)]
         implied = []
-        if banded is None and tables and student.fitted and _has_since_gone(learning, tables[0]):
+        if banded is None and tables and includes_left_out(learning, tables[0].absent):
             tables, implied = [], _implied_tables(learning)
         learning.count_tables = tables = [
             replace(table, degrees_of_freedom=student.degrees_of_freedom) for table in tables
@@ -218,9 +213,19 @@ def _with_unasked(table: CountTable, total: NoisyTotal[Counts]) -> CountTable:
     return replace(table, counts=table.counts / asked, variance=variance / asked**2)
 
 
-def _has_since_gone(learning: Learning, table: CountTable) -> bool:
-    """Return whether it counts a hospital that the last round lacked, perhaps for a fault."""
-    return any(set(total.request.absent) - set(table.absent) for total in learning.rounds[-1:])
+def _on_counted_patients(learning: Learning) -> Taught:
+    """Return the student, with scores that are typical of the hospitals in the cohort counts.
+
+    Its own are of those that were there at first. The pool's records can stand in for other
+    hospitals', unless they are withheld, or lack some column's range.
+    """
+    student, pool, shares = learning.student, learning.pool, learning.cohort_shares
+    if not shares or all(each.request.absent == shares.absent for each in learning.rounds[:1]):
+        return student
+    if pool.synthetic is not None or pool.encoder.encoding != learning.study.encoding:
+        return student
+    rows = shares.typical_rows(pool)
+    return replace(student, scores=Taught.scored_on(pool, student.model).scores[rows], pool_rows=rows)
 
 
 def _implied_tables(learning: Learning) -> list[CountTable]:

@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import pandas as pd
 import pytest
 
@@ -32,21 +31,25 @@ class Absences(Federation):
         return None if Request.from_bytes(request).release == self.lost else replies
 
 
-def study(outcome, case, seed=0, **options):
+def study(outcome, case, seed=0, *, flipped=None, **options):
     """The run, and the hospitals' tables."""
     tables, pool = differing(outcome, seed)
+    if flipped:
+        own = tables[flipped]
+        tables[flipped] = own.assign(stay=20 - own.stay) if "stay" in own else own.assign(died=1 - own.died)
     options = OUTCOMES[outcome] | {"patient": None, "rounds": 6, "seed": seed} | options
     prepared = simulation(tables, unlabeled=pool, **options)
     plan = prepared.study.plan
     half, end = [at for at, step in enumerate(plan) if step.is_round][3], len(plan)
     (calibration,) = prepared.study.steps(Counts, "calibration")
     cases = {
+        "stays": [()],
         "never comes": [range(end)],
         "leaves half-way": [range(half, end)],
         "joins half-way": [range(half)],
         "leaves before the calibration": [range(calibration, end)],
         "leaves during the calibration": [range(calibration + 1, end), calibration],
-        "leaves, and the calibration is lost": [range(half, end), calibration],
+        "the calibration is lost": [(), calibration],
         "misses the validation": [range(calibration + 1, end)],
     }
     return Absences(prepared, *cases[case]).run(), tables
@@ -103,9 +106,17 @@ def test_patient_numbers_are_counted_and_not_declared():
 
 
 @pytest.mark.parametrize("outcome", OUTCOMES)
-def test_counts_of_a_hospital_that_has_since_gone_are_not_published(outcome):
-    run, _ = study(outcome, "leaves, and the calibration is lost")
-    assert WITHOUT in run.population and "rest on the votes alone" in " ".join(run.notices)
+def test_nothing_published_leans_on_a_hospital_that_failed_the_screening(outcome):
+    run, tables = study(outcome, "stays", flipped="Birch", epsilon=8)
+    assert run.population.endswith("3 of the 4 hospitals (without Birch).")
+    assert set(run.cohort.without) == {"Birch"}
+    assert len(missed(run.cohort, tables)) <= 0.15 * len(run.cohort)
+    assert abs(mean_error(run.student, pd.concat(tables).drop(index="Birch"))) < 0.01
+
+
+@pytest.mark.parametrize("outcome", OUTCOMES)
+def test_nor_do_its_first_counts_stand_in_for_a_lost_calibration(outcome):
+    run, tables = study(outcome, "the calibration is lost", flipped="Birch", epsilon=8)
+    assert "(without Birch)" in run.population and "the votes alone" in " ".join(run.notices)
     assert not (run.cohort.column == run.study.label).any()
-    predictions = run.student.predictions(differing(outcome, 0)[1]).select_dtypes("number")
-    assert np.isfinite(predictions).all(axis=None)
+    assert abs(mean_error(run.student, pd.concat(tables).drop(index="Birch"))) < 0.05
