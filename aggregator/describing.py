@@ -7,10 +7,12 @@ from typing import Self
 import numpy as np
 
 from aggregator.pool import Pool
+from learners.model import Model
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
-from protocols.records.encode.table import Number
+from protocols.records.encode.table import Category, Number
 from protocols.records.read.headers import matching
+from protocols.records.select.formulas import Formula
 from protocols.study.cohort_counts import CohortCounts, CohortRequest, cells_of
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal
@@ -22,18 +24,28 @@ MAX_ROWS = 3_000
 RAKINGS = 3
 RAREST = 0.001
 CLEAR = 2.5  # deviations of the noise
+CLEAR_AMONG_MANY = 3.5  # the same for buckets, since each column has several
 
 
 def cohort_request(
-    study: Study, pool: Pool, step: CohortCounts, scores: Floats, pool_rows: Ints
+    study: Study,
+    pool: Pool,
+    step: CohortCounts,
+    student: Model,
+    scores: Floats,
+    pool_rows: Ints,
+    *,
+    reach: float,
 ) -> CohortRequest:
-    """Ask for every column, or else for the groups, the usual ones and the student's strongest.
+    """Ask for every column, or else for the named, the usual and the student's strongest ones.
 
-    `scores` are the student's, on those rows of the pool.
+    `scores` are the student's, on those rows of the pool. `Marginal.cuts` says what `reach` is.
     """
     encoding = pool.encoder.encoding
     names = [column.name for column in encoding.columns]
-    strengths = np.isin(names, matching(names, [*study.method.groups, *ALWAYS_DESCRIBED])) * 1.0
+    ruled = [name for rule in study.cohort.require for name in Formula(rule).columns]
+    named = [*study.method.groups, *filter(None, [study.method.exposure]), *ruled]
+    strengths = np.isin(names, matching(names, [*named, *ALWAYS_DESCRIBED])) * 1.0
     if len(names) > step.columns:
         rows = np.arange(0, len(scores), math.ceil(len(scores) / MAX_ROWS))
         features, scores = (
@@ -44,10 +56,10 @@ def cohort_request(
         correlations = np.abs(features.T @ scores) / (norms + 1e-6)
         strengths += [correlations[own].max() for own in encoding.blocks]
     chosen = np.sort(np.argsort(-strengths, kind="stable")[: step.columns])
-    marginals = [pool.marginal(at) for at in chosen]
-    if pool.synthetic is not None:  # Nothing of the real pool is sent.
-        marginals = [Marginal.of(each.column, np.zeros(0)) for each in marginals]
-    return CohortRequest(chosen, np.array([each.cuts for each in marginals]))
+    linear, blocks = student if student.is_linear else student.base, encoding.blocks
+    weights = np.abs(linear.rows[:, 1:]).max(axis=0) if linear else np.zeros(encoding.size)
+    cuts = [pool.shared_marginal(at).cuts(weights[blocks[at]], reach) for at in chosen]
+    return CohortRequest(chosen, np.array(cuts))
 
 
 @dataclass(frozen=True)
@@ -79,13 +91,16 @@ class CohortShares:
         step, encoding = total.step, pool.encoder.encoding
         asked = CohortRequest.read(total.request, step, encoding)
         possible = np.ones(step.shape)
-        described = zip(possible, asked.columns, asked.cuts, total.values[:, -1], strict=True)
-        for own, at, cuts, last in described:
-            number = isinstance(encoding.columns[at], Number)
-            own[:-1] = np.r_[True, np.diff(cuts[:-1]) > 0, True] if number else cuts >= 0
+        sizes = total.values / math.sqrt(total.variance)
+        for own, at, cuts, size in zip(possible, asked.columns, asked.cuts, sizes, strict=True):
             # A gap or an unlisted value that the pool lacks is believed only if it stands clear.
-            expected = pool.marginal(at).shares(cuts)[-1] > RAREST
-            own[-1] = expected or last > CLEAR * math.sqrt(total.variance)
+            column, expected = encoding.columns[at], pool.marginal(at).shares(cuts) > RAREST
+            own[-1] = expected[-1] or size[-1] > CLEAR
+            if isinstance(column, Number):
+                own[:-1] = np.r_[True, np.diff(cuts[:-1]) > 0, True]
+            else:
+                believed = (expected | (size > CLEAR_AMONG_MANY))[:-1]
+                own[:-1] = (cuts >= 0) & ((cuts < len(column.categories)) | believed)
         counts = total.values * math.sqrt(step.columns) * possible
         noise, cells = total.variance * step.columns, possible.sum(axis=1)
         deviation = math.sqrt(noise / (1 / cells).sum())
@@ -112,6 +127,24 @@ class CohortShares:
         for at in np.flatnonzero(self.columns == place):
             marginal = marginal.matched(self.cuts[at], self.shares[at], self.variance)
         return marginal
+
+    def unlisted(
+        self, place: int, column: Category, pool: Marginal
+    ) -> tuple[dict[int, float], bool]:
+        """Return the clear shares of a column's unlisted values, as `category_moves` takes them.
+
+        Listed categories that had no cell of their own are taken to be as common as in the `pool`.
+        """
+        for at in np.flatnonzero(self.columns == place):
+            cuts, shares, listed = self.cuts[at], self.shares[at].copy(), len(column.categories)
+            uncounted = np.setdiff1d(np.arange(column.flags), cuts)
+            rare = pool.weights[uncounted[uncounted < listed]].sum()
+            shares[-1] -= rare + CLEAR * math.sqrt(rare / max(pool.rows, 1))
+            places = np.r_[cuts, column.flags].astype(int)
+            clear = (places >= listed) & (shares > CLEAR_AMONG_MANY * math.sqrt(self.variance))
+            found = dict(zip(places[clear].tolist(), shares[clear].tolist(), strict=True))
+            return found, not len(uncounted)
+        return {}, False
 
     def typical_rows(self, pool: Pool) -> Ints:
         """Return rows of the pool, repeated so that each column is spread as it was counted."""

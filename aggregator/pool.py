@@ -22,11 +22,15 @@ from student.marginals import Marginal
 
 @dataclass
 class Pool:
-    """With `synthetic` features, those stand in for the records in everything that is sent."""
+    """With `synthetic` features, those stand in for the records in everything that is sent.
+
+    `rules` are the cohort's. The records need not satisfy them.
+    """
 
     records: Records | None
     encoder: Encoder
     patient_column: str | None = None
+    rules: tuple[str, ...] = ()
     synthetic: Floats | None = None
     _knots: Weights = field(default_factory=dict)
     _inputs: dict[str, Rows] = field(default_factory=dict)
@@ -41,7 +45,8 @@ class Pool:
             return Encoder.learn(study.encoding, records, seed=seed, device=device).learnt
 
         learnt = journal.once("learnt", learn) if journal and study.encoding.images else learn()
-        return cls(records, Encoder(study.encoding, learnt, device), study.data.patient)
+        encoder = Encoder(study.encoding, learnt, device)
+        return cls(records, encoder, study.data.patient, study.cohort.require)
 
     def __post_init__(self) -> None:
         if self.records:
@@ -74,11 +79,17 @@ class Pool:
         return np.array([parsed(each, table[each.name]) for each in encoding.columns]).T
 
     def marginal(self, place: int) -> Marginal:
-        """Return the distribution of the column at `place`. Ask only after any `refit`."""
+        """Return the distribution of a column within the `rules`. Ask only after any `refit`."""
         if place not in self._marginals:
             column = self.encoder.encoding.columns[place]
-            self._marginals[place] = Marginal.of(column, self.values[:, place])
+            self._marginals[place] = Marginal.of(column, self.values[:, place]).within(self.rules)
         return self._marginals[place]
+
+    def shared_marginal(self, place: int) -> Marginal:
+        """As `marginal`, but from the encoding alone if nothing of the records may be sent."""
+        if self.synthetic is None:
+            return self.marginal(place)
+        return Marginal.of(self.encoder.encoding.columns[place], np.zeros(0)).within(self.rules)
 
     def refit(self, knots: Weights) -> None:
         """Give some number columns other knots and levels: see `Encoding.with_knots`."""

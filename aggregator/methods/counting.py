@@ -25,6 +25,7 @@ from student.tasks.tables import exact_table
 
 BY_HOSPITAL_SHARE = 0.6  # of the held-out patients' budget
 CLEAR_TREND = 2.0  # standard errors
+CHANGED_REACH = 1.4  # A hospital that joined late may lie in the pool's tails, unsurveyed.
 IMPLIED_ROWS = 20_000
 
 
@@ -69,8 +70,16 @@ class CohortTable(Stage):
         study, pool = learning.study, learning.pool
 
         def request(step: CohortCounts, place: int) -> Payload:
-            student = learning.student
-            asked = cohort_request(study, pool, step, student.scores, student.pool_rows)
+            student, sets = learning.student, {each.request.absent for each in learning.rounds}
+            asked = cohort_request(
+                study,
+                pool,
+                step,
+                student.model,
+                student.scores,
+                student.pool_rows,
+                reach=CHANGED_REACH if len(sets) > 1 else 1,
+            )
             return Payload(asked.content())
 
         for total in released(study.steps(CohortCounts), request):
@@ -225,7 +234,9 @@ def _on_counted_patients(learning: Learning) -> Taught:
     if pool.synthetic is not None or pool.encoder.encoding != learning.study.encoding:
         return student
     rows = shares.typical_rows(pool)
-    return replace(student, scores=Taught.scored_on(pool, student.model).scores[rows], pool_rows=rows)
+    return replace(
+        student, scores=Taught.scored_on(pool, student.model).scores[rows], pool_rows=rows
+    )
 
 
 def _implied_tables(learning: Learning) -> list[CountTable]:

@@ -21,6 +21,7 @@ from protocols.records.records import Records
 from protocols.study.plan import Plan
 from protocols.study.settings import Data, Settings, validated
 from protocols.study.study import Coordinator, Hospital, Study
+from student.effects.moves import declared_moves
 from student.tasks import task_of
 
 LARGEST_DELTA = 1e-5
@@ -47,6 +48,7 @@ def draft_study(
     data, encoding = (
         (settings.data, encoding) if encoding else study_encoding(settings, pool, observer)
     )
+    declared_moves(method.contrasts, encoding.columns, settings.cohort.require)
     sizes = [hospital.patients for hospital in hospitals]
     settings = with_delta(settings.model_copy(update={"data": data}), sum(sizes))
     if (delta := settings.privacy.delta or 0) > 1 / sum(sizes):

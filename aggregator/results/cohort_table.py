@@ -9,7 +9,7 @@ from aggregator.describing import CLEAR, CohortShares
 from aggregator.learning import Learning
 from aggregator.results.populations import StatedPopulation
 from protocols.records.encode.table import Category
-from student.marginals import Marginal
+from student.marginals import Marginal, category_name
 from student.quality.estimate import RESAMPLES, Estimate, resampled_estimate
 from student.tasks.tables import Statistic, quartiles
 
@@ -64,8 +64,9 @@ def _column(
         yield from quartiles(shares[:-1], again[:, :-1], cuts[:-1], marginal.values[:-1], slack)
         yield Statistic("missing", "", last)
         return
-    for cell in np.flatnonzero(cuts >= 0):
-        name = column.categories[int(cuts[cell])]
+    for cell in np.flatnonzero(counted.possible[at, :-1]):
+        place = int(cuts[cell])
+        name = "" if column.categories[place : place + 1] == ("",) else category_name(column, place)
         share = resampled_estimate(shares[cell], again[:, cell])
         yield Statistic("share" if name else "missing", name, share)
     if counted.possible[at, -1]:

@@ -1,6 +1,7 @@
 """effects.csv: each column's adjusted effect, with a 95% interval. It costs no further privacy."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,10 @@ from scipy import special
 from aggregator.learning import Learning
 from aggregator.results.adjusting import adjusted_contrasts
 from protocols.errors import InputError
+from protocols.records.encode.table import Category
 from protocols.study.methods.graded import GradedVotes
-from student.effects.terms import moves
-from student.marginals import Marginal
+from student.effects.moves import Move, category_moves, declared_moves, number_moves
+from student.effects.twins import twins
 
 COLUMNS = ["column", "from", "to", "estimate", "lower", "upper", "note"]
 MAX_FEATURES = 1_000
@@ -19,7 +21,9 @@ LEAST_ROUNDS = 3
 WIDEST = math.log(10)  # half an interval, in the logits
 MAX_PRIOR_SHARE = 0.1  # of an effect's prior variance, that may be left
 TOO_NOISY = "Cannot be estimated: too few patients for this budget, or other columns say the same."
-ONE_VALUE = "Cannot be estimated: the pool has too few different values."
+ONE_VALUE = "Cannot be estimated: the pool or the cohort has too few different values."
+TWINS = "Cannot be estimated: the same fact is in {}. Leave one of the columns out with --ignore."
+BEYOND = "This reaches beyond the values that the patients are known to have."
 
 
 def effects_table(learning: Learning) -> pd.DataFrame | None:
@@ -30,10 +34,7 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
     columns, pool = learning.pool.encoder.encoding.columns, learning.pool.values
     if not (columns and len(pool)):
         return None
-    shown = list(pool.T)
-    if learning.pool.synthetic is not None:  # The table must not quote a pool that is not shared.
-        shown = [Marginal.of(column, np.zeros(0)).values for column in columns]
-    asked = [moves(*each) for each in zip(columns, shown, strict=True)]
+    asked = asked_moves(learning)
     count = sum(map(len, asked))
     figures = np.full((count, 3), np.nan)
     try:
@@ -47,15 +48,52 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
         ends = found.values[known, None] + half[known, None] * [0, -1, 1]
         figures[known] = learning.task.effect_sizes(ends, learning.calibration)
         notes = ["" if each else TOO_NOISY for each in known]
-    rows, results = [], zip(figures, notes, strict=True)
+    rows, results = [], zip(figures, notes, twins(columns, pool, asked), strict=True)
     for column, own in zip(columns, asked, strict=True):
-        for move, (three, note) in zip(own, results, strict=False):
+        for move, (three, why, others) in zip(own, results, strict=False):
+            note = " ".join(filter(None, [why, move.note])) if move.estimable else move.note
+            if others:
+                note = TWINS.format(" and ".join(map(repr, others)))
+            shown = three if move.estimable and not others else np.full(3, np.nan)
             rows.append(
-                (column.name, move.start, move.end, *(float(f"{x:.5g}") for x in three), note)
+                (column.name, move.start, move.end, *(float(f"{x:.5g}") for x in shown), note)
             )
         if not own:
             rows.append((column.name, "", "", np.nan, np.nan, np.nan, ONE_VALUE))
     return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def asked_moves(learning: Learning) -> list[list[Move]]:
+    """Return each column's moves: those of `--contrast`, or else between the cohort's own values."""
+    study, columns = learning.study, learning.pool.encoder.encoding.columns
+    declared = declared_moves(study.method.contrasts, columns, study.cohort.require)
+    return [_moves(learning, at, declared.get(at, [])) for at in range(len(columns))]
+
+
+def _moves(learning: Learning, place: int, declared: list[Move]) -> list[Move]:
+    pool, counted = learning.pool, learning.cohort_shares
+    shared = pool.shared_marginal(place)  # The table must not quote a pool that is not shared.
+    column, cohort = shared.column, counted.matched(place, shared) if counted else shared
+    if isinstance(column, Category):
+        unlisted, one = (
+            counted.unlisted(place, column, pool.marginal(place)) if counted else ({}, False)
+        )
+        own = category_moves(column, cohort, unlisted, rest_is_one=one)
+        return [*declared, *(each for each in own if each.note or not declared)]
+    low, high = cohort.values[[0, -2]]
+    if declared:
+        return [
+            each
+            if low <= min(each.values) and max(each.values) <= high
+            else replace(each, note=BEYOND)
+            for each in declared
+        ]
+    if column.open:
+        return []
+    # The histograms give a flag's range only roughly.
+    seen = np.unique(pool.values[~np.isnan(pool.values[:, place]), place])
+    flag = len(seen) and set(seen) <= {0, 1} and (round(low), round(high)) == (0, 1)
+    return [Move("0", "1", (0, 1))] if flag else number_moves(cohort)
 
 
 def _check_study(learning: Learning) -> None:

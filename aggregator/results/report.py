@@ -142,6 +142,7 @@ class Report:
             by_hospital=[{"Hospital": row.pop("Group")} | row for row in hospitals],
             cohort=[] if self.cohort is None else cohort_rows(self.cohort),
             more_effects=self.effects is not None and len(self.effects) > MAX_EFFECTS,
+            effect_notes=self._effect_notes,
             strongest=self.strongest[:MAX_COLUMNS],
             releases=self._releases,
             roster=self._roster,
@@ -181,6 +182,14 @@ class Report:
             values = pd.to_numeric(drawn[end].where(drawn["column"].isin(numbers)), errors="coerce")
             drawn[end] = drawn[end].where(values.isna(), values.map(number_text))
         return drawn
+
+    @property
+    def _effect_notes(self) -> list[str]:
+        """Each note on the effects that are drawn, after the columns that have it."""
+        if self.effects is None:
+            return []
+        noted = self._drawn_effects.query("note != ''").groupby("note", sort=False)["column"]
+        return [f"{', '.join(columns.unique())}: {note}" for note, columns in noted]
 
     @property
     def _releases(self) -> Rows:

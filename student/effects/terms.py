@@ -1,4 +1,4 @@
-"""The additive model whose effects are reported: each column's terms, and the moves between values.
+"""The additive model whose effects are reported: each column's terms, and what moves do to them.
 
 A number may act through its own value, through its level in the encoding, or by a curve near those.
 The prior is wide on the overall slope, and as unsure of the shape as the slope is steep.
@@ -13,43 +13,13 @@ from scipy import linalg
 
 from protocols.arrays import Floats
 from protocols.records.encode.table import Category, Number
+from student.effects.moves import Move as Move
 
 WIDE = 3.0  # a prior deviation that says next to nothing
 BEND = 0.5
 SHAPES = (1.0, 0.3)  # prior deviations of value less level, and of an S-curve, over the slope
 LEAST_SLOPE = 0.05
 QUARTILE = 0.675
-SPANS = ((0.25, 0.75), (0.05, 0.95), (0, 1))
-
-
-@dataclass(frozen=True)
-class Move:
-    """A change in one column, from `start` to `end`. `values` are the two, `parsed`."""
-
-    start: str
-    end: str
-    values: tuple[float, float]
-
-
-def moves(column: Number | Category, pool: Floats) -> list[Move]:
-    """Return a number's move between the pool's quartiles, or a category's from the commonest.
-
-    Where the quartiles are equal, wider quantiles stand in. A column of one value has no move.
-    """
-    if isinstance(column, Category):
-        names = [name or "missing" for name in column.categories]
-        first = int(np.bincount(pool.astype(int), minlength=len(names))[: len(names)].argmax())
-        others = (at for at in range(len(names)) if at != first)
-        return [Move(names[first], names[at], (first, at)) for at in others]
-    known = np.sort(pool)  # NaN comes last.
-    known = known[: np.searchsorted(known, np.nan)]
-    for span in SPANS * bool(len(known)):
-        places = (len(known) - 1) * np.array(span)
-        below, above = known[np.floor(places).astype(int)], known[np.ceil(places).astype(int)]
-        start, end = (f"{each:.6g}" for each in below + places % 1 * (above - below))
-        if start != end:
-            return [Move(start, end, (float(start), float(end)))]
-    return []
 
 
 @dataclass(frozen=True)
@@ -105,9 +75,11 @@ class Terms:
 
 
 def _flags(column: Category, values: Floats, ends: Floats) -> Floats:
-    """Return a flag for each category but the commonest. The unlisted ones share one."""
-    places = np.minimum(np.r_[values, ends], len(column.categories)).astype(int)
-    others = np.delete(np.arange(len(column.categories) + 1), np.bincount(places).argmax())
+    """Return a flag for each category but the commonest. Unlisted ones without a move share one."""
+    own = np.union1d(np.arange(len(column.categories)), np.r_[ends, column.flags])
+    places = np.r_[values, ends]
+    places = np.searchsorted(own, np.where(np.isin(places, own), places, column.flags))
+    others = np.delete(np.arange(len(own)), np.bincount(places).argmax())
     return np.asarray(places[:, None] == others, float)
 
 

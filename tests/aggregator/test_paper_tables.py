@@ -36,14 +36,16 @@ def test_the_votes_correct_a_pool_that_understates_a_strong_correlation():
     assert pair.covered.sum() == 2 and (pair.estimate - pair.truth).abs().max() < 0.35
 
 
-def test_numbers_move_between_the_pools_quartiles_and_categories_from_the_commonest(tmp_path):
+def test_numbers_move_between_the_cohorts_quartiles_and_categories_from_the_commonest(tmp_path):
     pool = cohorts.pool().assign(unit="adult")
-    tables = {"A": cohorts.patients(2000).assign(unit="adult")}
+    kept = "age > 68 and (ward == 'medical' or index % 2 == 0)"
+    tables = {"A": cohorts.patients(12_000).assign(unit="adult").query(kept)}
     Federation(simulation(tables, unlabeled=pool, rounds=4)).run().save(tmp_path / "run")
     effects = pd.read_csv(tmp_path / "run/effects.csv", keep_default_na=False).set_index("column")
     assert list(effects) == ["from", "to", "estimate", "lower", "upper", "note"]
-    assert list(map(float, effects.loc["age"][:2])) == pool.age.quantile([0.25, 0.75]).tolist()
-    assert set(effects["from"]["ward"]) == {pool.ward.mode()[0]} and len(effects.loc["ward"]) == 3
+    quartiles = tables["A"].age.quantile([0.25, 0.75]).tolist()
+    assert list(map(float, effects.loc["age"][:2])) == pytest.approx(quartiles, abs=2)
+    assert set(effects["from"]["ward"]) == {"medical"} and len(effects.loc["ward"]) == 3
     assert effects.estimate["unit"] == "" and "too few different values" in effects.note["unit"]
 
 

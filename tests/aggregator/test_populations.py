@@ -36,7 +36,9 @@ def study(outcome, case, seed=0, *, flipped=None, **options):
     tables, pool = differing(outcome, seed)
     if flipped:
         own = tables[flipped]
-        tables[flipped] = own.assign(stay=20 - own.stay) if "stay" in own else own.assign(died=1 - own.died)
+        tables[flipped] = (
+            own.assign(stay=20 - own.stay) if "stay" in own else own.assign(died=1 - own.died)
+        )
     options = OUTCOMES[outcome] | {"patient": None, "rounds": 6, "seed": seed} | options
     prepared = simulation(tables, unlabeled=pool, **options)
     plan = prepared.study.plan
