@@ -53,8 +53,8 @@ class StatedPopulation:
 
     @property
     def patients(self) -> int:
-        """The count, to the digits that its noise leaves, or else the sum of the declared sizes."""
-        if self.size is None:
+        """The count, to the digits that its noise leaves, or the declared sizes if it leaves none."""
+        if not (self.size and self.size.low):
             return sum(each.patients for each in self.study.taking_part(self.absent))
         return self._rounded(self.size.value)
 
@@ -63,6 +63,8 @@ class StatedPopulation:
         size, people = self.size, counted(self.patients, self.study.unit)
         if size is None:
             people = f"a declared {people}"
+        elif not size.low:
+            people = f"a declared {people} (too few to count through the noise)"
         elif size.high - size.value > ROUGH * size.value:
             low, high = self._rounded(size.low), self._rounded(size.high)
             people = f"about {people} (a noisy count, of {low:,} to {high:,})"

@@ -122,3 +122,8 @@ def test_nor_do_its_first_counts_stand_in_for_a_lost_calibration(outcome):
     assert "(without Birch)" in run.population and "the votes alone" in " ".join(run.notices)
     assert not (run.cohort.column == run.study.label).any()
     assert abs(mean_error(run.student, pd.concat(tables).drop(index="Birch"))) < 0.05
+
+
+def test_a_count_that_is_all_noise_is_not_stated_as_the_size():
+    run = Federation(simulation(epsilon=0.02)).run()
+    assert run.population.startswith("a declared 900 patients (too few to count")
