@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors.numpy import load_file, save_file
 from sklearn.metrics import roc_auc_score
@@ -206,3 +207,27 @@ def test_noise_is_the_same_for_the_same_question_even_if_every_ledger_is_rolled_
     first = reply()
     assert (reply() == first).all()
     assert len(set((reply(dead=20) - first)[:-2])) == study.plan[0].size > 2
+
+
+def test_a_hospital_that_fails_the_screening_gets_the_results_and_is_told(tmp_path, caplog):
+    parties = deployment(tmp_path, "--rounds", 3, names="ABCD", count=2500, approved=False)
+    flipped = pd.read_csv(parties.records("D"), keep_default_na=False)
+    flipped.assign(died=1 - flipped["died"]).to_csv(parties.records("D"), index=False)
+    screen = parties.site("D", "approve", parties.study, parties.records("D"), "--yes")
+    unmasked = " ".join(screen.split("Not masked")[1].split())
+    assert "The coordinator learns its size" in unmasked and "graded votes" not in unmasked
+    parties.approve("ABC")
+    with ThreadPoolExecutor() as threads:
+        tasks = [threads.submit(serve, parties, name) for name in "ABCD"]
+        command("aggregate", parties.study, "--out", parties.out)
+        for task in tasks:
+            task.result()
+    results = own_folder(parties, "D") / "results"
+    (told,) = [each for each in caplog.messages if "this hospital's replies faulty" in each]
+    assert str(results) in told and states(parties, "D") == ["finished"]
+    assert "'D' failed the screening" in " ".join(
+        Student.load(results).description.provenance.notes
+    )
+    assert "failed the screening" in (results / "report.html").read_text()
+    last = json.loads((results / "privacy.json").read_text())["participation"][-1]
+    assert (last["hospitals"], last["faulty"]) == (list("ABC"), ["D"])
