@@ -116,7 +116,6 @@ def _describe(study: "Study") -> None:
         f"Study {study.id}: predict {study.label!r} from about "
         f"{counted(study.patients, study.unit)} at {counted(len(study.hospitals), 'hospital')}, at "
         f"ε = {study.privacy.epsilon:g}, δ = {study.delta:.3g} for each {study.unit}.",
-        "Releases:",
         *release_lines(study),
         "Fingerprints:",
         *roster_lines(study),

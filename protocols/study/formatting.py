@@ -1,31 +1,24 @@
 """A deployed study in words, the same for the coordinator and for every hospital."""
 
-import textwrap
 from collections import Counter
 
 from protocols.records.read.headers import folded
 from protocols.study.cards import card_fingerprint
 from protocols.study.study import Hospital, Study
 
-LINE_WIDTH = 100
-
 
 def release_lines(study: Study) -> list[str]:
     """Return what leaves each hospital, with the releases that can be traced to it set apart."""
     headings = {
-        False: f"Masked, and summed over at least {study.quorum} of the {len(study.hospitals)} "
-        "hospitals:",
-        True: "Not masked, so the coordinator reads these under each hospital's name:",
+        False: f"What leaves as noised and masked sums, each over at least {study.quorum} of the "
+        f"{len(study.hospitals)} hospitals:",
+        True: "What leaves noised but not masked, so that it is read under each hospital's name:",
     }
     lines = []
     for alone, heading in headings.items():
         described = Counter(step.description for step in study.plan if step.stands_alone == alone)
         if described:
-            lines.append(f"  {heading}")
-        for text, times in described.items():
-            lines += textwrap.wrap(
-                f"{times} × {text}", LINE_WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 8
-            )
+            lines += [heading, *(f"  {times} × {text}" for text, times in described.items())]
     return lines
 
 

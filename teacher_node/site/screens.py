@@ -37,7 +37,6 @@ def approval_screen(review: "Review") -> str:
             *_reading(review),
             *(f"  Derived: {name!r} = {text!r}" for name, text in study.cohort.derive.items()),
             *(f"  Only rows where {text!r}" for text in study.cohort.require),
-            "What leaves, only as noised sums:",
             *release_lines(study),
             f"To whom: {study.coordinator.name or 'the coordinator'} at "
             f"{study.coordinator.address}, over TLS checked against {trust}.",

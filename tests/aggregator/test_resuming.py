@@ -34,7 +34,8 @@ def test_a_resumed_study_sends_the_journalled_request_again(tmp_path, votes, ans
 
 def test_the_finished_rounds_still_give_a_student(tmp_path):
     federation = Federation(simulation())
-    interrupted(federation, tmp_path / "journal", 6)
+    first = min(at for at, step in enumerate(federation.study.plan) if step.is_round)
+    interrupted(federation, tmp_path / "journal", first + 2)
     journal, pool = Journal(federation.study, tmp_path / "journal"), federation.prepared.data.pool
     run = run_study(
         federation.study, pool, journal=journal, exchange=None, observer=Observer(), simulated=True

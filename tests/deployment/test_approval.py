@@ -291,7 +291,7 @@ def test_local_names_and_units_come_from_site_toml(parties):
 
 def test_check_names_a_likely_unit_mix_up_and_unknown_categories(parties, capsys):
     table = patients(400)
-    table = table.assign(age=12 * table["age"], sex=table["sex"].map({"F": "w", "M": "h"}))
+    table = table.assign(age=12 * table["age"], sex=table["sex"].map({"F": "w", "M": "M"}))
     table.to_csv(parties.records("A"), index=False)
     parties.site("A", "check", parties.study, parties.records("A"))
     warnings = capsys.readouterr().err

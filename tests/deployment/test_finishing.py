@@ -209,12 +209,12 @@ def test_noise_is_the_same_for_the_same_question_even_if_every_ledger_is_rolled_
     assert len(set((reply(dead=20) - first)[:-2])) == study.plan[0].size > 2
 
 
-def test_a_hospital_that_fails_the_screening_gets_the_results_and_is_told(tmp_path, caplog):
+def test_a_hospital_that_fails_the_screening_gets_the_results_and_is_told(tmp_path, capsys):
     parties = deployment(tmp_path, "--rounds", 3, names="ABCD", count=2500, approved=False)
     flipped = pd.read_csv(parties.records("D"), keep_default_na=False)
     flipped.assign(died=1 - flipped["died"]).to_csv(parties.records("D"), index=False)
     screen = parties.site("D", "approve", parties.study, parties.records("D"), "--yes")
-    unmasked = " ".join(screen.split("Not masked")[1].split())
+    unmasked = " ".join(screen.split("not masked")[1].split())
     assert "The coordinator learns its size" in unmasked and "graded votes" not in unmasked
     parties.approve("ABC")
     with ThreadPoolExecutor() as threads:
@@ -223,7 +223,11 @@ def test_a_hospital_that_fails_the_screening_gets_the_results_and_is_told(tmp_pa
         for task in tasks:
             task.result()
     results = own_folder(parties, "D") / "results"
-    (told,) = [each for each in caplog.messages if "this hospital's replies faulty" in each]
+    (told,) = [
+        each
+        for each in capsys.readouterr().err.splitlines()
+        if "this hospital's replies faulty" in each
+    ]
     assert str(results) in told and states(parties, "D") == ["finished"]
     assert "'D' failed the screening" in " ".join(
         Student.load(results).description.provenance.notes

@@ -160,8 +160,8 @@ def unrecognised(column: Category, own: pd.Series) -> Fault | None:
     text = (
         f"Hardly any value of column {column.name!r} is one of the study's, such as "
         f"{', '.join(map(repr, listed[:6]))}. It holds {keyed.spellings[keyed.places[unknown][0]]!r}. "
-        f"Map such values with `codes` under [columns.{column.name}] in site.toml, or confirm the "
-        "column if this hospital's categories are truly its own."
+        f"Map such values with `codes` under [columns.{column.name}] in site.toml, unless they "
+        "are truly this hospital's own."
     )
     return Fault(text, unknown, known[keyed.places], stops=False)
 
