@@ -1,6 +1,6 @@
 """What the aggregator knows as a study goes on. Each stage adds to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -109,6 +109,10 @@ class Learning:
     def add_round(self, total: NoisyTotal[Step], labels: pd.DataFrame) -> None:
         self.rounds.append(total)
         self.labels.append(labels)
+
+    def includes_left_out(self, absent: Collection[int]) -> bool:
+        """Return whether a release without these hospitals holds one that failed the screening."""
+        return any(each.name in self.left_out for each in self.study.taking_part(absent))
 
     @property
     def student(self) -> Taught:

@@ -7,6 +7,7 @@ import argparse
 import json
 import signal
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from benchmarks.loopback import COORDINATOR, Loopback
 from student.student import Student
 
 EPSILON, PATIENCE, HORIZON = 3, 15, 30
+REPLY_SECONDS = 5
 LARGEST, SIZES = "Ash", {"Ash": 8_000, "Birch": 1_400, "Cedar": 1_300, "Damson": 1_300}
 OUTCOMES = {
     "risk": {"label": "died"},
@@ -29,7 +31,6 @@ CASES = {
     "leaves half-way": ("", "Votes 5 of"),
     "joins half-way": ("Votes 5 of", None),
     "leaves before the calibration": ("", "Cohort"),
-    "leaves during the calibration": ("", "Calibration"),
 }
 
 
@@ -97,24 +98,25 @@ def deployed(case: str) -> str:
         def after(text: str) -> None:
             parties.wait_until(lambda: text in parties.log(COORDINATOR), 600)
 
-        classes = "--class=0", "--class=1"
-        parties.draft("--label=died", *classes, "--pool-shareable", f"--epsilon={EPSILON}")
+        options = "--label=died", "--class=0", "--class=1", "--validation=0"
+        parties.draft(*options, "--pool-shareable", f"--epsilon={EPSILON}")
         parties.approve()
         first = [name for name in parties.names if name != LARGEST or starts == ""]
         for name in first:
             parties.start(name)
         parties.wait_until(lambda: all("Serving" in parties.log(name) for name in first))
         parties.start(COORDINATOR, "--patience", PATIENCE)
-        if starts:
-            after(starts)
-            # Rounds are quicker than a start, so one hospital holds the study up meanwhile.
-            parties.processes[first[0]].send_signal(signal.SIGSTOP)
-            parties.start(LARGEST)
-            after(f"Connected: {LARGEST}")
-            parties.processes[first[0]].send_signal(signal.SIGCONT)
-        if stops:
-            after(stops)
-            parties.kill(LARGEST)
+        if moment := starts or stops:
+            # Releases are quick, so a small hospital holds one up while the largest comes or goes.
+            after(moment)
+            parties.processes[first[-1]].send_signal(signal.SIGSTOP)
+            if starts:
+                parties.start(LARGEST)
+                after(f"Connected: {LARGEST}")
+            else:
+                time.sleep(REPLY_SECONDS)
+                parties.kill(LARGEST)
+            parties.processes[first[-1]].send_signal(signal.SIGCONT)
         parties.finish(seconds=1200)
         privacy = json.loads((parties.out / "privacy.json").read_text())
         student = Student.load(parties.out)

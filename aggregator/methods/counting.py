@@ -11,7 +11,6 @@ from aggregator.budget import Facts, Shared
 from aggregator.describing import CohortShares, cohort_request
 from aggregator.learning import Learning, Taught, UnprovenWarning
 from aggregator.methods.stage import Released, Stage
-from aggregator.results.populations import includes_left_out
 from protocols.arrays import Floats
 from protocols.errors import InputError
 from protocols.records.encode.table import Category
@@ -116,7 +115,7 @@ class Calibrating(Stage):
             same = [each for each in tables if each.absent == banded.absent]
             tables = [*same, _with_unasked(banded, total)]
         implied = []
-        if banded is None and tables and includes_left_out(learning, tables[0].absent):
+        if banded is None and tables and learning.includes_left_out(tables[0].absent):
             tables, implied = [], _implied_tables(learning)
         learning.count_tables = tables = [
             replace(table, degrees_of_freedom=student.degrees_of_freedom) for table in tables

@@ -96,7 +96,7 @@ def population_notes(learning: Learning, stated: StatedPopulation) -> list[str]:
         if absent != stated.absent
     ]
     rounds = [total.request.absent for total in learning.rounds]
-    rounds = [absent for absent in rounds if not includes_left_out(learning, absent)]
+    rounds = [absent for absent in rounds if not learning.includes_left_out(absent)]
     voted: dict[int, list[str]] = {}
     for place, hospital in enumerate(study.hospitals):
         times = sum(place not in absent for absent in rounds)
@@ -112,11 +112,6 @@ def population_notes(learning: Learning, stated: StatedPopulation) -> list[str]:
         whom = hospitals_text(study, stated.absent)
         notes.insert(0, f"the calibration and Table 1's outcome cover {whom}.")
     return [note[0].upper() + note[1:] for note in notes]
-
-
-def includes_left_out(learning: Learning, absent: Collection[int]) -> bool:
-    """Return whether a release without these hospitals holds one that failed the screening."""
-    return any(each.name in learning.left_out for each in learning.study.taking_part(absent))
 
 
 def hospitals_text(study: Study, absent: Collection[int]) -> str:
