@@ -13,14 +13,16 @@ from protocols.study.methods.graded import ColumnProducts
 from protocols.study.totals import Payload
 from student.effects.correlations import Products
 
-MAX_COLUMNS = 12
+COLUMNS = (8, 32)  # the least and the most
+SIGNAL_FOR_A_COLUMN = 125  # patients times μ, which holds the noise on a correlation to about 0.06
 UNCLIPPED_SHARE = 0.8
 LEAST_DEVIATION = 0.3  # of a number's level, which a narrow pool may understate
 
 
 def products_step(facts: Facts, sample: float) -> Shared:
     """Return the step and its share of the stage, if the study can have effects that need it."""
-    size = min(len(facts.encoding.columns), MAX_COLUMNS)
+    affordable = int(np.clip(facts.patients * facts.mu / SIGNAL_FOR_A_COLUMN, *COLUMNS))
+    size = min(len(facts.encoding.columns), affordable)
     if size < 2 or facts.heads > 1 or facts.encoding.images or not facts.delta:
         return []
     step = ColumnProducts(columns=size, noise=facts.noise, sample=sample)

@@ -130,11 +130,11 @@ class Equations:
         others = (votes.moments(*each(self._logits, self._centred))[0] for each in redrawn)
         counts = [(loadings @ self._pooled(each - self.means)) ** 2 for each in others]
         # How far each tilt moves each round's expected sums, and through them the equations.
-        tilted = sum(
-            (tilts * own[:, None]).T.astype(np.float32) @ votes.design @ m @ each
+        moved = sum(
+            own[:, None] * (votes.design @ (m @ each))
             for own, m, each in zip(self._totals(self.means), votes.queries, answers, strict=True)
         )
-        correlations = np.square(tilted).sum(axis=0)
+        correlations = np.square(tilts.T @ moved).sum(axis=0)
         # What the hospitals' baselines leave of their confounding acts like a gradient.
         left = (
             votes.baselines.confounding * (votes.rows.max() * self.gains[-1] / self._curvature) ** 2

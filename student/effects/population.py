@@ -18,7 +18,6 @@ ROWS = 3_000
 SMOOTHING_ROWS = 15  # a pool this small would be replaced by a normal copula altogether
 LEAST_VARIANCE = 0.03  # of the scores, in any direction
 COLLINEAR = 0.12
-DISTRUST = 0.02  # the variance of any correlation, over the square of the largest error found
 CORRELATION_ERROR = 0.03  # the variance of a correlation, for each unit of mismatch in the margins
 
 
@@ -93,10 +92,7 @@ class Population:
         least = min(np.linalg.eigvalsh(before)[0], COLLINEAR)
         moved = own @ (_power(before, -0.5) @ _power(before + change, 0.5, least)) - own
         scores = self.scores + moved @ (_power(before, -1) @ (own.T @ self.scores)) / len(own)
-        effective_size = 1 / (1 / self.effective_size + DISTRUST * np.square(change).max())
-        return replace(
-            self, levels=_levels(scores, np.random.default_rng(0)), effective_size=effective_size
-        )
+        return replace(self, levels=_levels(scores, np.random.default_rng(0)))
 
 
 def _power(correlations: Floats, power: float, least: float = 0) -> Floats:
