@@ -108,7 +108,7 @@ class Tuning:
     damping: tuple[float, float] = (0.5, 1)
     """Beyond that, the share of the Hessian added for each unit of excess, and the most at once."""
     largest_surprise: float = 10
-    """A round that is further from its forecast is drawn in to this, so that one cannot spoil the fit."""
+    """A round that is further from its forecast is drawn in to this, lest one spoil the fit."""
     longest_step: float = 1
     """The most that one round may change the logits, in root mean square."""
 

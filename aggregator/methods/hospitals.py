@@ -14,6 +14,7 @@ from protocols.study.methods.graded import Means, Queries
 from protocols.study.methods.hospitals import (
     AGREEMENT,
     COUNT,
+    EXTREME,
     HIGH,
     LOW,
     HospitalResiduals,
@@ -34,14 +35,16 @@ from student.baselines import (
 )
 from student.graded.repair import CONSTANT, means_queries
 
-# Of a row's four entries. Each has a norm of 1.
-BASELINE_WEIGHTS, SCREENING_WEIGHTS = (0.35, 0.93, 0, 0), (0.2, 0.4, 0.4, 0.8)
+# Of a row's entries, as protocols/study/methods/hospitals.py orders them.
+BASELINE_WEIGHTS, SCREENING_WEIGHTS = (0.35, 0.93, 0, 0, 0), (0.2, 0.4, 0.35, 0.8, 0.3)
+USUALLY_EXTREME, NEARLY_ALL = 0.3, 0.7  # shares of a hospital's rows
 LIMIT_DRAWS, LIMIT_QUANTILE = 2_000, 0.99
 LARGEST_SCORE = 1.5  # standard deviations
 
 DISAGREES = "its labels disagree with the others', as if they were flipped or shuffled"
 TOO_LOW = "its outcomes are far below its patients' risks, as if events were not recorded"
-TOO_HIGH = "its outcomes are far above its patients' risks, as if flipped or in another unit"
+OTHER_UNIT = "nearly all its outcomes are at an end of their range, as if in another unit"
+TOO_HIGH = "its outcomes are far above its patients' risks, as if its label were flipped"
 
 
 def hospital_steps(facts: Facts, sample: float) -> tuple[Shared, Shared]:
@@ -175,6 +178,11 @@ class Hospitals:
                 )
                 faults[TOO_LOW] = clearly_low & (sums[:, LOW] < errors[:, LOW])
                 faults[TOO_HIGH] = sums[:, HIGH] > z * errors[:, HIGH]
+            extreme, error = (
+                each[:, EXTREME] / asked.weights[EXTREME] / sizes for each in (sums, errors)
+            )
+            if statistics.median_low(extreme) < USUALLY_EXTREME:
+                faults[OTHER_UNIT] = extreme - z * error > NEARLY_ALL
             self._leave_out(total, faults)
 
     def _leave_out(self, total: NoisyTotal[HospitalResiduals], faults: dict[str, Bools]) -> None:

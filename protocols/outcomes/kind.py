@@ -105,6 +105,11 @@ class OutcomeKind(ABC):
     def counts(self, targets: Targets) -> Floats:
         """Return (rows, heads, cells): what each row adds to a table, which is 1 for each head."""
 
+    @property
+    def extreme_cells(self) -> list[int]:
+        """The cells that hold nearly every row of a hospital whose outcome is in another unit."""
+        return []
+
     def banded_counts(self, targets: Targets, scores: Floats, baseline: Floats) -> Floats:
         """Return what each row adds to a table by band of the student's `scores`."""
         return self.counts(targets)

@@ -92,6 +92,10 @@ class Number(OutcomeKind):
         low, median, high = np.quantile(targets, [0.25, 0.5, 0.75]) if len(targets) else (0, 0, 0)
         return f"The label has a median of {median:g}, and quartiles of {low:g} and {high:g}."
 
+    @property
+    def extreme_cells(self) -> list[int]:
+        return [0, CELLS - 1]
+
     def counts(self, targets: Targets) -> Floats:
         """A row is shared between the two knots around it, so that the histogram keeps its mean."""
         knots, values, rows = self.knots, targets[:, 0], np.arange(len(targets))

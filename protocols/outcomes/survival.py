@@ -125,6 +125,11 @@ class Survival(OutcomeKind):
     def cells(self) -> int:
         return 2 * self.bands + 1
 
+    @property
+    def extreme_cells(self) -> list[int]:
+        """An event or a censoring within the first band."""
+        return [0, self.bands, self.bands + 1]
+
     def counts(self, targets: Targets) -> Floats:
         event, band, along = self.placed(targets)
         counts, rows = np.zeros((len(targets), self.cells)), np.arange(len(targets))

@@ -89,7 +89,7 @@ def test_a_faulty_hospital_is_named_and_left_out(outcome, spoil):
     options |= SURVIVAL if outcome == "days" else {}
     done, without = run([*tables[:3], spoil(tables[3])], **options), run(tables[:3], **options)
     assert alarms(done) == ["Damson"]
-    assert done.privacy.participation[-1].hospitals == NAMES[:3]
+    assert done.privacy.participation[-1].hospitals == tuple(NAMES[:3])
     _, lower, upper = drug_effect(done)
     assert lower < DRUG < upper
     test = hospital(7, outcome=outcome)

@@ -21,7 +21,7 @@ from teacher_node.kernel.ledger import Ledger
 from teacher_node.kernel.responder import Responder
 from tests.cohorts import Federation, altered, honest_requests, simulation
 
-ROUND = 4  # after the prevalence, two histograms and the means
+ROUND = 6  # after the prevalence, two histograms, the means and the hospitals' two own sums
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,9 @@ from protocols.limits import MAX_CLASSES
 from protocols.study.request import Content, Request
 from protocols.study.steps import SampledStep
 
-COUNT, LOW, HIGH, AGREEMENT = range(4)
-"""The entries for each head: a constant, the residuals at two shifts of the student's logit, and the
-product of its score with the residual at the hospital's own level."""
+COUNT, LOW, HIGH, AGREEMENT, EXTREME = range(5)
+"""The entries for each head: a constant, the residuals at two shifts of the student's logit, the
+product of its score with the residual at the hospital's own level, and whether the label is extreme."""
 
 
 class HospitalResiduals(SampledStep):
@@ -29,7 +29,7 @@ class HospitalResiduals(SampledStep):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.heads, AGREEMENT + 1
+        return self.heads, EXTREME + 1
 
     @property
     def stands_alone(self) -> bool:
