@@ -57,10 +57,12 @@ class Loader:
     def by_patient(self, table: Ints, stream: np.random.Generator) -> list[Batch]:
         """One model's batches, from (batches, places, slots) rows with −1 for padding."""
         # A patient is padded with a row of their own, since zero times another's NaN is NaN.
-        rows = np.where(table >= 0, table, table[..., :1].clip(0)).reshape(len(table), -1)
-        real = table.reshape(rows.shape) >= 0
-        whole = self.batch(rows, real, [stream] * len(table), mean=False)
+        real = table >= 0
+        rows = np.where(real, table, np.maximum(table[..., :1], 0)).reshape(len(table), -1)
+        whole = self.batch(rows, real.reshape(rows.shape), [stream] * len(table), mean=False)
         whole = whole._replace(rows_each=table.shape[2])
+        if len(table) == 1:
+            return [whole]
         return [
             Batch._make(part[at : at + 1] if isinstance(part, Tensor) else part for part in whole)
             for at in range(len(table))

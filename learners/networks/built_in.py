@@ -3,8 +3,10 @@
 A body maps (models, rows, *input_shape) to the (models, rows, features) that `output` reads.
 """
 
+from functools import cached_property
 from pkgutil import resolve_name
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -91,7 +93,7 @@ class BuiltIn(Network):
 class Linear(BuiltIn):
     """Logistic regression. On a CPU, its patients' gradients are exact sums on fixed-point grids."""
 
-    @property
+    @cached_property
     def exact(self) -> bool:
         return self.device.type == "cpu" and self.architecture.features <= MAX_EXACT_FEATURES
 
@@ -110,4 +112,7 @@ class Linear(BuiltIn):
 
 
 def _on_grid(values: Tensor, steps: int) -> Tensor:
-    return values.clamp(-LARGEST, LARGEST).mul_(steps).round_().div_(steps).double()
+    """Return the values in float64. On small arrays, NumPy has far less overhead than torch."""
+    whole = values.numpy().clip(-LARGEST, LARGEST)
+    whole *= steps
+    return torch.from_numpy(np.multiply(np.rint(whole, out=whole), 1 / steps, dtype=float))

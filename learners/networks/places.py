@@ -38,9 +38,13 @@ class Places:
         slots = 2 ** np.ceil(np.log2(counts.clip(max=MAX_ROWS_EACH))).astype(int)
         place = keys[self._rows[starts]] % (width // slots).clip(1)
         order = np.lexsort((place, slots))
-        self._patients = np.stack([slots, place.astype(int), starts, counts])[:, order]
-        self._position = np.argsort(order)
-        self._slot_counts = np.unique(slots).tolist()
+        self._place, self._position = place[order].astype(int), np.argsort(order)
+        self._starts, self._counts = starts[order], counts[order]
+        self._padded: list[Ints] = []  # for each number of slots, its patients' rows
+        for size in np.unique(slots):
+            own, visits = order[slots[order] == size, None], np.arange(size)
+            rows = self._rows.take(starts[own] + visits, mode="clip")
+            self._padded.append(np.where(visits < counts[own], rows, -1))
 
     def __len__(self) -> int:
         """Return how many patients there are."""
@@ -59,21 +63,20 @@ class Places:
             generator: Draws the rows of a patient who has over `MAX_ROWS_EACH`. Without it, they
                 give their first.
         """
-        patients = self._patients[:, np.sort(self._position[chosen])]
-        for slots in self._slot_counts:
-            _, place, starts, counts = patients[
-                :, slice(*patients[0].searchsorted([slots, slots + 1]))
-            ]
-            if not len(place):
+        positions, end = np.sort(self._position[chosen]), 0
+        for padded in self._padded:
+            first, end, slots = end, end + len(padded), padded.shape[1]
+            own = positions[slice(*positions.searchsorted((first, end)))]
+            if not len(own):
                 continue
-            visits = np.arange(slots)[None].repeat(len(place), 0)
-            real = visits < counts[:, None]
-            if generator is not None:
-                for crowded in np.flatnonzero(counts > slots):
-                    visits[crowded] = generator.choice(counts[crowded], slots, replace=False)
-            turn = np.arange(len(place)) - np.searchsorted(place, place)
+            place, rows = self._place[own], padded.take(own - first, 0)
+            if generator is not None and slots == MAX_ROWS_EACH:
+                for at in np.flatnonzero(self._counts[own] > slots):
+                    visits = generator.choice(self._counts[own[at]], slots, replace=False)
+                    rows[at] = self._rows[self._starts[own[at]] + visits]
+            turn = np.arange(len(place)) - place.searchsorted(place)
             table = np.full((turn.max() + 1, max(1, self._width // slots), slots), -1)
-            table[turn, place] = np.where(real, self._rows[starts[:, None] + visits * real], -1)
+            table[turn, place] = rows
             yield table
 
 
