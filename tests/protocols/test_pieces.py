@@ -101,6 +101,25 @@ def test_packed_text_means_what_it_did(tmp_path, monkeypatch, most, odd):
         assert_same_meaning(packed[name][300:330], plain[name][300:330])
 
 
+@pytest.mark.parametrize("distinct_rows", [0, 300])
+def test_a_column_that_outgrows_packing_keeps_its_cells(monkeypatch, distinct_rows):
+    monkeypatch.setattr(stacking, "MAX_PACKED", 100)
+    texts = [*map(str, range(distinct_rows)), *["2.50", None] * 150, *map(str, range(600))]
+    whole = pd.Series(texts, dtype=pd.ArrowDtype(pa.string()))
+    column = stacking.GrowingColumn(pack=True)
+    for first in range(0, len(whole), 150):
+        column.add(whole[first : first + 150])
+    pd.testing.assert_series_equal(column.whole(), whole)
+    assert column.bytes == pytest.approx(whole.nbytes, rel=0.05)
+
+
+def test_a_row_that_is_too_long_is_named_as_such(tmp_path, monkeypatch):
+    monkeypatch.setattr(grids, "BLOCK_BYTES", 2**20)
+    (tmp_path / "a.csv").write_text("id,note\n" + "1,seen\n" * 40 + f"2,{'a' * 2**22}\n")
+    with pytest.raises(InputError, match=r"a row of over 1 MB.*Parquet"):
+        read_table(tmp_path / "a.csv")
+
+
 def test_packed_numbers_mean_what_they_did(tmp_path):
     values = pa.array([-0.0, 0.0, np.nan, None, np.inf, 2.5, 1.7e9 + 0.1, 3] * 10)
     pa.parquet.write_table(pa.table({"x": values}), tmp_path / "a.parquet")

@@ -47,8 +47,10 @@ class Parsed:
 
     def _block(self, places: Sequence[int], rows: Ints, part: int, kind: type) -> np.ndarray:
         chosen = as_slice(rows)
-        parts = [self.columns[place][part][chosen] for place in places]
-        return np.array(parts, kind).reshape(len(places), len(rows))
+        block: np.ndarray = np.empty((len(places), len(rows)), kind)
+        for at, place in enumerate(places):  # One at a time, so that each reuses the last's memory.
+            block[at] = self.columns[place][part][chosen]
+        return block
 
 
 class FeatureMap:

@@ -202,5 +202,8 @@ def _explained(path: Path) -> Iterator[None]:
                 "encoding, for example --encoding cp1252 or --encoding utf-16."
             ) from None
         if "straddl" in str(error):  # Arrow's word for a row that is longer than its block
-            raise InputError(f"{path} has a row without end. Is a quotation mark open?") from None
+            raise InputError(
+                f"{path} has a row of over {grids.BLOCK_BYTES >> 20} MB. Is a quotation mark open? "
+                "If the row is truly that long, save the table as Parquet."
+            ) from None
         raise InputError(f"{path} cannot be read as a table: {error}") from None

@@ -11,6 +11,7 @@ from protocols.records import cells
 
 #: A column with more distinct cells is not packed. Each piece is hashed along with them all.
 MAX_PACKED = 1 << 17
+SAMPLED_CELLS = 1 << 12
 
 
 def stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
@@ -36,21 +37,17 @@ class GrowingColumn:
     """A column that comes in pieces. While few of its cells are distinct, it is held `Packed`."""
 
     def __init__(self, *, pack: bool) -> None:
-        self._packing = pack
+        self.bytes, self._packing = 0, pack
         self._distinct: list[pa.Array] = []
         self._places: list[Ints] = []
         self._pieces: list[pd.Series] = []
 
-    @property
-    def bytes(self) -> int:
-        return sum(each.nbytes for each in (*self._distinct, *self._places, *self._pieces))
-
     def add(self, piece: pd.Series) -> None:
         if self._packing and not self._fits(piece):
-            self._packing, self._pieces = False, [self._packed()] if self._places else []
-            self._distinct, self._places = [], []
+            self._unpack()
         if not self._packing:
             self._pieces.append(piece)
+            self.bytes += piece.nbytes
             return
         # Cells are numbered in the order of their first sight, so the known ones keep their places.
         known = sum(map(len, self._distinct))
@@ -59,24 +56,34 @@ class GrowingColumn:
         self._distinct = [encoded[-1].dictionary]
         places = np.concatenate([chunk.indices.to_numpy() for chunk in encoded])[known:]
         self._places.append(places.astype(np.min_scalar_type(len(self._distinct[0]))))
+        self.bytes = sum(each.nbytes for each in (*self._distinct, *self._places))
 
     def whole(self) -> pd.Series:
-        if not self._packing:
-            return _joined(self._pieces)
-        packed = self._packed()
-        return packed if 2 * len(self._distinct[0]) <= len(packed) else cells.unpacked(packed)
+        if self._packing and 2 * len(self._distinct[0]) > sum(map(len, self._places)):
+            self._unpack()
+        return self._packed() if self._packing else _joined(self._pieces)
 
     def _fits(self, piece: pd.Series) -> bool:
         kind = getattr(piece.dtype, "pyarrow_dtype", None)
         if self._distinct:
             return bool(kind == self._distinct[0].type and len(self._distinct[0]) <= MAX_PACKED)
-        return kind in (pa.string(), pa.large_string(), pa.int64(), pa.float64())
+        if kind not in (pa.string(), pa.large_string(), pa.int64(), pa.float64()):
+            return False
+        # Among n draws from d values, about n² / 2d are repeats.
+        sample = pa.array(piece.array[:SAMPLED_CELLS]).drop_null()
+        return 2 * MAX_PACKED * (len(sample) - len(sample.unique())) >= len(sample) ** 2
+
+    def _unpack(self) -> None:
+        pieces = [self._distinct[0].take(places) for places in self._places]
+        self._pieces = [pd.Series(pd.arrays.ArrowExtensionArray(each)) for each in pieces]
+        self._packing, self._distinct, self._places = False, [], []
+        self.bytes = sum(each.nbytes for each in pieces)
 
     def _packed(self) -> pd.Series:
         distinct = pd.Series(pd.arrays.ArrowExtensionArray(self._distinct[0]))
         if distinct.dtype.kind == "f":  # To pandas, NaN is no category, and 0 and -0 are one.
             distinct = distinct.where((distinct == distinct).fillna(False)) + 0.0
         places, categories = pd.factorize(distinct)
-        codes = places.astype(np.min_scalar_type(-len(places) - 1))[np.concatenate(self._places)]
-        dtype = cells.Packed(categories)
+        places = places.astype(np.min_scalar_type(-len(places) - 1))
+        codes, dtype = places.take(np.concatenate(self._places)), cells.Packed(categories)
         return pd.Series(pd.Categorical.from_codes(codes, dtype=dtype, validate=False), copy=False)
