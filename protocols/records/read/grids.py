@@ -22,7 +22,7 @@ from protocols.records.read.file_format import FileFormat
 
 OPENING_ROWS = 30
 OPENING_CHARACTERS = 1 << 20
-BLOCK_BYTES, BLOCKS_A_PIECE = 1 << 20, 18  # A row may be as long as a block.
+BLOCK_BYTES, BLOCKS_A_PIECE = 1 << 20, 32  # A row may be as long as a block.
 BLOCK_CELLS = 1 << 20
 _SIGN = r"^\s*[-+<>]?"
 _DECIMAL_COMMA = _SIGN + r"(\d*|\d{1,3}(\.\d{3})+),\d+([eE].\d+)?\s*$"
