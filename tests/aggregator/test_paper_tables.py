@@ -28,8 +28,8 @@ def test_differences_are_not_shrunk_where_columns_multiply_a_skewed_number():
     assert found["size"] == pytest.approx(1, abs=0.08) and found.covered > 0.9
 
 
-def test_the_votes_correct_a_pool_that_understates_a_strong_correlation():
-    effects = study_effects("number", "shifted", epsilon=3, seed=0, patients=5_000, awkward=True)
+def test_the_hospitals_products_correct_a_pool_that_understates_a_strong_correlation():
+    effects = study_effects("number", "shifted", epsilon=3, seed=0, patients=10_000, awkward=True)
     found = judged(effects, "number", awkward=True).set_index("column")
     assert found.covered.sum() >= 9
     pair = found.loc[["age", "pressure"]]  # Uncorrected, each falls short by about 0.8.
@@ -52,7 +52,10 @@ def test_numbers_move_between_the_cohorts_quartiles_and_categories_from_the_comm
 @pytest.mark.parametrize(
     ("options", "why"),
     [
-        ({"epsilon": 0.02, "rounds": 3}, "too few patients"),
+        (
+            {"epsilon": 0.02, "rounds": 3, "tables": {"A": cohorts.patients(200)}},
+            "too few patients",
+        ),
         ({"votes": "rank", "warm_rounds": 0}, "graded votes"),
     ],
 )

@@ -64,7 +64,7 @@ def test_the_sum_carries_the_planned_noise_from_every_hospital(prepared, request
         return federation.total(altered(requests[place], queries=0 * queries)).ravel()
 
     federation = Federation(prepared)
-    first, second = noise(ROUND), noise(ROUND + 1)
+    first, second = noise(ROUND), noise(ROUND + 2)  # The screening lies between.
     # Any two of the three hospitals must make up the whole noise, of variance 2b².
     assert second.var() == pytest.approx(1.5 * 2 * prepared.study.rounds[1].scale ** 2, rel=0.1)
     assert abs(np.corrcoef(first, second[: len(first)])[0, 1]) < 0.07
