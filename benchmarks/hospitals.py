@@ -1,5 +1,7 @@
 """Hospitals that differ, on the stroke trial: false alarms, a flipped hospital, and very many."""
 
+from itertools import chain
+
 import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
@@ -32,7 +34,7 @@ def study(table: pd.DataFrame, seed: int, spoil=lambda private: private) -> tupl
 def main() -> None:
     ten, where = stroke(), pd.read_csv(data("stroke/patients.csv.gz"))
     alarms = [study(ten.assign(site=where.country), seed)[1] for seed in range(RUNS)]
-    print(f"{where.country.nunique()} countries, {RUNS} runs: false alarms for {sum(alarms, [])}")
+    print(f"{where.country.nunique()} countries, {RUNS} runs: false alarms for {[*chain(*alarms)]}")
     sizes = ten.site.value_counts()
     for name in sizes.index[[0, 3, 9]]:
 
@@ -47,7 +49,7 @@ def main() -> None:
     many = ten.assign(site="h" + where.hospital.astype(str))
     for table in (ten, many):
         aurocs, failed = zip(*(study(table, seed) for seed in range(3)), strict=True)
-        print(f"{table.site.nunique()} hospitals: {np.mean(aurocs):.4f}; named {sum(failed, [])}")
+        print(f"{table.site.nunique()} hospitals: {np.mean(aurocs):.4f}; named {[*chain(*failed)]}")
 
 
 if __name__ == "__main__":
