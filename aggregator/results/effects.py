@@ -50,8 +50,8 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
         notes = ["" if each else TOO_NOISY for each in known]
     rows, results = [], zip(figures, notes, twins(columns, pool, asked), strict=True)
     for column, own in zip(columns, asked, strict=True):
-        for move, (three, why, others) in zip(own, results, strict=False):
-            note = " ".join(filter(None, [why, move.note])) if move.estimable else move.note
+        for move, (three, reason, others) in zip(own, results, strict=False):
+            note = " ".join(filter(None, [reason, move.note])) if move.estimable else move.note
             if others:
                 note = TWINS.format(" and ".join(map(repr, others)))
             shown = three if move.estimable and not others else np.full(3, np.nan)

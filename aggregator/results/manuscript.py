@@ -88,6 +88,7 @@ def methods_paragraph(run: "Report") -> str:
     sentences = [
         f"We developed a model of {_outcome(run)} with fedpate {version('fedpate')}. It describes "
         f"{run.population}",
+        run.population_notes,
         _model(run),
         f"This was a simulation of {counted(len(study.hospitals), 'hospital')} on one machine."
         if privacy.simulated

@@ -80,10 +80,15 @@ class Report:
 
     @property
     def population(self) -> str:
-        """The end of "The student describes …", and then which figures cover other hospitals."""
+        """The end of the sentence "The student describes …"."""
         origin, share = self.student.description.provenance, self.study.method.validation
         held_out = f", after {100 * share:.3g}% were held out for validation" if share else ""
-        return " ".join([f"{origin.population}{held_out}.", *origin.population_notes])
+        return f"{origin.population}{held_out}."
+
+    @property
+    def population_notes(self) -> str:
+        """Which hospitals each figure covers, if they are not the same for all."""
+        return " ".join(self.student.description.provenance.population_notes)
 
     @property
     def headline(self) -> str | None:

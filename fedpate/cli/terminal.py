@@ -74,7 +74,8 @@ def terminal() -> Iterator[Terminal]:
 
 
 def summarise(run: "Run", out: Path) -> None:
+    found = run.population, run.headline or "It has not been scored.", run.population_notes
     say(
-        f"The student describes {run.population} {run.headline or 'It has not been scored.'}\n\n"
+        f"The student describes {' '.join(filter(None, found))}\n\n"
         f"{run.privacy.guarantee}\n\nStudent: {out / 'student'}\nReport:  {out / 'report.html'}"
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -107,7 +108,11 @@ class ClassTask(Task):
     ) -> Calibration:
         if not tables:
             return Calibration.none(scores.shape[1])
-        return curves.calibrate(scores, tables[-1], fitted=fitted)
+        # The overall counts are of the same rows, so they show part of the bands' noise.
+        last = tables[-1]
+        excess = last.counts.sum(axis=1, keepdims=True) - pooled_table(tables).counts
+        counts = last.counts - excess / last.counts.shape[1]
+        return curves.calibrate(scores, replace(last, counts=counts), fitted=fitted)
 
     def recalibrate(
         self, targets: Targets, scores: Floats, calibration: Calibration

@@ -94,7 +94,7 @@ def test_the_terminal_the_card_and_the_report_say_whom_each_figure_covers(capsys
 
 def test_a_validation_of_other_hospitals_says_so():
     run, _ = study("risk", "misses the validation", validation=0.2)
-    assert f"The validation's scores cover {WITHOUT}." in run.population
+    assert f"The validation's scores cover {WITHOUT}." in run.population_notes
 
 
 def test_patient_numbers_are_counted_and_not_declared():
