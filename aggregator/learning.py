@@ -20,6 +20,7 @@ from student.baselines import Baselines
 from student.calibration import Calibration
 from student.counts import CountTable
 from student.effects.correlations import Products
+from student.quality.estimate import Estimate
 from student.quality.quality import Quality
 from student.tasks import Task
 from student.tuning import Tuning
@@ -39,6 +40,7 @@ class Taught:
         fitted: The scores were fitted to the loss, so they are about right as they are.
         degrees_of_freedom: Each head's effective number of weights, by which counts flatter it.
         shows_signal: Whether the votes show that the features matter at all, if they can tell.
+        features: (rows, features), those records as the linear student reads them, if they are known.
     """
 
     model: Model
@@ -47,6 +49,7 @@ class Taught:
     fitted: bool = False
     degrees_of_freedom: Floats | float = 0.0
     shows_signal: bool | None = None
+    features: Floats | None = None
 
     @classmethod
     def scored_on(cls, pool: Pool, model: Model) -> Self:
@@ -62,6 +65,30 @@ class Taught:
 
         change = model.scores_of(inputs, pool.encoder.device) - self.model.scores_of(inputs)
         return replace(self, model=model, scores=self.scores + change, degrees_of_freedom=0.0)
+
+
+@dataclass
+class ExposureFindings:
+    """What was released for `--exposure`. An effect is a change in the logit, or None if unknown.
+
+    Attributes:
+        column, arms: The exposure's place in the encoding, and those of its two categories.
+        outcomes, shares: The outcome's counts and the columns' shares, in each arm.
+        between: The standard deviation of the effect between hospitals.
+        differences: The adjusted difference in each of the outcome's risks, by its name.
+        absent, counted_without: The hospitals that `adjusted` lacks, and that `outcomes` lack.
+    """
+
+    column: int
+    arms: tuple[int, int]
+    outcomes: list[CountTable] = field(default_factory=list)
+    shares: list[CohortShares] = field(default_factory=list)
+    crude: Estimate | None = None
+    adjusted: Estimate | None = None
+    between: Estimate | None = None
+    differences: dict[str, Estimate] = field(default_factory=dict)
+    absent: tuple[int, ...] = ()
+    counted_without: tuple[int, ...] = ()
 
 
 @dataclass
@@ -102,6 +129,7 @@ class Learning:
     queries: Callable[[], pd.DataFrame | None] = lambda: None
     count_tables: list[CountTable] = field(default_factory=list)
     cohort_shares: CohortShares | None = None
+    exposure: ExposureFindings | None = None
     validation: list[Quality] = field(default_factory=list)
     by_hospital: list[Quality] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -32,7 +32,7 @@ from protocols.threads import one_blas_thread
 from student.graded import survey
 from student.graded.descent import Descent
 from student.graded.fit import GradedFit
-from student.graded.repair import Shift, mean_shift, means_queries
+from student.graded.repair import Shift, mean_shift, means_queries, shifted
 from student.tuning import Tuning
 
 MAX_NAMED = 8
@@ -135,6 +135,9 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
         fitted=True,
         degrees_of_freedom=np.array([head.degrees_of_freedom for head in fit.heads]),
         shows_signal=any(h.log_bayes_factor() > tuning.least_log_bayes_factor for h in fit.heads),
+        features=shifted(repaired.features, repaired.shift, encoder.encoding)
+        if study.method.exposure
+        else None,
     )
 
 

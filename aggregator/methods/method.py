@@ -3,6 +3,7 @@
 from aggregator.budget import Facts, Shared, noised
 from aggregator.methods import ensemble, graded, networks
 from aggregator.methods.counting import Calibrating, CohortTable, Prevalence, Validation
+from aggregator.methods.exposure import Exposure
 from aggregator.methods.stage import Stage
 from aggregator.methods.students import Distillation
 from aggregator.methods.synthetic import SyntheticPool
@@ -21,6 +22,7 @@ def stages_of(method: MethodSettings) -> list[Stage]:
     if method.votes == "graded":
         assert method.rounds
         teaching.append(graded.Graded(method.rounds, method.queries_per_round))
+        teaching.append(Exposure())
         if not model_spec(method.teacher_model).linear:
             teaching.append(networks.NetworkCorrection())
     else:
@@ -42,6 +44,8 @@ def with_defaults(facts: Facts) -> MethodSettings:
             f"--votes must be auto or one of {', '.join(VOTES)}, not {method.votes!r}."
         )
     if not _casts_graded_votes(facts):
+        if method.exposure:
+            raise InputError("--exposure needs graded votes, the default method.")
         return ensemble.with_defaults(facts)
     raise_problems(_graded_problems(facts))
     student = method.student_model or LINEAR

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import pandas as pd
+
 from learners.specs import model_spec
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
@@ -50,6 +52,8 @@ def study_encoding(
     names = feature_columns(list(pool.table.columns), settings, images=bool(pool.pictures))
     _point_out_rules(names, settings, observer)
     stated = {name: data.setting(name) for name in sorted(names, key=str.casefold)}
+    for name in matching(names, filter(None, [settings.method.exposure])):
+        stated[name] = _with_both_arms(stated[name], pool.column(name))
     encoding = _attachments(settings, pool)
     if encoding.events:
         ignored = matching(encoding.events.columns, data.ignore)
@@ -63,6 +67,17 @@ def study_encoding(
         data = data.model_copy(update={"columns": data.columns | drafted})
         table = declared_encoding(drafted)
     return data, encoding.model_copy(update={"columns": table.columns})
+
+
+def _with_both_arms(setting: ColumnSetting, column: pd.Series) -> ColumnSetting:
+    """Return it with the two categories of a yes-or-no exposure, however rare one is in the pool."""
+    spelt = {cells.key(each): each for each in cells.distinct(column).spellings}
+    seen = [spelt[key] for key in sorted(cells.keyed(column, setting.missing).spellings) if key]
+    if len(seen) == 1 and cells.key(seen[0]) in ("0", "1"):
+        seen = ["0", "1"]
+    if len(seen) != 2 or setting.stated_type:
+        return setting
+    return setting.model_copy(update={"categories": tuple(seen)})
 
 
 def _attachments(settings: Settings, pool: Records) -> Encoding:

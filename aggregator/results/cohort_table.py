@@ -37,7 +37,7 @@ def cohort_table(learning: Learning, stated: StatedPopulation) -> pd.DataFrame |
         if counted.absent != stated.absent:
             add_size(counted.size, counted.absent)
         for at, marginal in enumerate(map(learning.pool.marginal, counted.columns)):
-            own = _column(marginal, counted, at, generator)
+            own = column_statistics(marginal, counted, at, generator)
             found += [(marginal.column.name, each, counted.absent) for each in own]
     rows = [
         (name, own.name, own.value, *(float(f"{x:.7g}") for _, x in own.estimate))
@@ -50,9 +50,10 @@ def cohort_table(learning: Learning, stated: StatedPopulation) -> pd.DataFrame |
     return table if rows else None
 
 
-def _column(
+def column_statistics(
     marginal: Marginal, counted: CohortShares, at: int, generator: np.random.Generator
 ) -> Iterator[Statistic]:
+    """Yield the lines of the column that was counted in place `at`."""
     column, cuts, shares = marginal.column, counted.cuts[at], counted.shares[at]
     again = counted.redrawn(at, RESAMPLES, generator)
     last = resampled_estimate(shares[-1], again[:, -1])

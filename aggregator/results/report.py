@@ -15,6 +15,7 @@ import pandas as pd
 from aggregator.methods.method import labels_text
 from aggregator.results import figures, manuscript
 from aggregator.results.charts import number_text
+from aggregator.results.exposure import ExposureResults
 from aggregator.results.page import Rows, render
 from aggregator.results.privacy_record import PrivacyRecord, rounded_up
 from protocols.records.encode.table import Number
@@ -76,6 +77,7 @@ class Report:
     test: tuple[Quality, ...] = ()
     effects: pd.DataFrame | None = None
     cohort: pd.DataFrame | None = None
+    exposure: ExposureResults | None = None
     notices: tuple[str, ...] = ()
 
     @property
@@ -127,6 +129,10 @@ class Report:
             drawn["effects"] = figures.effects_plot(self._drawn_effects, name)
         if self.cohort is not None and len(steps := self.cohort.query("statistic == 'survival'")):
             drawn["kaplan-meier"] = figures.survival_plot(steps, self.study.outcome.columns[0])
+        if self.exposure and (
+            curves := self.exposure.curves(", ".join(self.study.outcome.columns))
+        ):
+            drawn["kaplan-meier-by-arm"] = curves
         return drawn
 
     def html(self) -> str:

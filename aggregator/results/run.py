@@ -9,6 +9,7 @@ import pandas as pd
 from aggregator.learning import Learning
 from aggregator.results.cohort_table import cohort_table
 from aggregator.results.effects import effects_table
+from aggregator.results.exposure import ExposureResults
 from aggregator.results.populations import StatedPopulation, population_notes
 from aggregator.results.privacy_record import PrivacyRecord
 from aggregator.results.report import VALIDATED, Report
@@ -57,6 +58,9 @@ class Run(Report):
             for name in ("labelled_pool", "effects", "cohort"):
                 if (table := getattr(self, name)) is not None:
                     write_csv(draft / f"{name}.csv", [table])
+            if self.exposure:
+                write_csv(draft / "exposure.csv", [self.exposure.effects])
+                write_csv(draft / "arms.csv", [self.exposure.arms])
             if self.pool:
                 save_attachments(draft / POOL_ATTACHMENTS, self.pool.hourly, self.pool.pictures)
             if self.queries is not None:
@@ -120,6 +124,7 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
         )
     with one_blas_thread():
         effects, strongest = effects_table(learning), strongest_columns(student, pool.inputs)
+    exposure = ExposureResults.of(learning)
     return Run(
         study=study,
         student=student,
@@ -128,7 +133,8 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
         labelled_pool=labelled,
         pool=pool.records,
         queries=learning.queries(),
-        effects=effects,
+        effects=exposure.put_into(effects) if exposure else effects,
+        exposure=exposure,
         cohort=cohort_table(learning, StatedPopulation.of(learning)),
         strongest=tuple(strongest),
         validation=provenance.quality,

@@ -74,6 +74,8 @@ def terminal() -> Iterator[Terminal]:
 
 
 def summarise(run: "Run", out: Path) -> None:
+    if run.exposure:
+        say(f"{run.exposure.headline}\n")
     found = run.population, run.headline or "It has not been scored.", run.population_notes
     say(
         f"The student describes {' '.join(filter(None, found))}\n\n"

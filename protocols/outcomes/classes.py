@@ -3,7 +3,7 @@
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Annotated
 
@@ -149,6 +149,13 @@ class Classes(OutcomeKind):
 
     def sample(self, logits: Floats, baseline: Floats, generator: np.random.Generator) -> Targets:
         return generator.logistic(size=logits.shape) < logits
+
+    @property
+    def cell_targets(self) -> Targets:
+        return np.array([[False], [True]])
+
+    def risk_curves(self, baseline: Floats) -> dict[str, Callable[[Floats], Floats]]:
+        return {"risk": special.expit}
 
     def _named(self, spelling: str) -> set[str]:
         """Return the keys that a cell names. There are none if it is blank or a stray."""

@@ -1,6 +1,7 @@
 """What a hospital knows of an outcome: its options, its columns, and each row's loss and counts."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -135,6 +136,25 @@ class OutcomeKind(ABC):
     @abstractmethod
     def sample(self, logits: Floats, baseline: Floats, generator: np.random.Generator) -> Targets:
         """Return targets drawn as the model expects them."""
+
+    # For `--exposure`. All are optional, and only the aggregator runs them.
+
+    @property
+    def cell_targets(self) -> Targets | None:
+        """The targets of a row whose counts are all in one cell, for each cell of a single head."""
+        return None
+
+    def own_baseline(self, baseline: Floats, logits: Floats, weights: Floats) -> Floats:
+        """Return the baseline under which rows with these logits and weights give the cohort's."""
+        return baseline
+
+    def risk_curves(self, baseline: Floats) -> dict[str, Callable[[Floats], Floats]]:
+        """Return each risk that the outcome has, by its name, as a function of (rows,) logits."""
+        return {}
+
+    def followed(self) -> dict[float, Floats]:
+        """Return, for some times, how much a row in each cell counts among those still at risk."""
+        return {}
 
 
 def band_of(scores: Floats, edges: Floats) -> Ints:

@@ -123,6 +123,10 @@ class Number(OutcomeKind):
         unexplained = max(1 - float(logits.var()), LEAST_UNEXPLAINED)
         return np.asarray(centre + scale * logits + errors * math.sqrt(unexplained))
 
+    @property
+    def cell_targets(self) -> Targets:
+        return self.knots[:, None]
+
     @cached_property
     def knots(self) -> Floats:
         """The histogram's. They gather near 0, or the bound nearest to it, as skewed numbers do."""

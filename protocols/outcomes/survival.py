@@ -6,6 +6,8 @@ Summed, they are a life table: the events in each band, and then the censoring a
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Self
 
 import numpy as np
@@ -153,6 +155,30 @@ class Survival(OutcomeKind):
         chances = self.chances(logits[:, 0], self.hazards(baseline[0]), self.losses(baseline[0]))
         drawn = (chances.cumsum(axis=1)[:, :-1] < generator.random((len(logits), 1))).sum(axis=1)
         return np.asarray(self.cell_targets[drawn])
+
+    def own_baseline(self, baseline: Floats, logits: Floats, weights: Floats) -> Floats:
+        """Those at most risk leave first, so a row's own hazard rises faster than the cohort's."""
+        grid = np.linspace(-16, 10, 261)  # of a row's log cumulative hazard
+        spared = np.average(np.exp(-np.exp(grid + logits)), axis=0, weights=weights)
+        cohort = np.log(-np.log(spared.clip(1e-300, 1 - 1e-15)))
+        wanted = np.log(self.hazards(baseline[0]).cumsum().clip(1e-12))
+        hazards = np.diff(np.exp(np.interp(wanted, cohort, grid)), prepend=0)
+        return self.chances(np.zeros(1), hazards, self.losses(baseline[0]))
+
+    def risk_curves(self, baseline: Floats) -> dict[str, Callable[[Floats], Floats]]:
+        def risk(hazard: float, logits: Floats) -> Floats:
+            return np.asarray(-np.expm1(-hazard * hazard_ratios(logits)))
+
+        hazards = np.interp(self.horizons, self.edges[1:], self.hazards(baseline[0]).cumsum())
+        named = zip(self.horizons, hazards, strict=True)
+        return {f"risk by {time_text(time)}": partial(risk, hazard) for time, hazard in named}
+
+    def followed(self) -> dict[float, Floats]:
+        """Of the rows censored around a band's edge, half are taken to have reached it."""
+        cells = np.eye(self.cells)
+        later = np.pad(self.at_risk(cells), ((0, 0), (0, 1))).T
+        reached = np.r_[1, np.full(self.bands - 1, 0.5), 1][:, None] * cells[self.bands :]
+        return dict(zip(self.edges.tolist(), later + reached, strict=True))
 
     # The life table
 

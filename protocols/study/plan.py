@@ -9,6 +9,14 @@ from protocols.privacy import accounting
 from protocols.privacy.releases import Release
 from protocols.study.cohort_counts import CohortCounts
 from protocols.study.methods.ensemble import Training, Votes
+from protocols.study.methods.exposure import (
+    ArmCohort,
+    ArmLogits,
+    ArmOutcomes,
+    ExposureGradients,
+    ExposureInformation,
+    ExposureScore,
+)
 from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histograms, Means
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.methods.networks import NetworkVotes
@@ -25,6 +33,12 @@ STEPS: dict[str, type[Step]] = {
         ColumnProducts,
         HospitalResiduals,
         GradedVotes,
+        ArmOutcomes,
+        ArmCohort,
+        ArmLogits,
+        ExposureInformation,
+        ExposureGradients,
+        ExposureScore,
         NetworkVotes,
         Training,
         Votes,

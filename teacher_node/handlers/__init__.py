@@ -5,12 +5,20 @@ from typing import Any
 
 from protocols.study.cohort_counts import CohortCounts
 from protocols.study.methods.ensemble import Training, Votes
+from protocols.study.methods.exposure import (
+    ArmCohort,
+    ArmLogits,
+    ArmOutcomes,
+    ExposureGradients,
+    ExposureInformation,
+    ExposureScore,
+)
 from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histograms, Means
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.methods.networks import NetworkVotes
 from protocols.study.request import Refusal, RefusedError, Request
 from protocols.study.steps import Counts, Moments, Step
-from teacher_node.handlers import counting, ensemble, graded, networks
+from teacher_node.handlers import counting, ensemble, exposure, graded, networks
 from teacher_node.kernel.work import Context, Work
 
 HANDLERS: dict[type[Step], Callable[[Any, Request, Context], Work]] = {
@@ -22,6 +30,12 @@ HANDLERS: dict[type[Step], Callable[[Any, Request, Context], Work]] = {
     ColumnProducts: graded.column_products,
     HospitalResiduals: graded.hospital_residuals,
     GradedVotes: graded.graded_votes,
+    ArmOutcomes: exposure.arm_outcomes,
+    ArmCohort: exposure.arm_cohort,
+    ArmLogits: exposure.arm_logits,
+    ExposureInformation: exposure.information,
+    ExposureGradients: exposure.gradients,
+    ExposureScore: exposure.score,
     NetworkVotes: networks.network_votes,
     Training: ensemble.training,
     Votes: ensemble.votes,

@@ -14,6 +14,7 @@ from learners.prediction import separate_logits
 from learners.teachers.linear import LinearTeachers
 from protocols.privacy.noise import Entropy
 from protocols.records.records import Records
+from protocols.study.methods.exposure import ExposureStep
 from protocols.study.request import Request
 from protocols.study.steps import CLIP
 from teacher_node.kernel.cohort import Cohort
@@ -62,6 +63,14 @@ STUDIES = {
     "validation": {"validation": 0.4, "groups": ["sex"], "by_hospital": True},
     "a number": {"bounds": (0, 1), "validation": 0.4},
     "a time to an event": {"duration": "pressure", "horizons": 110, "validation": 0.4},
+    "an exposure": {"exposure": "sex", "validation": 0.2},
+    "an exposure and a number": {"exposure": "sex", "bounds": (0, 1)},
+    "an exposure that changes, and a time": {
+        "exposure": "ward",
+        "contrasts": ["ward=medical,cardiac"],
+        "duration": "pressure",
+        "horizons": 110,
+    },
     "three classes": {"relabel": three_classes},
     "graded findings": {"relabel": findings, "findings": "|"},
     "findings": {"relabel": findings, "findings": "|", "votes": "class"},
@@ -196,6 +205,36 @@ def test_crafted_weights_and_queries_cannot_make_one_patient_move_another(size, 
     )
     assert (alone != none).any() and (whole - rest == alone - none).all()
     assert_charged(prepared.study.rounds[-1].release, whole - rest)
+
+
+@pytest.mark.parametrize("size", [0.3, 1e7, 3e38])
+def test_crafted_fits_of_the_exposure_cannot_make_one_patient_move_another(size):
+    prepared, rng = simulation(hospitals(), exposure="sex"), np.random.default_rng(0)
+    table, steps = prepared.data.hospitals["A"].table, prepared.study.plan
+    first = table.patient == table.patient[0]
+    federations = [
+        Federation(with_table(prepared, "A", each))
+        for each in (table, table[~first], table[first], table.head(1).assign(died=None))
+    ]
+    moved = set()
+    for step, request in zip(steps, honest_requests(prepared), strict=True):
+        if not isinstance(step, ExposureStep):
+            continue
+        content = Request.from_bytes(request).content
+        names = content.keys() & {"student", "weights", "offsets", "curvature", "scales"}
+        crafted = altered(
+            request,
+            **{
+                name: (size * rng.uniform(-1, 1, content[name].shape)).astype(np.float32)
+                for name in sorted(names)
+            },
+        )
+        whole, rest, alone, none = (each.total(crafted) for each in federations)
+        assert (whole - rest == alone - none).all()
+        assert_charged(step.release, whole - rest)
+        if (alone != none).any():
+            moved.add(step.kind)
+    assert len(moved) == 6 or size > 1e38  # at which parts overflow, and are dropped
 
 
 @pytest.mark.parametrize("size", [3, 1e7, 3e38])

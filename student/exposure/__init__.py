@@ -1,0 +1,1 @@
+"""The effect of one column, from releases that are made for it."""
