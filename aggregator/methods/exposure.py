@@ -31,7 +31,6 @@ from protocols.study.methods.exposure import (
 from protocols.study.steps import Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
-from student.baselines import Baselines
 from student.counts import CountTable
 from student.effects.moves import declared_moves
 from student.exposure import estimates
@@ -217,11 +216,8 @@ def _start(learning: Learning, found: ExposureFindings) -> Start:
     study, pool = learning.study, learning.pool
     encoding, inputs = pool.encoder.encoding, learning.student.features
     column, hospitals = encoding.columns[found.column], learning.baselines
-    assert isinstance(column, Category) and learning.baseline is not None and inputs is not None
-    if hospitals is None:
-        sizes, size = np.array([each.patients for each in study.hospitals]), encoding.size
-        zeros = np.zeros((len(sizes), size))
-        hospitals = Baselines(sizes / sizes.sum(), zeros[:, :1], zeros, np.zeros(1), zeros[0])
+    assert isinstance(column, Category) and hospitals
+    assert learning.baseline is not None and inputs is not None
     counts = np.full(2, learning.rows / 2)
     if found.outcomes:
         possible = learning.baseline[0] > 1e-6

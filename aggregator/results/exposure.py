@@ -209,7 +209,7 @@ def _described(
             at_risk = whole(Estimate.normal(count, variance, (0, math.inf)))
             yield study.label, Statistic(AT_RISK, time_text(time), at_risk)
     for counted in found.shares[arm : arm + 1]:
-        for at in np.flatnonzero(counted.columns != found.column):
+        for at in np.flatnonzero(counted.columns != found.column).tolist():
             marginal = learning.pool.marginal(counted.columns[at])
             for each in cohort_table.column_statistics(marginal, counted, at, generator):
                 yield marginal.column.name, each

@@ -116,8 +116,23 @@ class ExposureFit:
         self._unadjusted = np.ones(len(own))
         self._set_scales()
         # Until a release says more, the exposure may be confounded as far as the errors allow.
-        self._product_variance = (self._information * self._spread * USUAL_ERRORS.prod()) ** 2
+        self._product_variance: float = (
+            self._information * self._spread * USUAL_ERRORS.prod()
+        ) ** 2
         self._newton_variance, self.hospital_variances = 0.0, np.zeros(len(own))
+
+    def _set_scales(self) -> None:
+        """Bound the residuals and the curvature by what the student expects of them."""
+        kind, logits = self._kind, np.tile(self._typical, DRAWS)[:, None]
+        targets = kind.sample(logits, self.baseline, np.random.default_rng(0))
+        residuals = kind.residuals(logits, targets, self.baseline)
+        self._limit = max(1.0, float(np.quantile(np.abs(residuals), LIMIT_QUANTILE)))
+        self._curvature = kind.curvature(LOGITS[:, None], self.baseline)[:, 0]
+        usual = at_logits(self._curvature, self._typical) + TINY
+        self._usual = math.sqrt(np.mean(usual**2))
+        self._steepest = min(WIDEST_CURVATURE * self._usual, float(self._curvature.max()) + TINY)
+        self._information: float = float(self._patients * usual.mean())
+        self.dispersion = float(np.mean(residuals**2) / usual.mean())
 
     @property
     def effect(self) -> float:
@@ -300,19 +315,6 @@ class ExposureFit:
         logits = self._start.student.expansion.design(features) @ self._student
         return np.column_stack([features, logits])
 
-    def _set_scales(self) -> None:
-        """Bound the residuals and the curvature by what the student expects of them."""
-        kind, logits = self._kind, np.tile(self._typical, DRAWS)[:, None]
-        targets = kind.sample(logits, self.baseline, np.random.default_rng(0))
-        residuals = kind.residuals(logits, targets, self.baseline)
-        self._limit = max(1.0, float(np.quantile(np.abs(residuals), LIMIT_QUANTILE)))
-        self._curvature = kind.curvature(LOGITS[:, None], self.baseline)[:, 0]
-        usual = at_logits(self._curvature, self._typical) + TINY
-        self._usual = math.sqrt(np.mean(usual**2))
-        self._steepest = min(WIDEST_CURVATURE * self._usual, float(self._curvature.max()) + TINY)
-        self._information = float(self._patients * usual.mean())
-        self.dispersion = float(np.mean(residuals**2) / usual.mean())
-
     def _request(self, queries: Floats) -> ExposureRequest:
         functions, start = np.column_stack([self.logit, self.unexplained, queries]), self._start
         scales = np.sqrt([OUTCOME_SHARE, 1 - OUTCOME_SHARE, 0])
@@ -337,7 +339,7 @@ class ExposureFit:
 
     @property
     def _constant(self) -> Floats:
-        return np.eye(1, len(self.logit))[0]
+        return np.eye(1, len(self.logit)).ravel()
 
     @property
     def _whitened(self) -> Floats:
