@@ -3,12 +3,12 @@
 A study chooses what counts as a fault, and its author learns of a refusal. So each fault is weighed
 in patients, the heaviest is compared with a tolerance T under discrete Laplace noise of scale
 T / 14, and the noise follows from the hospital's secret, the study and the files. One patient moves
-a weight by at most 1, so one verdict has ε = 14 / T, and asking again tells nothing new. The
-exception is `weigh_eventless`, which has the ε of the least T at any hospital.
+a weight by at most 1, so one verdict has ε = 14 / T, and asking again tells nothing new. A file
+without events gets a verdict of its own, which has the ε of the least T at any hospital.
 
 Each new draft does get new noise. But a patient can only matter to a draft whose noisy weight lands
 next to T, and such a draft is far likelier to land merely near it. Those close calls are counted, and
-after a few the hospital checks no new draft. Sound files and plainly wrong ones use none up.
+after a few the hospital checks no new draft. Sound files and plainly wrong ones seldom use one up.
 """
 
 import hashlib
@@ -43,11 +43,15 @@ EVENTLESS_WEIGHT = 0.25
 
 @dataclass(frozen=True)
 class Weighed:
-    """A fault's message, and its `weight` in patients. If it is not refused, it may be `shown`."""
+    """A fault's message, and its `weight` in patients. If it is not refused, it may be `shown`.
+
+    An `eventless` fault is weighed against the least tolerance, since events may be rare.
+    """
 
     text: str
     weight: float
     shown: bool
+    eventless: bool = False
 
 
 def tolerance(site: Site) -> float:
@@ -78,14 +82,10 @@ def weigh(faults: Iterable[Fault], shares: Floats, tolerated: float) -> list[Wei
     return weighed
 
 
-def weigh_eventless(text: str, patients: float, events: float, tolerated: float) -> Weighed:
-    """Return the fault of a file in which hardly any of its labelled `patients` has the event.
-
-    Events may be rare, so a share of the file would not do. This one fault is weighed against the
-    least tolerance, and then scaled to T. One patient moves it by at most T / `LEAST_TOLERATED`.
-    """
+def weigh_eventless(text: str, patients: float, events: float) -> Weighed:
+    """Return the fault of a file in which hardly any of its labelled `patients` has the event."""
     weight = min(EVENTLESS_WEIGHT * patients, LEAST_TOLERATED + FEWEST_EVENTS) - events
-    return Weighed(text, weight * tolerated / LEAST_TOLERATED, shown=patients > 0 and events < 0.5)
+    return Weighed(text, weight, shown=patients > 0 and events < 0.5, eventless=True)
 
 
 def refusals(
@@ -104,15 +104,21 @@ def refusals(
             "tolerates. That is how a coordinator would test for one patient, so no new draft is "
             f"checked. If your privacy officer finds the drafts honest, delete {folder}."
         ]
-    heaviest, refused = max((each.weight for each in faults), default=0), False
-    if heaviest > 0:
-        release = NoisySum(what="faults", scale=tolerated / SCALES, sensitivity=1, count=1)
-        stream = site.secret.stream("faults", question)
+    reasons = []
+    for eventless, limit, near in (
+        (False, tolerated, tolerated / 2),
+        (True, LEAST_TOLERATED, FEWEST_EVENTS / 2),
+    ):
+        own = [each for each in faults if each.eventless == eventless]
+        if (heaviest := max((each.weight for each in own), default=0)) <= 0:
+            continue
+        release = NoisySum(what="faults", scale=limit / SCALES, sensitivity=1, count=1)
+        stream = site.secret.stream("events" if eventless else "faults", question)
         noisy = heaviest + noise_share(release, 1, 1, stream)[0]
-        refused = noisy > tolerated
-        if abs(noisy - tolerated) < tolerated / 2:
+        if noisy > limit:
+            reasons += [each.text for each in own if each.weight >= heaviest / 2]
+        if abs(noisy - limit) < near:
             write_private(marker, b"")
-    reasons = [each.text for each in faults if refused and each.weight >= heaviest / 2]
     for text in dict.fromkeys(each.text for each in faults if each.shown):
         if text not in reasons:
             observer.notice(text)

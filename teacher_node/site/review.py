@@ -251,6 +251,6 @@ def _data_problems(
     if not matching([study.label], both.confirm):
         events = kind.informative(targets[labelled], shares)
         text = EVENTLESS.format(source=records.source, label=study.label)
-        unconfirmed.append(weigh_eventless(text, shares.sum(), events, tolerated))
+        unconfirmed.append(weigh_eventless(text, shares.sum(), events))
     faults += [replace(each, text=f"{each.text} {CONFIRM}") for each in unconfirmed]
     return [f"{text} {CONFIRM}" for text in suspects], faults
