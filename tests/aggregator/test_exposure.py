@@ -260,3 +260,17 @@ def test_a_hospital_refuses_a_request_that_does_not_fit():
     }.items():
         with pytest.raises(RefusedError):
             Federation(prepared).exchange(altered(request, **{name: values}))
+
+
+def test_a_plan_cannot_ask_more_than_its_settings_and_its_words_say():
+    study = simulation(exposure="sex").study
+    step = next(each for each in study.steps(ExposureStep).values() if each.stands_alone)
+
+    def problems(step, settings=study):
+        return " ".join(step.problems(settings, study.outcome, study.encoding, []))
+
+    assert not problems(step)
+    assert "more than its levels" in problems(step.model_copy(update={"queries": 50}))
+    for name in (None, "ward"):
+        other = study.method.model_copy(update={"exposure": name})
+        assert "`exposure`" in problems(step, study.model_copy(update={"method": other}))

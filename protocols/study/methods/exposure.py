@@ -16,6 +16,7 @@ from protocols.arrays import Floats
 from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Category
 from protocols.records.outcome import Outcome
+from protocols.records.read.headers import matching
 from protocols.study.cohort_counts import CELLS, MAX_DESCRIBED
 from protocols.study.methods.graded import MAX_ADDED_FEATURES
 from protocols.study.request import Content, Refusal, RefusedError, Request, nested
@@ -45,9 +46,10 @@ class ExposureStep(ClippedStep):
     ) -> list[str]:
         column = encoding.columns[self.column] if self.column < len(encoding.columns) else None
         fits = isinstance(column, Category) and max(self.arms) < len(column.categories)
-        if fits and len(outcome.heads) == 1 and not encoding.images:
+        named = column and matching([column.name], filter(None, [settings.method.exposure]))
+        if fits and named and len(outcome.heads) == 1 and not encoding.images:
             return []
-        return ["The plan's exposure does not fit the encoding or the outcome."]
+        return ["The plan's exposure does not fit `exposure`, the encoding or the outcome."]
 
 
 class ArmOutcomes(ExposureStep):
@@ -142,6 +144,14 @@ class ExposureGradients(ExposureStep):
         return self._described(
             f"the gradients of the outcome's and the exposure's fits on {self.queries:,} queries"
         )
+
+    def problems(
+        self, settings: Settings, outcome: Outcome, encoding: Encoding, earlier: Sequence[Step]
+    ) -> list[str]:
+        found = super().problems(settings, outcome, encoding, earlier)
+        if self.stands_alone and self.queries != 1:
+            found.append("The plan asks each hospital for more than its levels of the exposure.")
+        return found
 
 
 class ExposureScore(ExposureStep):
