@@ -35,6 +35,7 @@ HOSPITAL_DEVIATIONS = np.array(
 )  # the most that is expected, in the logit and the exposure
 # What a fit may be off by, unless its gradient shows more: in the logit, and as a share of e's spread
 USUAL_ERRORS = np.array([0.5, 0.5])
+FEW_DIMENSIONS = 50  # Below about this many, the product's variance was found to be understated.
 UNSETTLED = 0.5  # the share of the last moves' change in the score that may be still to come
 LONGEST_STEP = 0.7  # in the logits, as a root mean square
 NEWTON_NORM = math.sqrt(1.5 * DIRECTIONS)
@@ -232,7 +233,7 @@ class ExposureFit:
         self._move(self._moves)
         unsettled = UNSETTLED * (gains * sums).prod(axis=1).sum() * dimensions / information
         left = dimensions**3 * (gains * noise).prod() / information**2
-        self._product_variance = left + unsettled**2
+        self._product_variance = left * (1 + FEW_DIMENSIONS / dimensions) + unsettled**2
 
     # Newton's steps along a few functions, on which the hospitals' own Hessian is cheap
 
