@@ -167,8 +167,10 @@ class SecureSums:
         while (replies := self.exchange.ask(request, asked, what)) is None:
             # Those who have answered repeat their replies, at no cost.
             here = self.exchange.present()
-            if not (asked := [name for name in asked if name in here]):
+            staying = [name for name in asked if name in here]
+            if len(staying) in (0, len(asked)):
                 return {}
+            asked = staying
         slots, faults = dict[str, Ints](), dict[str, str]()
         for name, reply in zip(asked, replies, strict=True):
             try:

@@ -191,6 +191,7 @@ def judged(effects: pd.DataFrame, outcome: str, *, awkward: bool = False) -> pd.
     else:
         found[["estimate", "lower", "upper"]] = np.log(found[["estimate", "lower", "upper"]])
     for name, *ends in found[["column", "from", "to"]].to_numpy():
+        ends = ["burns" if end.startswith("unlisted") else end for end in ends]  # the one rare ward
         start, end = TRUTH[name](pd.Series(ends, dtype=str if name in ("sex", "ward") else float))
         if mean:
             start, end = (mean(everyone[name] + each).mean() for each in (start, end))
@@ -210,7 +211,9 @@ def _everyone(*, awkward: bool) -> pd.DataFrame:
 def summary(found: pd.DataFrame) -> pd.Series:
     """`worst` is the coverage of the least covered move, and `size` the slope of estimates on truths."""
     known, moves = found.dropna(subset="estimate"), ["column", "to"]
-    ends = known.assign(to=known.to.where(known.column == "ward", ""))
+    ends = known.assign(
+        to=known.to.replace("unlisted.*", "burns", regex=True).where(known.column == "ward", "")
+    )
     return pd.Series(
         {
             "runs": found.seed.nunique(),
