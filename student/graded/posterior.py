@@ -99,10 +99,12 @@ class Posterior:
         whitened = linalg.solve_triangular(L, columns, lower=True)
         innovation, u, gain = whitened[:, 0], whitened[:, 1], whitened[:, 2:]
         self.surprises.append(float(innovation @ innovation) / len(innovation))
-        # Huber's bound on the innovation: no one round can move the student far.
-        innovation /= math.sqrt(max(1, self.surprises[-1] / self._tuning.largest_surprise))
         excess = self._add_curvature(u, innovation)
-        self._g = self._g - excess * Hs + (innovation + excess * u) @ gain
+        innovation = innovation + excess * u
+        # Huber's bound on what curvature does not explain: no one round can move the student far.
+        surprise = float(innovation @ innovation) / len(innovation)
+        innovation /= math.sqrt(max(1, surprise / self._tuning.largest_surprise))
+        self._g = self._g - excess * Hs + innovation @ gain
         self._P = P - gain.T @ gain
 
     def _add_curvature(self, u: Floats, innovation: Floats) -> float:

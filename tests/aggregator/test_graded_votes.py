@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import fedpate
 from learners.linear.queries import QueryProducts
+from protocols.privacy.secure_sum import _checksum
 from protocols.study.request import Request
 from student.graded.aiming import triangular
 from tests import cohorts
@@ -168,7 +169,9 @@ def test_votes_that_make_no_sense_are_noticed(seed):
     def lying(request):
         words = np.frombuffer(honest(request), "<i8").copy()
         if (step := federation.study.plan[Request.from_bytes(request).release]).is_round:
-            words[: step.size] += np.tile(rng.integers(-(2**28), 2**28, step.queries), step.copies)
+            lie = np.tile(rng.integers(-(2**28), 2**28, step.queries), step.copies)
+            words[: step.size] += lie
+            words.view("<u8")[-1:] += _checksum(lie.astype("<u8"))
         return words.tobytes()
 
     hospital.answer = lying

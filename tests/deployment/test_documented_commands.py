@@ -166,10 +166,11 @@ def test_an_institutions_certificate_is_served(typed, cli, tmp_path):
 
 def test_the_finished_rounds_are_kept_when_too_few_are_left(typed, tmp_path):
     with deployment(tmp_path, "--rounds", 3, names=["North", "West"]) as parties:
-        (probes(parties, "West") / "received-6").touch()
+        third = [at for at, step in enumerate(read_study(parties.study).plan) if step.is_round][2]
+        (probes(parties, "West") / f"received-{third}").touch()
         for name in (COORDINATOR, *parties.names):
             start_probed(parties, name)
-        parties.wait_until((probes(parties, "West") / "received-6.reached").exists)
+        parties.wait_until((probes(parties, "West") / f"received-{third}.reached").exists)
         parties.processes["West"].terminate()
         parties.wait_until(lambda: "Awaiting: West (not connected)" in parties.log(COORDINATOR))
         (pid,) = parties.home.rglob("superlink.pid")

@@ -69,7 +69,9 @@ def test_the_study_finishes_without_the_hospital_that_was_killed(finished):
     assert privacy["epsilon"] <= 3
     assert [each["release"][:7] for each in privacy["participation"] if each["lost"]] == ["Votes 2"]
     assert privacy["participation"][-1]["hospitals"] == list("ABC")
-    assert "D took part in 5 of" in (finished.out / "report.html").read_text()
+    plan = read_study(finished.study).plan
+    second = [at for at, step in enumerate(plan) if step.is_round][1]
+    assert f"D took part in {second} of" in (finished.out / "report.html").read_text()
     assert roc_auc_score(test["died"], Student.load(finished.out).predict_proba(test)[:, 1]) > 0.78
 
 
