@@ -63,13 +63,16 @@ def test_growing_samples_end_with_everyone_and_lose_nothing(sampled, retune):
 
 
 def test_a_trusted_aggregator_scales_sampled_sums_up(sampled):
-    study = sampled.study
-    run = run_trusted(sampled, Observer())
+    tables = {name: hospital.table for name, hospital in sampled.data.hospitals.items()}
+    trusted = simulation(tables, rounds=None, epsilon=30, mechanism="gnmax", votes="graded")
+    study = trusted.study
+    assert min(step.sample for step in study.rounds) < max(step.sample for step in study.rounds)
+    run = run_trusted(trusted, Observer())
     new = cohorts.patients(20_000, seed=7)
     risks, secure = (r.student.predict_proba(new)[:, 1] for r in (run, Federation(sampled).run()))
     assert np.abs(risks - secure).mean() < 0.01 and not run.notices
-    releases = TrustedSums(sampled, Observer())
-    learning = run_rounds(study, Pool.open(study, sampled.data.pool), releases)
+    releases = TrustedSums(trusted, Observer())
+    learning = run_rounds(study, Pool.open(study, trusted.data.pool), releases)
     assert [total.coverage for total in learning.rounds] == [s.sample for s in study.rounds]
 
 
