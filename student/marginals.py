@@ -46,10 +46,12 @@ class Marginal:
         if column.measured is None or len(known) < MIN_MEASURED:  # The knots are not the pool's.
             values = np.interp(special.ndtri(LEVELS), column.levels, column.knots)
         elif len(np.unique(known)) <= min(FEW_VALUES, len(known) / 4):
-            values = np.quantile(known, LEVELS, method="inverted_cdf")
+            values = known[np.ceil(LEVELS * len(known)).astype(int) - 1]
         else:  # Tails go on beyond the pool's extremes, as far as they are from their neighbours.
             ends = np.r_[2 * known[0] - known[3], known, 2 * known[-1] - known[-4]]
-            values = np.quantile(ends.clip(0 if known[0] >= 0 else None), LEVELS)
+            ends = ends.clip(0 if known[0] >= 0 else None)
+            # np.quantile would partition the sorted values again for each of the levels.
+            values = np.interp(LEVELS, np.linspace(0, 1, len(ends)), ends)
         missing = (len(seen) - len(known) + 0.01) / (len(seen) + 1) if len(known) else 0.01
         weights = np.r_[np.full(len(values), (1 - missing) / len(values)), missing]
         return cls(column, np.r_[values, np.nan], weights, len(known))

@@ -31,6 +31,7 @@ _USUAL_GAPS = pa.array(["", "?", "NA", "N/A", "#N/A", "null", "NULL"])
 _NO_TEXT = pa.scalar(None, pa.string())
 _EXACT_INTEGERS = 2**53
 PROBED_CELLS = 256
+CELLS_COPIED_A_MISS = 16  # in about the time that one cache miss takes
 _RESPELLINGS = (
     (r"^[\s\pZ]*[<>≤≥]?=?[\s\pZ]*|[\s\pZ]*%?[\s\pZ]*$", ""),  # ">89" is read as 89
     ("−", "-"),
@@ -49,21 +50,51 @@ class Packed(pd.CategoricalDtype):
     does not say that the column holds categories.
     """
 
+    @staticmethod
+    def validate_categories(categories: pd.Index, fastpath: bool = False) -> pd.Index:
+        """They are distinct already. pandas would check, and keep a Python string for each."""
+        return categories
+
     @cached_property
-    def numbers(self) -> dict[tuple[str, ...], Floats]:
-        """Each distinct cell's number and then NaN, by the codes for a missing value."""
+    def parsed(self) -> dict[tuple[str, ...], "Parses"]:
+        """What is known of the distinct cells, by the codes for a missing value."""
         return {}
+
+
+@dataclass
+class Parses:
+    """Each distinct cell's number and then NaN, and the `latest` function of them with its name."""
+
+    numbers: Floats
+    latest: tuple[object, Floats] | None = None
 
 
 @dataclass(frozen=True)
 class Lookup:
     """A packed column's numbers, which are fetched as rows are asked for."""
 
-    numbers: Floats
+    distinct: Parses
     places: Ints
 
     def __getitem__(self, rows: Ints | slice) -> Floats:
-        return self.numbers.take(self.places[rows], mode="wrap")
+        return _gathered(self.distinct.numbers, self.places[rows])
+
+    def map_into(
+        self, out: Floats, function: Callable[[Floats], Floats], name: object, rows: Ints | slice
+    ) -> None:
+        """Write `function(self[rows])`, for one that maps each number on its own to a column.
+
+        It is worked out once for each distinct cell, until a function of another `name` comes.
+        """
+        if (latest := self.distinct.latest) is None or latest[0] != name:
+            latest = self.distinct.latest = name, function(self.distinct.numbers)
+        _gathered(latest[1], self.places[rows], out)
+
+
+def _gathered(table: Floats, places: Ints, out: Floats | None = None) -> Floats:
+    if table.shape[-1] < CELLS_COPIED_A_MISS * len(places):
+        table = table.copy()  # Reading it in order fills the cache far sooner than random reads do.
+    return table.take(places, axis=-1, mode="wrap", out=out)
 
 
 def unpacked(cells: pd.Series) -> pd.Series:
@@ -188,9 +219,9 @@ def numbers(cells: pd.Series, missing: Collection[str] = ()) -> Floats:
 def stored_numbers(cells: pd.Series, missing: Collection[str] = ()) -> Floats | Lookup:
     """As `numbers`, in the column's own memory where that will do."""
     if isinstance(kind := cells.dtype, pd.CategoricalDtype):
-        known = kind.numbers if isinstance(kind, Packed) else {}
+        known = kind.parsed if isinstance(kind, Packed) else {}
         if (codes := tuple(missing)) not in known:
-            known[codes] = np.append(numbers(pd.Series(kind.categories), missing), np.nan)
+            known[codes] = Parses(np.append(numbers(pd.Series(kind.categories), missing), np.nan))
         return Lookup(known[codes], cast(pd.Categorical, cells.array).codes)
     if isinstance(kind, np.dtype) and kind in (np.float32, np.float64):
         return measured(cells.to_numpy(), missing)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from protocols.errors import InputError
 from protocols.records import cells
+from protocols.records.encode.table import Number, TableEncoding
 from protocols.records.read import grids, stacking, typed
 from protocols.records.read.file_format import FileFormat
 from protocols.records.read.files import read_table
@@ -132,7 +133,22 @@ def test_slices_of_a_packed_column_share_its_numbers(tmp_path):
     (tmp_path / "a.csv").write_text("x,y\n" + "1.5,a\n2.5,b\n" * 50)
     table = read_table(tmp_path / "a.csv", pack=True)
     parts = table.x[:9], table.iloc[[7, 3]].x, pd.Series(table.x.array.take([1, 2]))
-    assert len({id(cells.stored_numbers(each).numbers) for each in parts}) == 1
+    assert len({id(cells.stored_numbers(each).distinct) for each in parts}) == 1
+
+
+def test_a_packed_columns_features_are_those_of_its_cells_under_any_knots(tmp_path):
+    spellings = ["1.5", "", ">89", "-3", "pending", "inf", "999", "2.50", "1e2"] * 20
+    rows = [f"{at},{cell},{cell}" for at, cell in enumerate(spellings)]
+    (tmp_path / "a.csv").write_text("\n".join(["id,x,y", *rows]))
+    plain, packed = (read_table(tmp_path / "a.csv", pack=pack) for pack in (False, True))
+    assert isinstance(packed.x.dtype, cells.Packed)
+    changes = {}, {"knots": (0, 3, 50)}, {"levels": (-2, 0, 1)}, {"bend": True}, {"gap": True}
+    first = Number(name="x", knots=(0, 2, 100), levels=(-1, 0, 2))
+    for change in (*changes, {"buckets": 3}, {"missing": ("999",)}):
+        for column in (first, first.model_copy(update=change)):
+            encoding = TableEncoding(columns=(column, column.model_copy(update={"name": "y"})))
+            for table in (packed, packed.assign(y=plain.y)):
+                assert encoding.encode(table).tobytes() == encoding.encode(plain).tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "Int64", "category", object])

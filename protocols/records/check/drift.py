@@ -74,7 +74,7 @@ def _worth_examining(encoding: TableEncoding, table: pd.DataFrame) -> list[int]:
 
 
 def _unread(column: Number, own: pd.Series, stored: Stored) -> CheckResult:
-    if isinstance(stored, cells.Lookup) and not np.isnan(stored.numbers[:-1]).any():
+    if isinstance(stored, cells.Lookup) and not np.isnan(stored.distinct.numbers[:-1]).any():
         return CheckResult()
     values = np.asarray(stored[:], float)
     if not (rows := cells.unread_rows(own, values, column.missing)).any():

@@ -6,6 +6,7 @@ and its bend, which is less likely to matter, has less.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -58,17 +59,9 @@ class FeatureMap:
 
     def __init__(self, columns: Sequence["Number | Category"]) -> None:
         ends = np.cumsum([0, *(len(column.kinds) for column in columns)])
-        self.size = int(ends[-1])
-        numbers = {at: column for at, column in enumerate(columns) if column.type == "number"}
-        self.numbers, self.knots = list(numbers), Knots([each.knots for each in numbers.values()])
-        levels = np.array([level for each in numbers.values() for level in each.levels])
-        with np.errstate(all="ignore"):  # From one column's last knot to the next's is no segment.
-            self._slopes = np.diff(levels) / np.diff(self.knots.flat)
-            self._intercepts = levels[:-1] - self._slopes * self.knots.flat[:-1]
-        bends = np.array([each.bend for each in numbers.values()], bool)
-        self._first, self._bent = ends[self.numbers], np.flatnonzero(bends)
-        self._gapped = np.flatnonzero([each.gap for each in numbers.values()])
-        self._gaps = (self._first + 1 + bends)[self._gapped]
+        self.size, self._first = int(ends[-1]), ends[:-1].tolist()
+        self._numbers = {at: each for at, each in enumerate(columns) if each.type == "number"}
+        self._levels: dict[tuple[int, ...], _Levels] = {}
         self._flagged = [at for at, column in enumerate(columns) if column.flags]
         self._flags = np.array([columns[at].flags for at in self._flagged], int)[:, None]
         self._first_flags = ends[1:][self._flagged, None] - self._flags
@@ -76,8 +69,16 @@ class FeatureMap:
     def __call__(self, cells: Parsed, rows: Ints) -> Floats:
         """Return float32 (rows, features), in column-major order."""
         features = np.zeros((self.size + 1, len(rows)), np.float32)  # The last takes "no flag".
-        if self.numbers:
-            self._fill_numbers(features, cells.numbers(self.numbers, rows))
+        chosen, unpacked = as_slice(rows), []
+        for at, column in self._numbers.items():
+            if isinstance(stored := cells.columns[at][0], Lookup):
+                name = column.knots, column.levels, column.bend, column.gap
+                own = features[self._first[at] :][: 1 + column.bend + column.gap]
+                stored.map_into(own, partial(_number_features, column), name, chosen)
+            else:
+                unpacked.append(at)
+        if unpacked:
+            self._levels_of(tuple(unpacked)).fill(features, cells.numbers(unpacked, rows))
         if self._flagged:
             flags = cells.flags(self._flagged, rows)
             raised = (flags >= 0) & (flags < self._flags)
@@ -85,8 +86,32 @@ class FeatureMap:
             features.ravel()[places * len(rows) + np.arange(len(rows))] = CATEGORY_SCALE
         return features[:-1].T
 
-    def _fill_numbers(self, features: Floats, values: Floats) -> None:
-        absent, segments = np.isnan(values), self.knots.locate(values)
+    def _levels_of(self, places: tuple[int, ...]) -> "_Levels":
+        if places not in self._levels:
+            columns, first = zip(
+                *((self._numbers[at], self._first[at]) for at in places), strict=True
+            )
+            self._levels[places] = _Levels(columns, first)
+        return self._levels[places]
+
+
+class _Levels:
+    """The level, bend and gap of some number columns, whose features begin at the `first` places."""
+
+    def __init__(self, columns: Sequence["Number"], first: Sequence[int]) -> None:
+        self._knots = Knots([each.knots for each in columns])
+        levels = np.array([level for each in columns for level in each.levels])
+        with np.errstate(all="ignore"):  # From one column's last knot to the next's is no segment.
+            self._slopes = np.diff(levels) / np.diff(self._knots.flat)
+            self._intercepts = levels[:-1] - self._slopes * self._knots.flat[:-1]
+        bends = np.array([each.bend for each in columns], bool)
+        self._first, self._bent = np.array(first), np.flatnonzero(bends)
+        self._gapped = np.flatnonzero([each.gap for each in columns])
+        self._gaps = (self._first + 1 + bends)[self._gapped]
+
+    def fill(self, features: Floats, values: Floats) -> None:
+        """Write (features, rows) from float64 (columns, rows) `values`, which are overwritten."""
+        absent, segments = np.isnan(values), self._knots.locate(values)
         values *= self._slopes.take(segments, mode="wrap")
         values += self._intercepts.take(segments, mode="wrap")
         # Clearing every bit of a NaN makes it 0, without a branch for each cell.
@@ -98,3 +123,10 @@ class FeatureMap:
         kept &= bends.astype(np.float32).view(np.int32)
         features.view(np.int32)[self._first[self._bent] + 1] = kept[self._bent]
         features[self._gaps] = np.float32(GAP_SCALE) * absent[self._gapped]
+
+
+def _number_features(column: "Number", values: Floats) -> Floats:
+    """Return float32 (features, values), without the flags of any buckets."""
+    features = np.empty((1 + column.bend + column.gap, len(values)), np.float32)
+    _Levels([column], [0]).fill(features, np.array([values], float))
+    return features

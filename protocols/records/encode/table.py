@@ -22,9 +22,10 @@ from protocols.records.encode.features import (
 )
 from protocols.records.encode.features import CATEGORY_SCALE as CATEGORY_SCALE
 from protocols.records.read.headers import names_of, select
+from protocols.threads import threaded_map
 
 FEW_ROWS = 256  # Below this, fetching a column from a DataFrame costs more than copying it.
-CELLS_AT_ONCE = 2**16
+CELLS_AT_ONCE, CELLS_FOR_THREADS = 2**16, 2**20
 MAX_BUCKETS = 64
 
 
@@ -226,11 +227,14 @@ class TableEncoding(Frozen):
         rest = {c.name for c in self.columns if c.name not in floats or c.missing or c.flags}
         if not all(name in table.columns for name in rest):
             return self.parse(self.select(table, source), source)
-        columns = [
-            each.stored(table[each.name]) if each.name in rest else [floats[each.name]]
-            for each in self.columns
-        ]
-        return Parsed(len(table), columns)
+        given = {name: table[name] for name in rest}
+
+        def stored(column: Number | Category) -> Sequence[Stored]:
+            name = column.name
+            return column.stored(given[name]) if name in given else [floats[name]]
+
+        each = threaded_map if len(table) * len(rest) > CELLS_FOR_THREADS else map
+        return Parsed(len(table), list(each(stored, self.columns)))
 
     def encode(self, table: pd.DataFrame, source: str = "The table") -> Floats:
         parsed, features_of = self.parse(table, source), FeatureMap(self.columns)

@@ -22,7 +22,7 @@ from protocols.records.read.file_format import FileFormat
 
 OPENING_ROWS = 30
 OPENING_CHARACTERS = 1 << 20
-BLOCK_BYTES, BLOCKS_A_PIECE = 1 << 20, 32  # A row may be as long as a block.
+BLOCK_BYTES, BLOCKS_A_PIECE = 1 << 20, 16  # A row may be as long as a block.
 BLOCK_CELLS = 1 << 20
 _SIGN = r"^\s*[-+<>]?"
 _DECIMAL_COMMA = _SIGN + r"(\d*|\d{1,3}(\.\d{3})+),\d+([eE].\d+)?\s*$"
@@ -112,8 +112,12 @@ def _pieces(
             strings_can_be_null=True,
         ),
     ) as reader:
-        while batches := list(islice(reader, BLOCKS_A_PIECE)):
-            yield pa.Table.from_batches(batches).combine_chunks()
+        for (
+            first
+        ) in reader:  # The blocks have no name, so they are freed before their piece is used.
+            yield pa.Table.from_batches(
+                [first, *islice(reader, BLOCKS_A_PIECE - 1)]
+            ).combine_chunks()
 
 
 def _check_quotes(cells: pa.Array, delimiter: str, width: int, path: Path) -> None:
