@@ -33,7 +33,7 @@ def upload(values: NDArray[Any], device: torch.device, dtype: type = np.float32)
     )
     if device.type == "cuda":
         tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+    return tensor if device == CPU else tensor.to(device, non_blocking=True)
 
 
 @contextmanager

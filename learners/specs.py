@@ -65,7 +65,7 @@ class ModelSpec(ABC):
         augments: It trains on mirrored and rotated images unless the study says otherwise.
         batch_size: The largest batch in training without noise.
         physical_batch: The most rows that go through it at once.
-        private_width: The rows in a batch of DP-SGD on a CPU. A wider one holds more padding.
+        private_width: The rows in a batch of DP-SGD on a CPU, where a wider one would hold more padding.
         preset_optimizer: The optimiser and learning rate of Suriyakumar et al. 2021.
         max_teachers: How many plain teachers a study affords by default.
         rank_rounds: The default number of rounds of rank votes.
@@ -170,7 +170,7 @@ class FlatSpec(StackedSpec):
 
     flat = True
     physical_batch = 2048
-    private_width = 128  # Batches that lie end to end are then aligned alike in memory.
+    private_width = 128
     private_learning_rate: float
 
     def private_defaults(self, architecture: "Architecture") -> PrivateDefaults:

@@ -23,10 +23,10 @@ class Loader:
         self.examples, self.device = examples, device
         self.loss_gradient = self._given_loss_gradient if examples.residuals else None
         if examples.residuals:  # A row's target is then its own number.
-            self.targets = torch.arange(len(examples.inputs), device=device)[:, None]
+            self.targets = np.arange(len(examples.inputs))[:, None]
         else:
-            self.targets = upload(examples.target_matrix(architecture), device)
-        self.offsets = None if examples.offsets is None else upload(examples.offsets, device)
+            self.targets = np.asarray(examples.target_matrix(architecture), np.float32)
+        self.offsets = examples.offsets
         self.weights = examples.weights
         inputs, self.resident = examples.inputs, None
         fits = isinstance(inputs, np.ndarray) and inputs.nbytes <= MAX_RESIDENT_BYTES
@@ -43,30 +43,23 @@ class Loader:
         weights = self.weights[rows] * real
         if mean:
             weights /= np.maximum(weights.sum(1, keepdims=True), 1e-30)
-        index = upload(rows.ravel(), self.device, np.int64)
         if self.resident is None:
             inputs = self._read(rows, real, streams)
         else:
-            inputs = self.resident.index_select(0, index).view(
-                *rows.shape, *self.resident.shape[1:]
-            )
-        targets = self.targets.index_select(0, index).view(*rows.shape, -1)
-        offsets = None if self.offsets is None else self.offsets[index].view(*rows.shape, -1)
+            inputs = self.resident.index_select(0, upload(rows.ravel(), self.device, np.int64))
+            inputs = inputs.view(*rows.shape, *inputs.shape[1:])
+        targets = upload(self.targets.take(rows, 0), self.device, self.targets.dtype.type)
+        offsets = None if self.offsets is None else upload(self.offsets.take(rows, 0), self.device)
         return Batch(inputs, targets, upload(weights, self.device), 1, offsets, self.loss_gradient)
 
-    def by_patient(self, table: Ints, stream: np.random.Generator) -> list[Batch]:
-        """One model's batches, from (batches, places, slots) rows with −1 for padding."""
+    def by_patient(self, places: Ints, stream: np.random.Generator) -> Batch:
+        """One model's batch, from (places, slots) rows with −1 for padding."""
         # A patient is padded with a row of their own, since zero times another's NaN is NaN.
-        real = table >= 0
-        rows = np.where(real, table, np.maximum(table[..., :1], 0)).reshape(len(table), -1)
-        whole = self.batch(rows, real.reshape(rows.shape), [stream] * len(table), mean=False)
-        whole = whole._replace(rows_each=table.shape[2])
-        if len(table) == 1:
-            return [whole]
-        return [
-            Batch._make(part[at : at + 1] if isinstance(part, Tensor) else part for part in whole)
-            for at in range(len(table))
-        ]
+        real, rows = places >= 0, np.maximum(places[:, :1], 0)
+        if places.shape[1] > 1:
+            rows = np.where(real, places, rows)
+        batch = self.batch(rows.reshape(1, -1), real.reshape(1, -1), [stream], mean=False)
+        return batch._replace(rows_each=places.shape[1])
 
     def _read(self, rows: Ints, real: Bools, streams: Sequence[np.random.Generator]) -> Tensor:
         """Padding is augmented too, so that a row's rounding depends on its place alone."""

@@ -3,9 +3,10 @@
 Two things keep one patient's effect on a step within the clip C, times the 1 + 2^−10 that the noise
 allows for.
 
-- `Places` deals the sample into batches of public shape. So a patient's float32 gradient has the same
-  bits whoever else is there, however much the network magnifies rounding. An `exact` network has
-  no rounding to magnify, so its patients are packed into one batch.
+- A patient's float32 gradient has the same bits whoever else is there, however much the network
+  magnifies rounding. Batches have a public shape. They are packed if the network `rounds_alike` in
+  every place on this machine, and otherwise a patient's key gives their place. An `exact` network
+  has no rounding to magnify, so it needs no padding either.
 - Those gradients are clipped and summed in float64. Say that n patients are sampled, and that each
   one's gradient is held as d numbers. Their norm errs by under (d / 2 + 8) 2^−53 of itself. No term
   goes through more than 2^14 additions: 2,048 in a partial sum, `SUMS_IN_A_BLOCK` in a block, and
@@ -13,7 +14,9 @@ allows for.
   With and without the patient, that comes to under 2^−10 C for n ≤ 2^25 and n d ≤ 2^42.
 """
 
+import math
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -24,10 +27,10 @@ from torch import Tensor
 from learners.devices import full_precision, upload
 from learners.engine.loader import Loader
 from learners.engine.optimizer import optimize
-from learners.networks.clipping import clipped_sums, gathered
+from learners.networks.clipping import clipped_sums
 from learners.networks.modules import seeded
-from learners.networks.network import Network
-from learners.networks.places import Places
+from learners.networks.network import WHOLE_VECTORS, Network
+from learners.networks.places import SLOTS, Places
 from learners.settings import PrivateTraining
 from protocols.arrays import Ints
 from protocols.privacy.noise import Entropy, gradient_grid, gradient_noise, poisson_sample
@@ -37,38 +40,55 @@ NOISE_DRAWN_AHEAD = 2**18
 SUMS_IN_A_BLOCK = 2**12
 
 Sample = Iterable[Ints]
-"""One step's rows, as (batches, places, slots) tables with −1 for padding."""
+"""One step's rows, as (places, slots) batches with −1 for padding."""
 
 
 def train_privately(
     network: Network, loader: Loader, shard: Ints, training: PrivateTraining, entropy: Entropy
 ) -> Tensor:
     """Return the weights of a model that learns from the rows in `shard`."""
-    drawn = samples(network, loader.examples.patient, shard, training, entropy)
+    patient, augmented = loader.examples.patient, loader.examples.augment is not None
+    drawn = samples(network, patient, shard, training, entropy, augmented=augmented)
     with seeded(int(entropy.stream("dropout").integers(2**63)), network.device):
         return noisy_descent(network, loader, drawn, training, entropy)
 
 
 def samples(
-    network: Network, patient: Ints | None, shard: Ints, training: PrivateTraining, entropy: Entropy
+    network: Network,
+    patient: Ints | None,
+    shard: Ints,
+    training: PrivateTraining,
+    entropy: Entropy,
+    *,
+    augmented: bool = False,
 ) -> Iterator[Sample]:
-    """Yield each step's Poisson sample of the patients in `shard`, given every row's `patient`."""
+    """Yield each step's Poisson sample of the patients in `shard`, given every row's `patient`.
+
+    Rows that will be `augmented` keep their places, since that arithmetic is not the network's.
+    """
     owners = np.arange(len(shard)) if patient is None else patient[shard]
-    width = 1 if network.exact else min(network.private_width, training.physical_batch)
-    places, rows = Places(owners, _keys(owners, entropy), width), np.append(shard, -1)
+    exact = network.exact and not augmented
+    width = min(network.private_width, training.physical_batch)
+    # Every number of slots is tried, so that the time shows nothing of which ones occur.
+    widths = {1: _full_width(training)} | dict.fromkeys(() if patient is None else SLOTS[1:], width)
+    if exact:
+        packed = dict.fromkeys(SLOTS, training.physical_batch)
+    else:
+        tried = {} if augmented else widths
+        packed = {slots: rows for slots, rows in tried.items() if network.rounds_alike(rows, slots)}
+    places, rows = Places(owners, _keys(owners, entropy), width, packed), np.append(shard, -1)
     sampling, choices = entropy.stream("sampling"), entropy.stream("rows")
-
-    def parts(table: Ints) -> Iterator[Ints]:
-        """Where a batch takes less time than clipping it, several are clipped at once."""
-        quick = network.exact or (network.architecture.spec.flat and table.shape[2] == 1)
-        together = max(1, training.physical_batch // table[0].size) if quick else 1
-        for first in range(0, len(table), together):
-            part = rows[table[first : first + together]]
-            yield part.swapaxes(0, 1) if network.exact else part
-
     while True:
         tables = places.tables(poisson_sample(training.release, len(places), sampling), choices)
-        yield [part for table in tables for part in parts(table)]
+        batches = [batch for table in tables for batch in rows[table]]
+        yield [batch[batch[:, 0] >= 0] for batch in batches] if exact else batches
+
+
+def _full_width(training: PrivateTraining) -> int:
+    """Return the width of the fewest equal batches that hold nearly any sample, at a row each."""
+    room = training.expected_batch + 2 * math.sqrt(training.expected_batch)
+    even = room / math.ceil(room / training.physical_batch)
+    return min(training.physical_batch, WHOLE_VECTORS * math.ceil(even / WHOLE_VECTORS))
 
 
 @full_precision()
@@ -105,18 +125,17 @@ def clipped_total(
 ) -> Tensor:
     """Return the (1, weights) float64 sum of the sampled patients' clipped gradients at `stack`."""
 
-    def partial_sum(table: Ints) -> Tensor:
-        batches = loader.by_patient(table, augmenting)
-        present = upload(np.flatnonzero(table[..., 0] >= 0), network.device, np.int64)
-        parts = gathered([network.patient_gradients(stack, each) for each in batches], present)
-        return torch.cat([each.flatten(1) for each in clipped_sums(parts, len(present), clip)], 1)
+    def partial_sums() -> Iterator[Tensor]:
+        for places in sample:
+            groups = network.patient_gradients(stack, loader.by_patient(places, augmenting))
+            yield from clipped_sums(groups, places[:, 0] >= 0, clip)
 
-    total, sums = torch.zeros_like(stack, dtype=torch.float64), map(partial_sum, sample)
+    blocks, sums = [], partial_sums()
     for block in sums:
         for each in islice(sums, SUMS_IN_A_BLOCK - 1):
             block += each
-        total += block
-    return total
+        blocks.append(block)
+    return reduce(torch.add, blocks) if blocks else torch.zeros_like(stack, dtype=torch.float64)
 
 
 def _keys(patient: Ints, entropy: Entropy) -> Ints:

@@ -3,7 +3,8 @@
 A body maps (models, rows, *input_shape) to the (models, rows, features) that `output` reads.
 """
 
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cache, cached_property
 from pkgutil import resolve_name
 
 import numpy as np
@@ -12,14 +13,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from learners.architecture import Architecture, Weights
+from learners.devices import CPU, full_precision, upload
 from learners.linear.fixed_point import FEATURE_STEPS, LARGEST, WEIGHT_STEPS
-from learners.networks.clipping import Activations, Part, patient_parts
-from learners.networks.network import Backward, Batch, Network
+from learners.networks.clipping import Activations, Part, patient_groups
+from learners.networks.network import WHOLE_VECTORS, Backward, Batch, Network
 from learners.networks.tape import Tape
 from learners.specs import StackedSpec, check_weights
+from protocols.arrays import Floats
 
 ERROR_STEPS = 2**24  # 30 + 14 bits a product leaves 9 for the sum over a patient's rows
 MAX_EXACT_FEATURES = 2**15 - 1
+TRIALS = 3  # made-up patients on whom the places of a batch must agree
 
 
 def identity(tape: Tape, rows: Tensor, architecture: Architecture) -> Tensor:
@@ -72,8 +76,13 @@ class BuiltIn(Network):
         sums = (each for layer in self._layers(stack, batch) for each in layer.sums())
         return torch.cat([each.flatten(1) for each in sums], 1)
 
-    def patient_gradients(self, stack: Tensor, batch: Batch) -> list[Part]:
-        return patient_parts(self._layers(stack, batch), batch.inputs.shape[1] // batch.rows_each)
+    def patient_gradients(self, stack: Tensor, batch: Batch) -> Iterable[list[Part]]:
+        return patient_groups(self._layers(stack, batch), batch.inputs.shape[1] // batch.rows_each)
+
+    def rounds_alike(self, width: int, rows_each: int) -> bool:
+        """Only a CPU is tried: a GPU loses little on padding."""
+        on_cpu, threads = self.device == CPU, torch.get_num_threads()
+        return on_cpu and _rounds_alike(self.architecture, threads, width, rows_each)
 
     def differentiated(self, inputs: Tensor) -> tuple[Tensor, Backward]:
         logits, tape = self._forward(self.start[None].clone(), inputs, recording=True)
@@ -97,22 +106,64 @@ class Linear(BuiltIn):
     def exact(self) -> bool:
         return self.device.type == "cpu" and self.architecture.features <= MAX_EXACT_FEATURES
 
-    def patient_gradients(self, stack: Tensor, batch: Batch) -> list[Part]:
+    def patient_gradients(self, stack: Tensor, batch: Batch) -> Iterable[list[Part]]:
+        """On arrays this small, NumPy has far less overhead than torch."""
         if not self.exact:
             return super().patient_gradients(stack, batch)
-        tape = Tape(self.named(_on_grid(stack, WEIGHT_STEPS)), recording=True)
-        logits = tape.layer("output", _on_grid(batch.inputs.flatten(2), FEATURE_STEPS))
-        alone = batch._replace(loss_gradient=batch.loss_gradient or self._loss_gradient)
-        layers = tape.backward(_on_grid(self.residuals(logits, alone), ERROR_STEPS))
-        return patient_parts(layers, logits.shape[1] // batch.rows_each)
+        weights, outputs = _on_grid(stack.numpy()[0], WEIGHT_STEPS), self.architecture.outputs
+        inputs = _on_grid(batch.inputs.flatten(2).numpy(), FEATURE_STEPS)
+        logits = weights[:-outputs].reshape(outputs, -1) @ inputs[0].T + weights[-outputs:, None]
+        layer = Activations(torch.from_numpy(inputs), self._errors(logits.T[None], batch))
+        return patient_groups([layer], inputs.shape[1] // batch.rows_each)
 
-    def _loss_gradient(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def _errors(self, logits: Floats, batch: Batch) -> Tensor:
         """Unlike the link's `probabilities`, torch's own round by a row's place."""
-        return torch.from_numpy(self.link.probabilities(logits.numpy())).sub_(targets)
+        if batch.loss_gradient:
+            errors = self.residuals(torch.from_numpy(logits), batch).numpy()
+        else:
+            logits = logits if batch.offsets is None else logits + batch.offsets.numpy()
+            errors = self.link.probabilities(logits) - batch.targets.numpy()
+            errors *= batch.weights.numpy()[..., None]
+        return torch.from_numpy(_on_grid(errors, ERROR_STEPS))
 
 
-def _on_grid(values: Tensor, steps: int) -> Tensor:
-    """Return the values in float64. On small arrays, NumPy has far less overhead than torch."""
-    whole = values.numpy().clip(-LARGEST, LARGEST)
+@cache
+@full_precision()
+@torch.inference_mode()
+def _rounds_alike(architecture: Architecture, threads: int, width: int, rows_each: int) -> bool:
+    """Try batches that are filled with copies of one made-up patient, under random weights.
+
+    A kernel picks its order of operations from shapes, addresses and `threads`, never from values.
+    So if a place has another order, some value there shows it. Whole vectors are required, since
+    the few values of a remainder could agree by chance.
+    """
+    if width % WHOLE_VECTORS:
+        return False
+    network, generator = BuiltIn(architecture, CPU, 0, None), np.random.default_rng(0)
+
+    def copies(*shape: int) -> Tensor:
+        own = upload(generator.random((1, rows_each, *shape)), CPU)
+        return torch.cat([own] * (width // rows_each), 1)
+
+    for _ in range(TRIALS):
+        stack = network.start + upload(generator.normal(0, 0.02, (1, len(network.start))), CPU)
+        inputs, targets = copies(*architecture.input_shape), copies(architecture.outputs)
+        layers = network._layers(stack, Batch(inputs, targets, copies(), rows_each))
+        patients = width // rows_each
+        found = [values for layer in layers for values in (layer.inputs, layer.errors)]
+        for parts in zip(*patient_groups(layers, patients), strict=True):
+            if isinstance(parts[0], Tensor):
+                found.append(torch.cat(parts, 1))
+        by_place = (values.reshape(patients, -1) for values in found)
+        if not all(torch.equal(values[1:], values[:-1]) for values in by_place):
+            return False
+    return True
+
+
+def _on_grid(values: Floats, steps: int) -> Floats:
+    """Return the values in float64, as multiples of 1 / `steps`."""
+    whole = values.clip(-LARGEST, LARGEST)
     whole *= steps
-    return torch.from_numpy(np.multiply(np.rint(whole, out=whole), 1 / steps, dtype=float))
+    np.rint(whole, out=whole)
+    whole *= 1 / steps
+    return whole.astype(float, copy=False)

@@ -4,11 +4,17 @@ A layer's error is the gradient at its outputs. With its inputs, that gives ever
 then the clipped sum, with no second backward pass (Bu, Wang, Zha and Karypis 2023).
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from learners.devices import upload
+from protocols.arrays import Bools, Ints
+
+GROUP = 32  # patients whose gradients stay in a CPU's cache while they are formed and clipped
 
 
 class Activations(NamedTuple):
@@ -52,54 +58,74 @@ def patient_parts(layers: Sequence[Activations], patients: int) -> list[Part]:
     return parts
 
 
-def gathered(batches: Sequence[Sequence[Part]], patients: Tensor) -> list[Part]:
-    """Return some patients' parts in float64. Their numbers rise, and run through all `batches`."""
-
-    def chosen(tensors: Sequence[Tensor]) -> Tensor:
-        joined = torch.cat(list(tensors), 1) if len(tensors) > 1 else tensors[0]
-        if len(patients) < joined.shape[1]:
-            joined = joined[0].index_select(0, patients)[None]
-        return joined.double()
-
-    parts: list[Part] = []
-    for same in zip(*batches, strict=True):
-        if isinstance(same[0], Activations):
-            inputs, errors, *_ = zip(*same, strict=True)
-            parts.append(Activations(chosen(inputs), chosen(errors), same[0].bias))
-        else:
-            parts.append(chosen(same))
-    return parts
+def patient_groups(layers: Sequence[Activations], patients: int) -> Iterator[list[Part]]:
+    """Yield the `patient_parts` of one group of patients after another, each only when asked for."""
+    factored = all(layer.inputs.shape[1] == patients for layer in layers)
+    if factored or patients % GROUP or not layers[0].inputs.is_cpu:
+        yield patient_parts(layers, patients)
+        return
+    count = patients // GROUP
+    pieces = [
+        zip(each.inputs.chunk(count, 1), each.errors.chunk(count, 1), strict=True)
+        for each in layers
+    ]
+    for group in zip(*pieces, strict=True):
+        own = [Activations(*pair, *layer[2:]) for pair, layer in zip(group, layers, strict=True)]
+        yield patient_parts(own, GROUP)
 
 
-def clipped_sums(parts: Sequence[Part], patients: int, clip: float) -> list[Tensor]:
-    """Sum the patients' gradients, each first scaled down to an L2 norm of at most `clip`.
+def clipped_sums(groups: Iterable[Sequence[Part]], present: Bools, clip: float) -> Iterator[Tensor]:
+    """Yield each group's (1, weights) float64 sum of gradients, each at most `clip` long.
 
-    Returns a (1, ...) sum for each weight. A patient whose norm is not finite adds zero.
+    Only the patients who are `present` count. One whose norm is not finite adds zero.
     """
-    first, *others = map(_squared_norms, parts)
-    factors = sum(others, first).rsqrt_().mul_(clip).clamp_max_(1).nan_to_num_(0)
-    # Zero times NaN is NaN. Only on a CPU is it free to look before clearing them.
-    if not (factors.is_cpu and factors.numpy().all()):
-        parts = [_cleared(part) for part in parts]
-    sums = []
+    for parts in groups:
+        size = (parts[0].errors if isinstance(parts[0], Activations) else parts[0]).shape[1]
+        own, present = present[:size].nonzero()[0], present[size:]
+        if len(own):
+            yield _clipped_sum(parts, own, clip)
+        if not present.any():
+            return
+
+
+@np.errstate(all="ignore")
+def _clipped_sum(parts: Sequence[Part], patients: Ints, clip: float) -> Tensor:
+    """A CPU does this in NumPy, which has far less overhead than torch. `xp` is either."""
+    sample = parts[0].errors if isinstance(parts[0], Activations) else parts[0]
+    xp: Any = np if sample.is_cpu else torch
+    chosen: Any = patients if sample.is_cpu else upload(patients, sample.device, np.int64)
+    if patients[-1] < len(patients):
+        chosen = slice(len(patients))
+
+    def doubled(values: Tensor) -> Any:
+        own = (values.numpy() if xp is np else values)[0, chosen]
+        return xp.asarray(own, dtype=xp.float64)
+
+    vecdot = np.vecdot if xp is np else torch.linalg.vecdot
+    squares, arrays = 0, []
     for part in parts:
         if isinstance(part, Activations):
-            sums += Activations(part.inputs, part.errors * factors, part.bias).sums()
+            inputs, errors = doubled(part.inputs), doubled(part.errors)
+            lengths = vecdot(inputs, inputs) + part.bias
+            squares = squares + lengths * vecdot(errors, errors)
+            arrays.append((inputs, errors, part.bias))
         else:
-            sums.append(factors.mT.bmm(part))
-    return sums
-
-
-def _squared_norms(part: Part) -> Tensor:
-    """(1, patients, 1)."""
-    if not isinstance(part, Activations):
-        norms: Tensor = torch.linalg.vector_norm(part, dim=2, keepdim=True)
-        return norms.mul_(norms)
-    inputs, errors = _squared_norms(part.inputs), _squared_norms(part.errors)
-    return errors.addcmul_(errors, inputs) if part.bias else errors.mul_(inputs)
-
-
-def _cleared(part: Part) -> Part:
-    if isinstance(part, Activations):
-        return part._replace(inputs=part.inputs.nan_to_num(0), errors=part.errors.nan_to_num(0))
-    return part.nan_to_num(0)
+            entries = doubled(part)
+            squares = squares + vecdot(entries, entries)
+            arrays.append((entries, None, False))
+    factors = (clip / xp.sqrt(squares)).clip(max=1)
+    # Zero times NaN is NaN. Only on a CPU is it free to look before clearing them.
+    clears = xp is torch or not factors.min() > 0
+    if clears:
+        factors = xp.nan_to_num(factors)
+    sums = []
+    for inputs, errors, bias in arrays:
+        inputs = xp.nan_to_num(inputs) if clears else inputs
+        if errors is None:
+            sums.append(factors @ inputs)
+            continue
+        errors = xp.nan_to_num(errors) if clears else errors
+        sums.append(((errors.T * factors) @ inputs).reshape(-1))
+        if bias:
+            sums.append(factors @ errors)
+    return torch.as_tensor(xp.concat(sums)[None])

@@ -84,15 +84,15 @@ class Wrapped(Network):
         width = min(super().private_width, room // self.trained_weights)
         return width if width > 1 and self._vectorises(training=True) else 1
 
-    def patient_gradients(self, stack: Tensor, batch: Batch) -> list[Part]:
+    def patient_gradients(self, stack: Tensor, batch: Batch) -> list[list[Part]]:
         if batch.inputs.shape[1] == batch.rows_each:
             try:
-                return [self.gradient(stack, batch)[None]]
+                return [[self.gradient(stack, batch)[None]]]
             except Exception:  # Whether a module raises can turn on a patient, so it must not show.
-                return [torch.full_like(stack, torch.nan)[None]]
+                return [[torch.full_like(stack, torch.nan)[None]]]
         dropout = int(torch.randint(2**62, ()))
         logits, backward = self._separately(stack[0], batch.inputs, batch.rows_each, dropout)
-        return [backward(self.residuals(logits, batch))[None]]
+        return [[backward(self.residuals(logits, batch))[None]]]
 
     def differentiated(self, inputs: Tensor) -> tuple[Tensor, Backward]:
         """The module sees one row at a time, without dropout. A row that fails gets NaN."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from learners.architecture import Architecture, Weights
 from learners.networks.clipping import Activations, Part
+
+WHOLE_VECTORS = 32  # rows that leave no remainder in the widest vector loop of a CPU
 
 Backward = Callable[[Tensor], Sequence[Activations | Tensor]]
 """From the gradient at the logits to each layer's activations, or each weight's gradient by row."""
@@ -54,10 +56,11 @@ class Network(ABC):
         """Each model's gradient of its weighted sum of losses."""
 
     @abstractmethod
-    def patient_gradients(self, stack: Tensor, batch: Batch) -> list[Part]:
-        """Each patient's part of one model's `gradient`. One on whom the model fails gets NaN.
+    def patient_gradients(self, stack: Tensor, batch: Batch) -> Iterable[list[Part]]:
+        """Each patient's part of one model's `gradient`, for one group of patients after another.
 
         A part depends on that patient's rows, their place and the batch's shape, and on no other row.
+        A patient on whom the model fails gets NaN.
         """
 
     @abstractmethod
@@ -74,9 +77,13 @@ class Network(ABC):
 
     @property
     def private_width(self) -> int:
-        """How many rows a batch of DP-SGD has. A GPU loses little on padding."""
+        """How many rows a narrow batch of DP-SGD has. A GPU loses little on padding."""
         spec = self.architecture.spec
         return spec.physical_batch if self.device.type == "cuda" else spec.private_width
+
+    def rounds_alike(self, width: int, rows_each: int) -> bool:
+        """Return whether `patient_gradients` have the same bits in every place of `width` rows."""
+        return False
 
     @property
     def matrices(self) -> list[tuple[int, int]]:

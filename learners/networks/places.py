@@ -5,13 +5,14 @@ limit. Here both follow from public facts and the patient's own data. So a patie
 the same bits whoever else is there. Imports no torch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from protocols.arrays import Ints
 
-MAX_ROWS_EACH = 16
+SLOTS = (1, 2, 4, 8, 16)
+MAX_ROWS_EACH = SLOTS[-1]
 
 
 class Places:
@@ -25,6 +26,8 @@ class Places:
         patient: Each row's patient.
         keys: A keyed hash of each row's patient.
         width: It must be public. If it is less than a patient's slots, they have a batch alone.
+        packed: For some numbers of slots, a public width at which every place is known to round
+            alike. Such patients fill those batches in order, so only the last has padding.
 
     Example:
         >>> places = Places(np.array([7, 8, 9, 9]), keys=np.array([1, 5, 0, 0]), width=4)
@@ -32,8 +35,10 @@ class Places:
         [[[-1], [0], [-1], [-1]], [[-1], [1], [-1], [-1]], [[2, 3], [-1, -1]]]
     """
 
-    def __init__(self, patient: Ints, keys: Ints, width: int) -> None:
-        self._rows, self._width = np.argsort(patient, kind="stable"), width
+    def __init__(
+        self, patient: Ints, keys: Ints, width: int, packed: Mapping[int, int] = {}
+    ) -> None:
+        self._rows, self._width, self._packed = np.argsort(patient, kind="stable"), width, packed
         _, starts, counts = np.unique(patient[self._rows], return_index=True, return_counts=True)
         slots = 2 ** np.ceil(np.log2(counts.clip(max=MAX_ROWS_EACH))).astype(int)
         place = keys[self._rows[starts]] % (width // slots).clip(1)
@@ -69,13 +74,18 @@ class Places:
             own = positions[slice(*positions.searchsorted((first, end)))]
             if not len(own):
                 continue
-            place, rows = self._place[own], padded.take(own - first, 0)
+            rows = padded.take(own - first, 0)
+            places = max(1, self._packed.get(slots, self._width) // slots)
             if generator is not None and slots == MAX_ROWS_EACH:
                 for at in np.flatnonzero(self._counts[own] > slots):
                     visits = generator.choice(self._counts[own[at]], slots, replace=False)
                     rows[at] = self._rows[self._starts[own[at]] + visits]
-            turn = np.arange(len(place)) - place.searchsorted(place)
-            table = np.full((turn.max() + 1, max(1, self._width // slots), slots), -1)
+            if slots in self._packed:
+                turn, place = np.divmod(np.arange(len(own)), places)
+            else:
+                place = self._place[own]
+                turn = np.arange(len(own)) - place.searchsorted(place)
+            table = np.full((turn.max() + 1, places, slots), -1)
             table[turn, place] = rows
             yield table
 

@@ -39,7 +39,7 @@ class Tape:
         """A layer along the last axis, with no backward step."""
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
         if inputs.ndim > 3:
-            return self.affine(name, inputs.flatten(1, -2)).view(*inputs.shape[:-1], -1)
+            return _correlate(inputs[:, :, None], weight[:, :, None, None], bias)[:, :, 0]
         return torch.baddbmm(bias.unsqueeze(1), inputs, weight.mT)
 
     def layer(self, name: str, inputs: Tensor) -> Tensor:
@@ -79,10 +79,9 @@ class Tape:
 
         def step(errors: Tensor) -> Tensor:
             totals = errors.sum((2, 3))
-            padded = functional.pad(errors, (0, 0, 1, 1)).flatten(0, -2)
-            hours = torch.arange(len(padded), device=errors.device).view(-1, errors.shape[3] + 2)
-            later_first = hours.unfold(1, 3, 1).flip(2).flatten()
-            windows = padded.index_select(0, later_first).view(len(errors), -1, 3 * totals.shape[2])
+            padded = functional.pad(errors, (0, 0, 1, 1))
+            later_first = padded[..., 2:, :], errors, padded[..., :-2, :]
+            windows = torch.cat(later_first, -1).flatten(1, -2)
             self.activations += [
                 Activations(torch.ones_like(totals), totals, bias=False, diagonal=True),
                 Activations(windows, series.flatten(1, -2), bias=False),  # Swapped, like `weight`.

@@ -57,8 +57,7 @@ def poll_teachers(
 
     def answer(first: int, own: list[Ints]) -> Floats:
         if isinstance(model, Estimator):
-            targets = loader.targets.cpu().numpy()
-            fitted = training_set(examples, targets, own[0], training.optimizer.seed + first)
+            fitted = training_set(examples, loader.targets, own[0], training.optimizer.seed + first)
             return model.logits(fitted, queries[np.arange(len(queries))])[None]
         # A plug-in may keep anything in its attributes, so no two teachers share a module.
         network = model if architecture.spec.built_in else new_model()

@@ -6,7 +6,7 @@ from torch.nn import functional
 from benchmarks.reference_models import MODULES, as_flat, reference_module
 from learners.architecture import Architecture
 from learners.linear.fixed_point import snap_features
-from learners.networks.clipping import clipped_sums, gathered
+from learners.networks.clipping import clipped_sums
 from learners.networks.lookup import build
 from learners.networks.modules import seeded
 from learners.networks.network import Batch
@@ -49,8 +49,8 @@ def one_patient_at_a_time(network, stack, batch):
 
 def clipped_sum(network, stack, batch, clip):
     patients = batch.weights.shape[1] // batch.rows_each
-    parts = gathered([network.patient_gradients(stack, batch)], torch.arange(patients))
-    return torch.cat([each.flatten() for each in clipped_sums(parts, patients, clip)]).float()
+    groups = network.patient_gradients(stack, batch)
+    return sum(clipped_sums(groups, np.ones(patients, bool), clip))[0].float()
 
 
 def clipped(gradients, clip):
@@ -116,7 +116,7 @@ def test_a_module_drops_out_alike_in_both_passes_and_afresh_for_each_patient(tas
     )
     network, stack, batch = setting(task, "halved")
     with seeded(0, CPU):
-        (gradients,) = network.patient_gradients(stack, batch)
+        ((gradients,),) = network.patient_gradients(stack, batch)
     weight, bias = gradients[0, :, :36].view(12, 3, 12), gradients[0, :, 36:]
     kept = weight.any(1)
     assert len(kept.unique(dim=0)) == 12

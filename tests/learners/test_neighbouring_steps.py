@@ -8,8 +8,10 @@ from learners.architecture import Architecture
 from learners.engine import private
 from learners.engine.loader import Loader
 from learners.examples import Examples
+from learners.networks import built_in
 from learners.networks.lookup import build
 from learners.networks.network import Batch
+from learners.networks.tape import Tape
 from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PrivateTraining
 from learners.training import train
@@ -70,22 +72,56 @@ def test_huge_inputs_leave_no_rounding_for_a_neighbour_to_change(task, gradients
         assert np.linalg.norm(moved - step(patient == first)) <= CLIPPING_MARGIN
 
 
-@pytest.mark.parametrize("name", ["mlp", "grud", "cnn1d", "cnn"])
-def test_patients_who_move_to_an_earlier_batch_keep_their_gradients(name):
+def split_sums_differ_by(name, visits=1, **settings):
+    """How far the sum over 300 patients is from the sums over two parts, in which they all move."""
     model = Architecture(name=name, outputs=3, **SHAPES.get(name, {"input_shape": (101,)}))
-    generator, patient = np.random.default_rng(2), np.arange(300)
-    inputs = 30 * generator.random((300, *model.input_shape), np.float32)
+    generator, patient = np.random.default_rng(2), np.arange(300).repeat(visits)
+    inputs = 30 * generator.random((len(patient), *model.input_shape), np.float32)
     start, offsets = magnifying(model, inputs)
-    examples = Examples(inputs=inputs, targets=generator.integers(3, size=300), offsets=offsets)
+    labels = generator.integers(3, size=len(patient))
+    examples = Examples(inputs=inputs, targets=labels, offsets=offsets)
     network, loader = build(model, CPU, start=start), Loader(model, examples, CPU)
-    training = ONE_STEP.model_copy(update={"physical_batch": model.physical_batch})
+    training = ONE_STEP.model_copy(update={"physical_batch": model.physical_batch, **settings})
 
-    def total(shard):
-        sample = next(private.samples(network, patient, shard, training, ENTROPY))
+    def total(kept):
+        sample = next(private.samples(network, patient, np.flatnonzero(kept), training, ENTROPY))
         return private.clipped_total(network, network.start[None], loader, sample, 1, None)
 
-    assert total(patient).norm() > 1
-    assert (total(patient) - total(patient[:100]) - total(patient[100:])).norm() < 1e-10
+    whole = total(patient >= 0)
+    assert whole.norm() > 1
+    return (whole - total(patient % 3 == 0) - total(patient % 3 > 0)).norm()
+
+
+@pytest.mark.parametrize(("visits", "declared"), [(1, 1), (1, 256), (2, 1), (9, 1)])
+@pytest.mark.parametrize("name", ["mlp", "grud", "cnn1d", "cnn"])
+def test_patients_who_move_between_batches_keep_their_gradients(name, visits, declared):
+    assert split_sums_differ_by(name, visits, patients=declared) < 1e-10
+
+
+def test_batches_are_not_packed_on_a_machine_that_rounds_by_place(monkeypatch):
+    def affine(tape, name, inputs, usual=Tape.affine):
+        outputs = usual(tape, name, inputs)
+        outputs[:, -1, -1] = outputs[:, -1, -1].nextafter(torch.tensor(torch.inf))
+        return outputs
+
+    monkeypatch.setattr(Tape, "affine", affine)
+    monkeypatch.setattr(built_in, "_rounds_alike", built_in._rounds_alike.__wrapped__)
+    assert split_sums_differ_by("mlp") < 1e-10
+    monkeypatch.setattr(built_in, "_rounds_alike", lambda *_: True)
+    assert split_sums_differ_by("mlp") > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "augmented", "packed"),
+    [("cnn", False, True), ("cnn", True, False), ("normalised", False, False)],
+)
+def test_only_rows_whose_every_operation_was_tried_are_packed(
+    task, monkeypatch, name, augmented, packed
+):
+    monkeypatch.setattr(built_in, "_rounds_alike", lambda *_: True)
+    network, shard = build(task(name)[0], CPU), np.arange(100)
+    drawn = private.samples(network, None, shard, ONE_STEP, ENTROPY, augmented=augmented)
+    assert (np.concatenate(next(drawn))[:100] >= 0).all() == packed
 
 
 @pytest.mark.parametrize("rows_each", [1, 4])
@@ -99,7 +135,7 @@ def test_a_linear_models_gradient_has_the_same_bits_in_any_batch(outputs, separa
     def gradients(rows):
         targets = torch.eye(outputs)[0].expand(1, rows.shape[1], -1)
         batch = Batch(rows, targets, torch.ones(rows.shape[:2]), rows_each)
-        part = network.patient_gradients(stack, batch)[0]
+        ((part, *_),) = network.patient_gradients(stack, batch)
         return part.errors if rows_each == 1 else part
 
     assert network.exact
@@ -130,7 +166,7 @@ def test_a_patient_with_a_new_number_of_rows_adds_one_batch_like_the_others(task
 
     def batch_sizes(rows):
         sample = next(private.samples(network, patient, np.arange(rows), ONE_STEP, ENTROPY))
-        return [batch.size for table in sample for batch in table]
+        return [batch.size for batch in sample]
 
     assert batch_sizes(len(patient)) == [*batch_sizes(100), 32]
     assert set(batch_sizes(100)) == {32}
