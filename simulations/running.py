@@ -6,6 +6,7 @@ from aggregator.learning import UnprovenWarning
 from aggregator.results.run import Run
 from protocols.observer import Observer
 from protocols.records.read.headers import matching
+from simulations import many_hospitals
 from simulations.preparing import Simulation
 from student.evaluation import NOT_SHOWN, evaluate, no_better_than_chance
 
@@ -20,6 +21,8 @@ def run_simulation(simulation: Simulation, observer: Observer) -> Run:
         from simulations.trusted.running import run_trusted as engine
     elif study.running.engine == "superlink":
         from simulations.rehearsal import rehearse as engine
+    elif many_hospitals.suits(simulation):
+        engine = many_hospitals.federate_many
     else:
         from simulations.federation import federate as engine
     run = engine(simulation, observer).with_caveats(*simulation.caveats)

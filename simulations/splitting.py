@@ -31,6 +31,20 @@ class Split:
     pool: Records
     test: Records | None
 
+    def together(self) -> Records:
+        """Return all the hospitals' records, one hospital after another."""
+        if isinstance(self.hospitals, _Slices):
+            return self.hospitals.whole
+        return Records.joined(list(self.hospitals.values()), "The hospitals' records")
+
+
+class _Slices(dict[str, Records]):
+    """Hospitals whose records are consecutive slices of one `whole` table, which need no joining."""
+
+    def __init__(self, hospitals: dict[str, Records], whole: Records) -> None:
+        super().__init__(hospitals)
+        self.whole = whole
+
 
 def load_simulation(
     settings: Settings,
@@ -100,7 +114,7 @@ class Assignment:
 
     def deal(self, tables: dict[str, Records]) -> Split:
         """Give each hospital its records. This empties `tables`, so that none is held twice."""
-        hospitals = {}
+        hospitals, alone = {}, len(tables) == 1
         for name in list(tables):
             own = {site: share for site, share in self.shares.items() if share.table == name}
             rows, first = np.concatenate([np.zeros(0, int), *(s.rows for s in own.values())]), 0
@@ -111,7 +125,7 @@ class Assignment:
             for site, share in own.items():
                 hospitals[site] = dealt.take(first + np.arange(len(share.rows)), share.source)
                 first += len(share.rows)
-        return Split(hospitals, self.pool, self.test)
+        return Split(_Slices(hospitals, dealt) if alone else hospitals, self.pool, self.test)
 
 
 def assign(

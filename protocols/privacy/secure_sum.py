@@ -61,8 +61,7 @@ class Masks:
         The checksum takes a second word of each mask. Beside a stored reply that has no checksum,
         that word does not cancel, so the checksum of only some hospitals' values is never seen.
         """
-        words = values.astype(np.int64).astype(WORD)
-        words = np.append(words, np.array([MARK, _checksum(words), 0], WORD))
+        words = np.append(framed(values), np.zeros(1, WORD))
         nonce, zeros = release.to_bytes(4, "big") + request_hash, bytes(words.nbytes)
         sealed = bytearray(len(zeros) + TAG_BYTES)
         mask = np.frombuffer(sealed, WORD, len(words))
@@ -71,6 +70,12 @@ class Masks:
             (np.add if self._own < peer else np.subtract)(words, mask, words)
         words[-2] = words[-2:].sum()
         return words[:-1].tobytes()
+
+
+def framed(values: Ints) -> NDArray[np.uint64]:
+    """Return a reply's words before any mask: the values, `MARK` and their checksum."""
+    words = values.astype(np.int64).astype(WORD)
+    return np.append(words, np.array([MARK, _checksum(words)], WORD))
 
 
 def _checksum(words: NDArray[np.uint64]) -> np.uint64:

@@ -153,9 +153,7 @@ def _fitted(
     require(all(each.dtype == np.float32 and np.isfinite(each).all() for each in arrays))
     expansion = Expansion.from_arrays(asked.expansion)
     require(expansion.fits(size) and len(asked.student) == 1 + size + expansion.size)
-    student, weights, offsets = map(
-        snapped_weights, (asked.student, asked.weights, asked.offsets[context.place])
-    )
+    student, weights, offsets = map(snapped_weights, (asked.student, asked.weights, asked.offsets))
     block, fixed = study.encoding.blocks[step.column], snap_features(asked.fixed.copy())
 
     def fitted(rows: Ints) -> Rows:
@@ -163,7 +161,8 @@ def _fitted(
         features[:, block] = fixed
         design = expansion.design(features)
         terms = np.column_stack([design[:, : 1 + size], snap_features(design @ student), arm])
-        values, truth = _snapped(terms @ weights + offsets), cohort.truth[rows]
+        values = _snapped(terms @ weights + offsets[context.place(rows)])
+        truth = cohort.truth[rows]
 
         def residuals(shift: float) -> Floats:
             found = kind.residuals(values[:, :1] + shift, truth, asked.baseline)[:, 0]

@@ -39,14 +39,16 @@ def graded_votes(step: GradedVotes, request: Request, context: Context) -> Work:
     expansion = Expansion.from_arrays(asked.expansion)
     require(expansion.fits(features) and asked.student.shape[1] == 1 + features + expansion.size)
     student, baseline = snapped_weights(asked.student).T, asked.baseline.astype(float)
-    offsets = 0 if asked.offsets is None else snapped_weights(asked.offsets[context.place])
-    own_means = None if asked.means is None else snap_features(asked.means[context.place].copy())
+    offsets = None if asked.offsets is None else snapped_weights(asked.offsets)
+    means = None if asked.means is None else snap_features(asked.means.T.copy())
 
     def residuals(design: Floats, rows: Ints) -> Floats:
         """The design is centred in place, so the queries read it within the hospital too."""
-        if own_means is not None:
-            design[:, 1 : 1 + features] -= own_means
-        return kind.residuals(design @ student + offsets, context.cohort.truth[rows], baseline)
+        place = context.place(rows)
+        if means is not None:
+            design[:, 1 : 1 + features] -= means.take(place, axis=1).T
+        logits = design @ student + (0 if offsets is None else offsets[place])
+        return kind.residuals(logits, context.cohort.truth[rows], baseline)
 
     return _votes(context, encoder, expansion, residuals, asked.queries)
 
@@ -82,7 +84,7 @@ def hospital_residuals(step: HospitalResiduals, request: Request, context: Conte
     asked = ResidualsRequest.read(
         request, step, features=size, cells=kind.cells, hospitals=len(study.hospitals)
     )
-    student, level = snapped_weights(asked.student).T, asked.first + asked.offsets[context.place]
+    student, levels = snapped_weights(asked.student).T, asked.first + asked.offsets
 
     def work() -> Table:
         features = cohort.features(encoder)
@@ -93,7 +95,7 @@ def hospital_residuals(step: HospitalResiduals, request: Request, context: Conte
                 kind.residuals(each, cohort.truth[rows], asked.baseline) / asked.limits[0]
                 for each in (
                     *(logits + shift for shift in asked.shifts),
-                    np.tile(level, (len(rows), 1)),
+                    np.broadcast_to(levels[context.place(rows)], logits.shape),
                 )
             )
             scores = ((logits - asked.first) / asked.limits[1]).clip(-1, 1)

@@ -129,10 +129,10 @@ class Cohort:
             ids = self.records.ids(self._study.data.patient).array.take(rows)
             names = pa.array(ids).cast(pa.large_binary()).to_numpy(zero_copy_only=False).tolist()
         else:  # Identical rows are numbered, so that each is a unit of its own.
-            content = self._row_hashes
+            rows, content = np.arange(len(self)), self._row_hashes
             copy = pd.Series(content).groupby(content).cumcount().to_numpy(np.uint64)
             names = [row.tobytes() for row in np.column_stack([content, copy])]
-        return _keyed(names, self._secret.child("shards", self._study.id), words=2)[self.patient]
+        return self._keyed(names, rows, "shards", words=2)[self.patient]
 
     @cached_property
     def _row_hashes(self) -> Hashes:
@@ -141,16 +141,20 @@ class Cohort:
         groups = [each.places(self.records.column(each.name)) for each in self._study.groups]
         answers = np.column_stack([self.truth, *groups]).astype("<f8") + 0.0
         rows = (content + own.tobytes() for content, own in zip(contents, answers, strict=True))
-        return _keyed(rows, self._secret.child("rows", self._study.id))[:, 0]
+        return self._keyed(rows, np.arange(len(self)), "rows", words=1)[:, 0]
+
+    def _keyed(self, names: Iterable[bytes], rows: Ints, purpose: str, words: int) -> Hashes:
+        """Hash the names of some `rows` under their hospital's key for this study and purpose."""
+        return keyed_hashes(names, self._secret.child(purpose, self._study.id), words)
 
 
 def lifetime_ids(records: Records, column: str, secret: Entropy) -> Hashes:
     """Return a keyed hash of each patient's id, in the order of their first rows."""
     names = (name.encode() for name in records.ids(column).unique().tolist())
-    return _keyed(names, secret.child("lifetime"))[:, 0]
+    return keyed_hashes(names, secret.child("lifetime"))[:, 0]
 
 
-def _keyed(names: Iterable[bytes], key: Entropy, words: int = 1) -> Hashes:
+def keyed_hashes(names: Iterable[bytes], key: Entropy, words: int = 1) -> Hashes:
     fresh, digests = hashlib.blake2b(key=key.key, digest_size=8 * words).copy, bytearray()
     for name in names:
         (state := fresh()).update(name)

@@ -30,10 +30,9 @@ class Context:
     entropy: Entropy
     trained: bytes | None = None
 
-    @property
-    def place(self) -> int:
-        """The hospital's place on the roster."""
-        return [each.name for each in self.study.hospitals].index(self.hospital.name)
+    def place(self, rows: Ints) -> Ints:
+        """Return the place on the roster of each row's hospital, or one place for them all."""
+        return np.array([[each.name for each in self.study.hospitals].index(self.hospital.name)])
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from protocols.limits import MAX_ROWS, check_limit
 from protocols.records import cells
 from protocols.records.read.file_format import FileFormat
 
-BATCH_ROWS = 1 << 18
+BATCH_ROWS = 1 << 17
 STATISTICAL_READERS = {
     ".dta": "read_dta",
     ".sav": "read_sav",
