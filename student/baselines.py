@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from protocols.arrays import Floats, Ints
+from protocols.arrays import Bools, Floats, Ints
 from protocols.outcomes import OutcomeKind
 
 OFFSETS = np.linspace(-4, 4, 41)
 CURVE_ROWS = 500
 DECLARED_ERROR = 0.25  # of a hospital's share of the patients, as its card gives it
-CLEAR_DEVIATIONS = 3  # of Cochran's Q, before hospitals are believed to differ
+MOST_TAU2 = 1  # Features and residuals are scaled so that rows themselves vary about this much.
+FALSE_DISCOVERIES = 0.02  # the expected share of the columns found to differ that do not
 SCALINGS, SCALING_STEP, RIDGE = 20, 0.7, 0.05
 TINY = 1e-12
 
@@ -91,17 +92,26 @@ def differences(sums: Floats, variance: float, sizes: Estimates, spread: Floats)
 def shrunk(seen: Estimates) -> tuple[Estimates, Floats]:
     """Return the posterior of each value, where those of a column are N(0, τ²), and each τ².
 
-    τ² is DerSimonian and Laird's (1986), or 0 unless Cochran's Q shows that the hospitals differ.
+    τ² is DerSimonian and Laird's (1986), up to `MOST_TAU2`. It is 0 unless the likelihood ratio shows
+    that the hospitals differ, since centring a feature at mere noise costs the student dearly.
     """
     precisions = 1 / seen.variances
     total, others = precisions.sum(axis=0) + TINY, np.isfinite(seen.variances[:, 0]).sum() - 1
-    q = (precisions * (seen.values - (precisions * seen.values).sum(axis=0) / total) ** 2).sum(
-        axis=0
-    )
-    differ = q - others > CLEAR_DEVIATIONS * math.sqrt(2 * max(others, 1))
-    tau2 = differ * (q - others) / (total - (precisions**2).sum(axis=0) / total + TINY)
+    squares = precisions * (seen.values - (precisions * seen.values).sum(axis=0) / total) ** 2
+    tau2 = (squares.sum(axis=0) - others) / (total - (precisions**2).sum(axis=0) / total + TINY)
+    tau2 = tau2.clip(0, MOST_TAU2)
+    ratios = tau2 * precisions
+    deviance = (squares * ratios / (1 + ratios) - np.log1p(ratios)).sum(axis=0)
+    tau2 *= _discoveries(special.ndtr(-np.sqrt(deviance.clip(0))))
     kept = tau2 / (tau2 + seen.variances)
     return Estimates(kept * seen.values, (1 - kept) * tau2), tau2
+
+
+def _discoveries(p_values: Floats) -> Bools:
+    """Return which null hypotheses Benjamini and Hochberg's (1995) procedure rejects."""
+    ordered = np.sort(p_values)
+    bars = FALSE_DISCOVERIES * np.arange(1, len(ordered) + 1) / len(ordered)
+    return np.asarray(p_values <= ordered[ordered <= bars].max(initial=-1))
 
 
 def confounding(

@@ -120,12 +120,12 @@ def test_a_faulty_hospital_stays_where_the_quorum_needs_it_and_the_student_says_
 
 def test_values_are_shrunk_as_a_normal_model_would_and_to_nothing_if_hospitals_are_alike():
     rng = np.random.default_rng(0)
-    variances = rng.uniform(0.5, 2, (2000, 1))
-    seen = rng.normal(0, np.sqrt(variances + np.array([0, 3])))
+    variances = rng.uniform(0.05, 0.2, (2000, 1))
+    seen = rng.normal(0, np.sqrt(variances + np.array([0, 0.3])))
     (values, left), tau2 = baselines.shrunk(baselines.Estimates(seen, variances.repeat(2, axis=1)))
-    assert tau2 == pytest.approx([0, 3], rel=0.1) and not values[:, 0].any()
-    np.testing.assert_allclose(values[:, 1], seen[:, 1] * 3 / (3 + variances[:, 0]), rtol=0.05)
-    np.testing.assert_allclose(left[:, 1], 1 / (1 / 3 + 1 / variances[:, 0]), rtol=0.05)
+    assert tau2 == pytest.approx([0, 0.3], rel=0.1) and not values[:, 0].any()
+    np.testing.assert_allclose(values[:, 1], seen[:, 1] * 0.3 / (0.3 + variances[:, 0]), rtol=0.05)
+    np.testing.assert_allclose(left[:, 1], 1 / (1 / 0.3 + 1 / variances[:, 0]), rtol=0.05)
 
 
 def test_an_offset_gives_the_mean_residual_that_was_seen():
@@ -143,3 +143,13 @@ def test_made_up_patients_are_dealt_so_that_each_hospital_has_its_own_means():
     dealt = pd.Series(features[:, 0]).groupby(own.dealt(features, rng))
     np.testing.assert_allclose(dealt.mean() - 0.5, means[:, 0], atol=0.03)
     np.testing.assert_allclose(dealt.size(), 2000, rtol=0.1)
+
+
+def test_noise_alone_gives_no_hospital_a_case_mix():
+    """In a small study of many features, the noise on a mean is several times a feature's spread."""
+    generator, given = np.random.default_rng(0), []
+    for deviation in np.repeat([0.1, 1, 6], 50):
+        noise = deviation * generator.normal(size=(10, 200))
+        seen = baselines.Estimates(noise, np.full(noise.shape, deviation**2))
+        given.append(baselines.shrunk(seen)[0].values.any())
+    assert np.mean(given) < 0.05
