@@ -5,7 +5,7 @@ Only `fetch` starts a download, and only the drafting of a study calls it.
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from protocols.errors import InputError
@@ -23,6 +23,7 @@ class Pretrained:
     repository: str
     revision: str
     width: int
+    file: str = WEIGHTS_FILE
 
     @property
     def variable(self) -> str:
@@ -46,9 +47,9 @@ class Pretrained:
 
     def _path(self, *, download: bool) -> Path:
         if folder := os.environ.get(self.variable):
-            if not (path := Path(folder) / WEIGHTS_FILE).is_file():
+            if not (path := Path(folder) / self.file).is_file():
                 raise InputError(
-                    f"{folder} has no {WEIGHTS_FILE}. Copy it there from {self.repository}."
+                    f"{folder} has no {self.file}. Copy it there from {self.repository}."
                 )
             return path
         try:
@@ -57,7 +58,7 @@ class Pretrained:
             return Path(
                 hf_hub_download(
                     self.repository,
-                    WEIGHTS_FILE,
+                    self.file,
                     revision=self.revision,
                     local_files_only=not download,
                 )
@@ -69,7 +70,7 @@ class Pretrained:
             raise InputError(
                 f"The weights of {self.name} are not on this machine{tried}. "
                 f"Run `hf download {self.repository} "
-                f"{WEIGHTS_FILE} --revision {self.revision}`, or put that file in a folder and name "
+                f"{self.file} --revision {self.revision}`, or put that file in a folder and name "
                 f"the folder in {self.variable}."
             ) from error
 
@@ -97,3 +98,13 @@ PRETRAINED = {
         ),
     )
 }
+
+
+_MINILM = Pretrained(
+    "minilm",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    384,
+)
+TEXT_ENCODERS = {_MINILM.name: (_MINILM, replace(_MINILM, file="vocab.txt"))}
+"""The weights and the vocabulary of each network that reads text."""
