@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from learners.encoder import Encoder
 from learners.specs import FITTED
@@ -15,8 +16,9 @@ from protocols.disk.storage import storage_errors
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records.encode.study import Encoding
+from protocols.records.writing import write_csv
 from protocols.study.request import RefusedError
-from protocols.study.results import PRIVACY, REPORT, UNFITTED, unpack_results
+from protocols.study.results import PRIVACY, REPORT, TABLES, UNFITTED, unpack_results
 from protocols.study.study import Study
 from student.evaluation import evaluate
 from student.quality.quality import Quality
@@ -54,6 +56,11 @@ def take_results(approved: Approved, message: bytes) -> None:
                 student = Student.load(sent)
                 privacy = json.dumps(json.loads((sent / PRIVACY).read_bytes()), indent=1)
                 report = (sent / REPORT).read_text("utf-8")
+                tables = {
+                    name: pd.read_csv(sent / name, dtype=str, na_filter=False)
+                    for name in TABLES
+                    if (sent / name).exists()
+                }
             except (ValueError, RecursionError):  # Its text would be the coordinator's to choose.
                 raise InputError("The results hold a file that cannot be read.") from None
             _check(student, study)
@@ -61,6 +68,8 @@ def take_results(approved: Approved, message: bytes) -> None:
                 student.save(draft / "student")
                 (draft / PRIVACY).write_text(privacy, "utf-8")
                 (draft / REPORT).write_text(SANDBOX.format(html.escape(report)), "utf-8")
+                for name, table in tables.items():  # Written afresh, so that no cell is a formula.
+                    write_csv(draft / name, [table])
     if approved.state == "open":
         approved.finish()
 

@@ -17,6 +17,7 @@ from aggregator.app import aggregate
 from aggregator.journal import Journal
 from aggregator.results.run import Run
 from protocols.errors import InputError
+from protocols.limits import check_deployable
 from protocols.observer import Observer
 from protocols.study.cards import NODE_CURVE, private_pem
 from protocols.transport.certificates import make_certificate
@@ -31,6 +32,7 @@ MAX_PROCESSES = 50
 
 def rehearse(simulation: Simulation, observer: Observer) -> Run:
     """Run the study with a process for each hospital. A seed gives the local engine's releases."""
+    check_deployable()
     study, names = simulation.study, list(simulation.data.hospitals)
     if len(names) > MAX_PROCESSES:
         raise InputError(

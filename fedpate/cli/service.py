@@ -9,6 +9,8 @@ from typing import Annotated
 
 from typer import Option
 
+from protocols.limits import check_deployable
+
 HealthPort = Annotated[
     int | None,
     Option(min=1, max=65535, metavar="PORT", help="Serve gRPC health checks on 127.0.0.1."),
@@ -32,6 +34,7 @@ def service() -> Iterator[None]:
 
     Every step survives a kill, so none needs to finish.
     """
+    check_deployable()
     stay_offline()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

@@ -12,6 +12,7 @@ from fedpate.cli.options import source_fields, takes
 from fedpate.cli.service import Device, HealthPort, checked_device, service, stay_offline
 from fedpate.cli.terminal import Terminal, say
 from protocols.errors import InputError
+from protocols.limits import check_deployable
 
 if TYPE_CHECKING:
     from teacher_node.site.approved import Approved
@@ -59,6 +60,7 @@ def init(
     from teacher_node.site.config import SiteConfig
     from teacher_node.site.folder import Site
 
+    check_deployable()
     fields = {
         "name": name,
         "patients": declared_size(patients) if patients > 0 else patients,
@@ -83,8 +85,7 @@ def card(*, folder: Folder = HOME) -> None:
     site.write_card()
     say(
         f"{site.card.name}, about {site.card.patients:,} patients. Send {folder / CARD} to the "
-        f"coordinator, and give the other hospitals its fingerprint yourself:\n"
-        f"{card_fingerprint(site.card)}"
+        f"coordinator. Its fingerprint is:\n{card_fingerprint(site.card)}"
     )
 
 
@@ -110,7 +111,7 @@ def approve(
     *,
     device: Device = "auto",
     yes: Annotated[
-        bool, Option("--yes", help="Do not ask. You have confirmed the fingerprints.")
+        bool, Option("--yes", help="Do not ask. You have compared the roster's code.")
     ] = False,
     folder: Folder = HOME,
     **options: Any,
@@ -126,7 +127,7 @@ def approve(
         )
         return
     print(approval_screen(review), flush=True)
-    if not (yes or _confirmed("Have you confirmed the fingerprints, and do you approve?")):
+    if not (yes or _confirmed("Have all given the same code, and do you approve?")):
         raise InputError("Not approved, and nothing was charged. Answer yes, or pass --yes.")
     review.approve()
     say("Approved. Take part with `fedpate site run`.")

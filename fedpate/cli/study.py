@@ -109,7 +109,6 @@ def check(
 
 
 def _describe(study: "Study") -> None:
-    from protocols.study.cards import spoken
     from protocols.study.formatting import counted, release_lines, roster_lines
 
     lines = [
@@ -119,7 +118,6 @@ def _describe(study: "Study") -> None:
         *release_lines(study),
         "Fingerprints:",
         *roster_lines(study),
-        f"  {spoken(study.fingerprint)}  the study itself",
     ]
     print("\n".join(lines))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import tomlkit
@@ -31,9 +32,15 @@ def card_fingerprint(card: Hospital) -> str:
     return spoken(hashlib.sha256(card.model_dump_json().encode()).digest())
 
 
-def spoken(digest: bytes) -> str:
-    """128 bits of a hash, in groups that two people can read to each other."""
-    return digest[:16].hex("-", 2)
+def roster_code(cards: Iterable[Hospital]) -> str:
+    """Of every card, in any order. It is longer, since a coordinator could forge both of two rosters."""
+    listed = "\n".join(sorted(card.model_dump_json() for card in cards))
+    return spoken(hashlib.sha256(listed.encode()).digest(), bits=192)
+
+
+def spoken(digest: bytes, bits: int = 128) -> str:
+    """The start of a hash, in groups that people can read to each other."""
+    return digest[: bits // 8].hex("-", 2)
 
 
 def node_key_text(key: ec.EllipticCurvePublicKey) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from protocols.records.read.headers import folded
-from protocols.study.cards import card_fingerprint
+from protocols.study.cards import card_fingerprint, roster_code, spoken
 from protocols.study.study import Hospital, Study
 
 
@@ -34,11 +34,17 @@ def columns_read(study: Study) -> list[str]:
 
 
 def roster_lines(study: Study, own: Hospital | None = None) -> list[str]:
+    """Return the roster's code, then each card's fingerprint and the study's."""
     width = max(len(each.name) for each in study.hospitals)
-    return [
+    cards = [
         f"  {card_fingerprint(each)}  {each.name:<{width}}  {each.patients:>7,} patients"
         + ("  (you)" if each == own else "")
         for each in study.hospitals
+    ]
+    return [
+        f"  {roster_code(study.hospitals)}  the roster's code",
+        *cards,
+        f"  {spoken(study.fingerprint)}  the study itself",
     ]
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx
 from flwr.supercore.protobuf.client import ProtobufClient, ProtobufClientInterceptor
 
+from protocols.transport.proxies import proxy_for
 from protocols.transport.terms import (
     HOLD_SECONDS,
     NONCE_HEADER,
@@ -21,9 +22,9 @@ Client = TypeVar("Client", bound=ProtobufClient)
 TIMEOUT = httpx.Timeout(HOLD_SECONDS + 20, connect=10)
 #: The SuperLink drops a connection that is idle for 5 s, so we let go of it first.
 LIMITS = httpx.Limits(keepalive_expiry=3, max_connections=None)
-
-
 LOCAL = "http://superlink"
+#: As OpenSSL words them.
+OUT_OF_DATE = "certificate is not yet valid", "certificate has expired"
 
 
 class OversizedError(httpx.TransportError):
@@ -40,7 +41,7 @@ def connect(
     interceptors: Sequence[ProtobufClientInterceptor],
     max_bytes: int,
 ) -> Client:
-    """A Flower client for one study at `host:port`. HTTPS_PROXY and NO_PROXY apply."""
+    """A Flower client for one study at `host:port`, through any proxy that applies."""
 
     def bound(response: httpx.Response) -> None:
         if "content-encoding" in response.headers:
@@ -50,14 +51,7 @@ def connect(
 
     headers = {VERSION_HEADER: own_version(), STUDY_HEADER: study, "accept-encoding": "identity"}
     headers[NONCE_HEADER] = nonce.hex()
-    http = httpx.Client(
-        verify=client_context(authority),
-        base_url=f"https://{address}",
-        timeout=TIMEOUT,
-        limits=LIMITS,
-        headers=headers,
-        event_hooks={"response": [bound]},
-    )
+    http = _client(address, authority, headers=headers, event_hooks={"response": [bound]})
     return _flower_client(kind, f"https://{address}", interceptors, http)
 
 
@@ -72,17 +66,35 @@ def connect_locally(
 
 
 def is_untrusted(error: Exception) -> bool:
-    """Whether a connection failed on the server's certificate."""
-    return isinstance(error, httpx.ConnectError) and "CERTIFICATE_VERIFY_FAILED" in str(error)
+    """Whether a connection failed on who vouches for the server's certificate, or on its name."""
+    failed = isinstance(error, httpx.ConnectError) and "CERTIFICATE_VERIFY_FAILED" in str(error)
+    return failed and not is_out_of_date(error)
+
+
+def is_out_of_date(error: Exception) -> bool:
+    """Whether a connection failed on the dates of the server's certificate, by this machine's clock."""
+    return any(each in str(error) for each in OUT_OF_DATE)
 
 
 def rejects(address: str, authority: str | None) -> bool:
     """Whether `authority` rejects the certificate that is now served at `address`."""
     try:
-        with httpx.stream("HEAD", f"https://{address}", verify=client_context(authority)):
+        with _client(address, authority) as http, http.stream("HEAD", "/"):
             return False
     except httpx.HTTPError as error:
         return is_untrusted(error)
+
+
+def _client(address: str, authority: str | None, **options: Any) -> httpx.Client:
+    return httpx.Client(
+        verify=client_context(authority),
+        base_url=f"https://{address}",
+        proxy=proxy_for(address),
+        trust_env=False,
+        timeout=TIMEOUT,
+        limits=LIMITS,
+        **options,
+    )
 
 
 def _flower_client(
@@ -91,9 +103,10 @@ def _flower_client(
     interceptors: Sequence[ProtobufClientInterceptor],
     http: httpx.Client,
 ) -> Client:
-    client = kind(url, interceptors=interceptors, verify=False)
-    client.close()  # Flower's own connection is replaced unused.
-    client._client = http
+    """Flower's constructor would open a connection of its own, and fail on some proxy settings."""
+    client = kind.__new__(kind)
+    client._base_url, client._interceptors = url, tuple(interceptors)
+    client._client, client._retry_invoker = http, None
     return client
 
 

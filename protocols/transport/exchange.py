@@ -83,11 +83,15 @@ class Exchange:
         return [replies[name] for name in hospitals]
 
     def hand_out(self, results: bytes) -> list[str]:
-        """Send the results to whoever is there, and return who took them. Nobody else is awaited."""
+        """Send the results to whoever is there, and return who took them.
+
+        The others are awaited only after a restart, for as long as they may take to connect again.
+        """
         silence, deadline = self._grid.normal_silence, time.monotonic() + RESULTS_SECONDS
 
         def away() -> Collection[str]:
-            now = time.monotonic()
+            if (now := time.monotonic()) < self._grid.settled:
+                return ()
             return self._nodes.keys() - self._heard_since(
                 now - silence if now < deadline else math.inf
             )

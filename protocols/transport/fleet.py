@@ -52,7 +52,7 @@ class Fleet:
         other_authorities: Sequence[str | None] = (),
         max_request_bytes: int = MAX_MESSAGE_BYTES + ENVELOPE_BYTES,
     ) -> None:
-        self.study, self._address = study, address
+        self.study, self.address = study, address
         self._authorities = *other_authorities, authority
         self._public_key = public_key_to_bytes(key.public_key())
         self._id_file = id_file
@@ -117,7 +117,7 @@ class Fleet:
 
     def meets_a_stranger(self) -> bool:
         """Whether no study that this hospital has approved trusts the certificate now served."""
-        return all(rejects(self._address, each) for each in self._authorities)
+        return all(rejects(self.address, each) for each in self._authorities)
 
     def _transfer(self, method: str, ticket: str, content: bytes = b"") -> bytes | None:
         """Fetch or send a large content. None means that the coordinator no longer awaits it."""

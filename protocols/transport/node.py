@@ -15,8 +15,9 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import SYSTEM_TIME_TOLERANCE, ErrorCode
 
 from protocols.errors import InputError
-from protocols.transport.connections import OversizedError, is_untrusted
+from protocols.transport.connections import OversizedError, is_out_of_date, is_untrusted
 from protocols.transport.fleet import FAULTS, Fleet
+from protocols.transport.proxies import proxy_for
 from protocols.transport.terms import (
     MAX_DELAY,
     VERSION_HEADER,
@@ -62,7 +63,7 @@ def run_node(
                 if _status(error) == Verdict.FINISHED:
                     return True
                 _raise_if_final(error, fleet)
-                if (latest := _describe(error)) != trouble:
+                if (latest := _describe(error, fleet.address)) != trouble:
                     log.warning("Study %.8s: %s Trying again.", fleet.study, trouble := latest)
             if (left := heard + patience() - time.monotonic()) <= 0:
                 return False
@@ -117,9 +118,18 @@ def _raise_if_final(error: Exception, fleet: Fleet) -> None:
         ) from error
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: Exception, address: str) -> str:
+    if is_out_of_date(error):
+        return (
+            "The coordinator's certificate is not valid at this machine's date, "
+            f"{time.strftime('%Y-%m-%d')}. Correct the clock. If it is right, the coordinator's "
+            "clock was wrong, or its certificate has expired."
+        )
     if isinstance(error, httpx.ProxyError):
-        return f"The proxy in HTTPS_PROXY refused the connection ({error})."
+        return f"The proxy refused the connection ({error})."
+    unreached = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+    if unreached and "ssl" not in str(error).lower() and (proxy := proxy_for(address)):
+        return f"Cannot reach the proxy at {proxy.url} ({error}). Check HTTPS_PROXY and ALL_PROXY."
     if is_untrusted(error) or _status(error) == Verdict.OTHER_STUDY:
         return "The coordinator is serving another study at this address."
     if isinstance(error, httpx.TransportError):

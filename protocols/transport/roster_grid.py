@@ -15,6 +15,8 @@ class RosterGrid(Grid):
     names: dict[int, str]
     #: The seconds for which even a hospital that is there may go unheard.
     normal_silence = 0.0
+    #: When every hospital that is still trying has had time to connect, by `time.monotonic`.
+    settled = -math.inf
 
     @abstractmethod
     def call_roll(self) -> None:

@@ -93,11 +93,12 @@ class SuperLink:
             "--disable-runtime-dependency-installation",
         ]
         log = self.folder / "superlink.log"
+        direct = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         with storage_errors(self.folder), log.open("ab") as output:
             self._process = subprocess.Popen(
                 command,
                 cwd=self.folder,
-                env={**os.environ, "FLWR_HOME": str(self.folder), "FLWR_LOG_LEVEL": "ERROR"},
+                env={**direct, "FLWR_HOME": str(self.folder), "FLWR_LOG_LEVEL": "ERROR"},
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

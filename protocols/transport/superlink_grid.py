@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 #: After this, a hospital that polls in place of replying gets the request again.
 RESEND_SECONDS = 30.0
+JOINING_SECONDS = 5.0
 MAX_FAILURES = 8
 
 
@@ -76,6 +77,7 @@ class SuperLinkGrid(RosterGrid):
         self._deliveries: dict[str, _Delivery] = {}
         self._replies: dict[str, Message] = {}
         self._exchange()
+        self.settled = time.monotonic() + MAX_DELAY + JOINING_SECONDS
 
     @property
     def run(self) -> Run:

@@ -47,8 +47,13 @@ def printable_version(claimed: str) -> str:
 
 
 def client_context(authority: str | None) -> ssl.SSLContext:
-    """Trust only the PEM certificates in `authority`; with None, those that the system trusts."""
+    """Trust only the PEM certificates in `authority`; with None, those that the system trusts.
+
+    Any of them can end a chain. Python's own flags changed in 3.13, so these replace them.
+    """
     try:
-        return ssl.create_default_context(cadata=authority)
+        context = ssl.create_default_context(cadata=authority)
     except (ssl.SSLError, TypeError) as error:
         raise InputError("The certificate authority is not a PEM certificate.") from error
+    context.verify_flags = ssl.VERIFY_X509_TRUSTED_FIRST | ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context

@@ -11,7 +11,6 @@ from protocols.outcomes import outcome_kind
 from protocols.records.read.headers import folded
 from protocols.records.settings import LocalColumn
 from protocols.study import plan
-from protocols.study.cards import spoken
 from protocols.study.formatting import columns_read, counted, release_lines, roster_lines
 from teacher_node.kernel.ledger import Ledger
 from teacher_node.site.approved import Approved, approved_studies
@@ -50,9 +49,8 @@ def approval_screen(review: "Review") -> str:
             "  the patient is at one hospital (at two, ε is "
             f"{np.ceil(100 * plan.cost(study.plan, delta, 2)) / 100:g}) and not in the pool.",
             "Not covered: the fact that this hospital joins, and the size on its card.",
-            "Confirm each fingerprint with that hospital directly, not through the coordinator:",
+            "Your own card is on the roster. On one call, hear every other hospital give this code:",
             *roster_lines(study, review.site.card),
-            f"  {spoken(study.fingerprint)}  the study itself",
         ]
     )
 

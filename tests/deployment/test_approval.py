@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.loopback import command
 from protocols.errors import InputError
-from protocols.study.cards import card_fingerprint
+from protocols.study.cards import card_fingerprint, roster_code
 from protocols.study.study_file import read_study
 from teacher_node.site.approved import approved_studies
 from teacher_node.site.folder import Site
@@ -108,6 +108,7 @@ def test_the_screen_says_what_leaves_and_only_a_yes_charges(parties, cli, monkey
     fingerprints = [card_fingerprint(Site(parties.site_folder(name)).card) for name in "ABC"]
     for text in (
         *fingerprints,
+        roster_code(Site(parties.site_folder(name)).card for name in "CAB"),
         "of 400 patients",
         "most 3",
         f":{parties.port}",
@@ -116,6 +117,14 @@ def test_the_screen_says_what_leaves_and_only_a_yes_charges(parties, cli, monkey
     ):
         assert text in screen
     assert len(screen.splitlines()) <= 32
+
+
+def test_the_rosters_code_changes_with_any_part_of_any_card(parties):
+    first, *rest = cards = [Site(parties.site_folder(name)).card for name in "ABC"]
+    changes = {"name": "Z", "patients": 7, "key": rest[0].key, "node_key": rest[0].node_key}
+    forged = [[first.model_copy(update={name: value}), *rest] for name, value in changes.items()]
+    rosters = [cards, rest, [*cards, first], *forged]
+    assert len(set(map(roster_code, rosters))) == len(rosters)
 
 
 def test_the_screen_shows_what_is_read_how_it_is_mapped_and_the_event_rate(parties):

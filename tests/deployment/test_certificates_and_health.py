@@ -1,8 +1,14 @@
+from datetime import UTC, datetime, timedelta
+
 import grpc
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from protocols.errors import InputError
+from protocols.study.cards import private_pem
 from protocols.transport.certificates import Certificate, make_certificate
 from protocols.transport.health import CONNECTED, health_endpoint
 from protocols.transport.superlink import free_port
@@ -18,6 +24,29 @@ def test_a_certificate_is_good_for_its_own_name_only(tmp_path, host):
         certificate.check(host="other.example.org", authority=authority)
     with pytest.raises(InputError, match="would not accept"):
         certificate.check(host=host, authority=None)
+
+
+def test_any_certificate_of_a_chain_can_be_pinned_whatever_pythons_defaults(tmp_path):
+    """These have no key identifiers, which the strict default of Python 3.13 would refuse."""
+    now, pems, issuer = datetime.now(UTC), [], None
+    for name in ("root", "intermediate", "localhost"):
+        key = ec.generate_private_key(ec.SECP256R1())
+        subject = x509.Name.from_rfc4514_string(f"CN={name}")
+        signer, signing_key = issuer or (subject, key)
+        dates = now - timedelta(days=1), now + timedelta(days=1)
+        made = (
+            x509.CertificateBuilder(signer, subject, key.public_key(), len(pems) + 1, *dates)
+            .add_extension(x509.BasicConstraints(name != "localhost", None), critical=True)
+            .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
+            .sign(signing_key, hashes.SHA256())
+        )
+        pems.insert(0, made.public_bytes(serialization.Encoding.PEM).decode())
+        issuer = subject, key
+    certificate = Certificate(chain=tmp_path / "chain", key=tmp_path / "key")
+    certificate.chain.write_text("".join(pems))
+    certificate.key.write_bytes(private_pem(key))
+    for pinned in pems:
+        certificate.check(host="localhost", authority=pinned)
 
 
 def test_a_key_must_match_its_certificate(tmp_path):

@@ -86,6 +86,8 @@ def test_each_hospital_that_is_there_gets_the_student_and_nothing_of_the_pool(fi
         )
         assert not [path for path in results.rglob("*.*") if b"P900" in path.read_bytes()]
         assert states(finished, name) == ["finished"]
+        for table in ("effects.csv", "cohort.csv"):
+            assert pd.read_csv(results / table).equals(pd.read_csv(finished.out / table))
 
 
 def test_a_hospital_scores_the_student_on_its_held_out_patients_and_spends_nothing(finished):
@@ -138,6 +140,7 @@ def add_fitted_model(run):
         (lambda run: (run / "student/student.json").write_text("[" * 10**5), "cannot be read"),
         (lambda run: (run / "report.html").write_bytes(b"\xff"), "cannot be read"),
         (lambda run: (run / "privacy.json").unlink(), "not a run's folder"),
+        (lambda run: (run / "cohort.csv").write_text('a\n"b'), "cannot be read"),
         (spoil_weights, "weights|read"),
         (add_fitted_model, "fitted scikit-learn"),
     ],
@@ -152,9 +155,11 @@ def test_results_that_do_not_fit_the_study_are_refused(finished, tmp_path, tampe
 def test_a_hospital_that_was_away_takes_the_results_later_with_the_report_caged(finished, tmp_path):
     run = shutil.copytree(finished.out, tmp_path / "run")
     (run / "report.html").write_text('"></iframe><script>alert(1)</script>')
+    (run / "effects.csv").write_text("column,estimate\n=1+2,-0.5\n")
     assert "fedpate site score" in finished.site("D", "receive", finished.study, run)
     page = (own_folder(finished, "D") / "results/report.html").read_text()
     assert "<script" not in page
+    assert "\n'=1+2,-0.5" in (own_folder(finished, "D") / "results/effects.csv").read_text()
     assert page.index("default-src 'none'") < page.index("<iframe sandbox ")
     assert states(finished, "D") == ["finished"]
 

@@ -3,11 +3,12 @@
 import logging
 import os
 import signal
+import socket
 import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
@@ -27,12 +28,13 @@ from flwr.proto.control_pb2 import ListRunsRequest, StopRunRequest
 
 from protocols.errors import InputError
 from protocols.limits import MAX_REPLY_BYTES
-from protocols.transport import connections, superlink_grid
+from protocols.transport import certificates, connections, superlink_grid
 from protocols.transport.certificates import make_certificate
 from protocols.transport.fleet import Fleet
 from protocols.transport.messages import pack
 from protocols.transport.node import run_node
-from protocols.transport.superlink import EMPTY_BUNDLE, SuperLinkRun
+from protocols.transport.proxies import proxy_for
+from protocols.transport.superlink import EMPTY_BUNDLE, SuperLinkRun, free_port
 from protocols.transport.superlink_grid import open_grid
 from tests.deployment.parties import MARKER, https_proxy
 
@@ -331,3 +333,77 @@ def test_a_node_connects_through_an_https_proxy(federation, monkeypatch):
             reply_to(federation, ids)
     assert proxy.asked
     assert all(asked == ["CONNECT", federation.address] for asked in proxy.asked)
+
+
+@pytest.fixture
+def proxies(monkeypatch):
+    """Sets these proxy variables, and no other."""
+
+    def use(**variables):
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+
+    return use
+
+
+@pytest.mark.parametrize(
+    ("address", "exempt"),
+    [
+        ("[fd00::7]:443", True),
+        ("[2001:db8::7]:443", False),
+        ("10.1.2.3:443", True),
+        ("192.0.2.1:443", False),
+        ("fedpate.example.org:443", True),
+        ("notexample.org:443", False),
+    ],
+)
+def test_no_proxy_takes_names_and_ranges(proxies, address, exempt):
+    proxies(ALL_PROXY="socks5://127.0.0.1:1", NO_PROXY="fd00::/8, 10.0.0.0/8,.example.org")
+    assert (proxy_for(address) is None) == exempt
+
+
+def test_proxy_settings_that_do_not_apply_do_no_harm(federation, proxies):
+    proxies(ALL_PROXY="socks4://127.0.0.1:1", NO_PROXY="fd00::/8,127.0.0.0/8")
+    federation.grid.close()
+    with closing(federation.fleet()) as fleet, fleet.joined():
+        ids = federation.ask("manual")
+        fleet.send(app(fleet.receive(), None))
+        assert (numbers(reply_to(federation, ids)) == 2 * NUMBERS).all()
+
+
+def test_a_proxy_of_an_unknown_kind_is_named_without_its_password(federation, proxies):
+    proxies(ALL_PROXY="socks4://me:secret@127.0.0.1:1")
+    with pytest.raises(InputError, match="ALL_PROXY cannot be used") as raised:
+        federation.fleet()
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("scheme", ["http", "socks5"])
+def test_a_dead_proxy_is_blamed(federation, proxies, caplog, scheme):
+    port = free_port()
+    proxies(ALL_PROXY=f"{scheme}://me:secret@127.0.0.1:{port}")
+    run_node(app, federation.fleet(), patience=lambda: 0)
+    assert f"Cannot reach the proxy at {scheme}://127.0.0.1:{port}" in caplog.text
+    assert "secret" not in caplog.text
+
+
+def test_a_clock_that_is_days_behind_is_blamed(federation, tmp_path, monkeypatch, caplog):
+    later = datetime.now(UTC) + timedelta(days=5)
+    monkeypatch.setattr(certificates, "datetime", SimpleNamespace(now=lambda _: later))
+    certificate = make_certificate(tmp_path, host="127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as threads:
+
+        def shake_hands():
+            with suppress(OSError), listener.accept()[0] as connection:
+                certificate.server_context().wrap_socket(connection, server_side=True)
+
+        threads.submit(shake_hands)
+        fleet = federation.fleet(
+            address=f"127.0.0.1:{listener.getsockname()[1]}",
+            authority=certificate.chain.read_text(),
+            id_file=tmp_path / "id",
+        )
+        run_node(app, fleet, patience=lambda: 0)
+    assert "not valid at this machine's date" in caplog.text

@@ -82,3 +82,9 @@ def test_nobody_who_is_away_or_stuck_holds_up_the_results(federation):
     assert (exchange.hand_out(b""), grid.now) == (list("ABC"), 1)
     grid, exchange = federation(busy_until={"A": math.inf})
     assert (exchange.hand_out(b""), grid.now) == (list("BCD"), module.RESULTS_SECONDS)
+
+
+def test_after_a_restart_the_results_wait_for_hospitals_to_connect_again(federation):
+    grid, exchange = federation(A=(-100, 14), B=(-100, 3), C=(-100, 9), D=(-100, math.inf))
+    grid.settled = 20
+    assert (exchange.hand_out(b""), grid.now) == (list("BCA"), 20)
