@@ -21,6 +21,14 @@ def check_limit(found: int, most: int, what: str, remedy: str = "") -> None:
         raise InputError(f"There are {found:,} {what}; the limit is {most:,}. {remedy}".strip())
 
 
+def check_deployable() -> None:
+    if sys.platform == "win32":
+        raise InputError(
+            "A hospital or a coordinator needs Linux, such as WSL 2: its keys rely on owner-only "
+            "files, and the SuperLink on a Unix socket. Everything else runs on Windows."
+        )
+
+
 def memory_bytes() -> int:
     """The most memory that this process could use."""
     if sys.platform == "win32":

@@ -1,6 +1,7 @@
 """Writing so that a full disk, Ctrl-C or a power cut leaves the whole result or nothing."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,8 @@ def replacing(path: Path) -> Iterator[Path]:
             yield draft
             for each in (*draft.rglob("*"), draft):
                 _sync(each)
+            if draft.is_dir() and path.is_dir():  # Windows replaces no folder, even an empty one.
+                path.rmdir()
             draft.replace(path)
         for each in (path, *made):  # A name lasts only once its folder is on disk.
             _sync(each.parent)
@@ -54,7 +57,11 @@ def write_private(path: Path, content: bytes) -> None:
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Windows flushes only a file that is open for writing, and cannot open a folder."""
+    windows = sys.platform == "win32"
+    if windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

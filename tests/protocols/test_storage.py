@@ -2,11 +2,13 @@
 
 import os
 import sqlite3
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from protocols.disk import atomic
 from protocols.disk.atomic import new_folder, replacing, write_private
 from protocols.disk.storage import check_local_disk, storage_errors
 from protocols.errors import InputError
@@ -19,6 +21,29 @@ def test_content_is_synced_before_the_rename_and_its_folders_after(tmp_path, mon
         (draft / "file").write_bytes(b"content")
     expected = [(path / "file", False), (path, False), (path.parent, True), (tmp_path, True)]
     assert synced == [(each.stat().st_ino, renamed) for each, renamed in expected]
+
+
+def test_a_folder_is_saved_within_the_rules_of_windows(tmp_path, monkeypatch):
+    """It opens no folder, flushes no read-only handle, and renames nothing onto a folder."""
+    opened, replace, flushed = os.open, Path.replace, []
+
+    def open_file(path, flags, *rest, **options):
+        if sys._getframe(1).f_globals is vars(atomic):
+            assert flags == os.O_RDWR and Path(path).is_file()
+            flushed.append(Path(path).name)
+        return opened(path, flags, *rest, **options)
+
+    def rename(source, target):
+        assert not target.is_dir()
+        return replace(source, target)
+
+    monkeypatch.setattr(atomic, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(os, "open", open_file)
+    monkeypatch.setattr(Path, "replace", rename)
+    (tmp_path / "run").mkdir()
+    with new_folder(tmp_path / "run") as draft:
+        (draft / "file").write_text("content")
+    assert (flushed, (tmp_path / "run/file").read_text()) == (["file"], "content")
 
 
 def test_a_private_file_is_the_owners_alone(tmp_path):
