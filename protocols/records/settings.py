@@ -66,6 +66,7 @@ class Reading(Frozen):
     `kind` (table, events or images) and `outcome` are open until the study is drafted. `missing`
     holds the codes for a missing value in the label and in the columns that formulas read. A
     `censored` outcome has a duration, so patients who are lost to follow-up keep their label.
+    Events are `qualified` by their results and units, unless the study's encoding is not.
     """
 
     label: str | None = None
@@ -73,6 +74,7 @@ class Reading(Frozen):
     ignore: tuple[str, ...] = ()
     missing: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     censored: bool = False
+    qualified: bool = False
     kind: str | None = None
     outcome: Outcome | None = None
     series: EventSettings = Field(default_factory=EventSettings)

@@ -326,6 +326,7 @@ class Settings(Frozen):
             patient=data.patient,
             ignore=data.ignore,
             censored=data.kind.censored,
+            qualified=True,
             missing={name: values for name, values in missing.items() if values},
             series=series.model_copy(update=for_events),
             cohort=cohort,

@@ -87,9 +87,10 @@ class Study(Settings):
 
     @property
     def reading(self) -> Reading:
-        return super().reading.model_copy(
-            update={"kind": self.encoding.kind, "outcome": self.outcome}
-        )
+        events = self.encoding.events
+        drafted = {"kind": self.encoding.kind, "outcome": self.outcome}
+        qualified = not events or events.qualified
+        return super().reading.model_copy(update=drafted | {"qualified": qualified})
 
     @property
     def student_model(self) -> str:

@@ -176,6 +176,15 @@ def test_a_sentinel_is_a_gap_only_where_the_pool_shows_it_to_be_one():
     assert fit_variable("base excess", np.arange(-5.0, 5)).gaps == ()
 
 
+def test_a_variable_that_never_changes_within_a_stay_is_one_column():
+    stays = pd.DataFrame({"stay": range(60)})
+    events = stays.merge(pd.DataFrame({"hour": range(3)}), how="cross")
+    events = events.assign(age=20 + events.stay, pulse=60 + events.stay + events.hour)
+    events.loc[0, "age"] -= 1  # a birthday
+    encoding = fit_events(load(events, stays)[0], EventSettings())
+    assert encoding.columns[:2] == ["age (mean)", "pulse (mean)"] and len(encoding.columns) == 6
+
+
 def test_events_never_cross_patients_who_share_a_stay_number():
     stays = pd.DataFrame({"patient": ["p", "q"], "stay": [1, 1]})
     events = long((1, 0, "hr", 60), (1, 0, "hr", 90))

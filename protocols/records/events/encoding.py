@@ -25,11 +25,13 @@ class Variable(Frozen):
 
     One that only `occurs`, such as a diagnosis, has the value 1 whenever it is recorded. `gaps`
     are values that the pool uses for "not measured", such as a weight of -1. `measured` is the
-    share of the pool's records that have it, and `usual` the range of 95% of its values.
+    share of the pool's records that have it, and `usual` the range of 95% of its values. A
+    `constant` one, such as an age, does not change within a record, so its mean says it all.
     """
 
     name: str
     occurs: bool = False
+    constant: bool = False
     gaps: tuple[float, ...] = ()
     low: float = 1.0
     high: float = 1.0
@@ -40,15 +42,21 @@ class Variable(Frozen):
 
     @property
     def statistics(self) -> tuple[str, ...]:
-        return STATISTICS if self.high > self.low else ("count",)
+        if self.high <= self.low:
+            return ("count",)
+        return ("mean",) if self.constant else STATISTICS
 
 
 class EventEncoding(Frozen):
-    """Turns hourly means into summary columns, or into the sequences that GRU-D and CNNs read."""
+    """Turns hourly means into summary columns, or into the sequences that GRU-D and CNNs read.
+
+    Unless it is `qualified`, its variables were named without their results and units.
+    """
 
     window: int = Field(ge=1, le=LONGEST_WINDOW)
     lookback: int = Field(ge=0, le=LONGEST_LOOKBACK)
     variables: tuple[Variable, ...]
+    qualified: bool = False
 
     @property
     def columns(self) -> list[str]:

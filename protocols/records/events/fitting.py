@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from protocols.arrays import Floats
 from protocols.errors import InputError
@@ -17,6 +18,7 @@ from protocols.records.read.headers import is_key
 SENTINELS = (-1.0, -9.0, -99.0, -999.0, -9999.0, 999.0, 9999.0, 99999.0)
 RAREST_SHARE = 0.01
 TAIL = 0.001
+MOST_CHANGING = 0.02  # of the records, for a constant variable: a stay may span a birthday
 
 
 def fit_events(pool: Hourly, settings: EventSettings) -> EventEncoding:
@@ -30,10 +32,19 @@ def fit_events(pool: Hourly, settings: EventSettings) -> EventEncoding:
             "The pool has too few events in its window. Give the pool's events too, and check "
             "their ids and the unit of their times."
         )
-    means = (pool.means[variable == pool.variables.index(name)] for name in names)
-    shares = (round(records[pool.variables.index(name)] / len(pool), 3) for name in names)
-    variables = tuple(v for v in map(fit_variable, names, means, shares) if not _is_id(v))
-    return EventEncoding(window=settings.window, lookback=settings.lookback, variables=variables)
+    variables = []
+    for name in names:
+        number = pool.variables.index(name)
+        own = pool.where(variable == number)
+        fitted = fit_variable(name, own.means, round(records[number] / len(pool), 3))
+        if not _is_id(fitted):
+            variables.append(fitted.model_copy(update={"constant": _is_constant(fitted, own)}))
+    return EventEncoding(
+        window=settings.window,
+        lookback=settings.lookback,
+        variables=tuple(variables),
+        qualified=True,
+    )
 
 
 def fit_variable(name: str, means: Floats, measured: float = 0.0) -> Variable:
@@ -103,6 +114,13 @@ def variable_doubts(variable: Variable, values: Floats) -> list[str]:
         f"variable {variable.name!r} has a median of {middle:g}, but the study expects {low:g} to "
         f"{high:g}. Is it in another unit?"
     ]
+
+
+def _is_constant(variable: Variable, own: Hourly) -> bool:
+    """Whether hardly any record has two different values among the variable's `own` events."""
+    values = pd.Series(own.means).mask(np.isin(own.means, variable.gaps))
+    changing = values.groupby(own.record).nunique() > 1
+    return not variable.occurs and bool(changing.mean() <= MOST_CHANGING)
 
 
 def _is_id(variable: Variable) -> bool:
