@@ -1,6 +1,6 @@
 """Requests and replies as Flower messages. Each carries one string of bytes, or one refusal.
 
-The SuperLink copies a message into its database for each hospital, and reads it back at every poll.
+The SuperLink holds a copy of a message for each hospital, and parses and packs each one whole.
 Large ones would starve its heartbeats. So their content is streamed to and from the front, under
 the random ticket in the message's `group_id`, which only the addressee learns.
 """

@@ -35,7 +35,7 @@ from flwr.proto.runtime_pb2 import (
     PushAppMessagesRequest,
     SendTaskHeartbeatRequest,
 )
-from flwr.supercore.constant import TaskType
+from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, TaskType
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
@@ -68,7 +68,8 @@ class SuperLink:
     """Runs with process isolation and no SuperExec, so it never executes an app bundle.
 
     Its Control and Runtime APIs have no authentication. So it listens on no port, only on a Unix
-    socket in a folder that no other user can enter.
+    socket in a folder that no other user can enter. Its state is in memory: the journal and the
+    ledgers hold all that must last, and its database took longer than the rest of a study.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -85,11 +86,11 @@ class SuperLink:
         return self._process is not None and self._process.poll() is None
 
     def start(self) -> None:
-        """Start it, or start it afresh on the same database, and wait until it answers."""
+        """Start it, or start it afresh with no nodes and no runs, and wait until it answers."""
         self.stop()
         command = [
             *(sys.executable, "-P", "-m", "protocols.transport.superlink_main", str(self.socket)),
-            *("--insecure", "--database", "link.db", "--isolation", "process"),
+            *("--insecure", "--database", FLWR_IN_MEMORY_DB_NAME, "--isolation", "process"),
             "--disable-runtime-dependency-installation",
         ]
         log = self.folder / "superlink.log"
@@ -134,9 +135,9 @@ class SuperLink:
     def control(self) -> ControlHttpClient:
         return connect_locally(ControlHttpClient, self.socket)
 
-    def register(self, roster: Mapping[str, EllipticCurvePublicKey]) -> dict[int, str]:
-        """Register each hospital's key, once, and return the hospitals' names by node id."""
-        names = {}
+    def register(self, roster: Mapping[str, EllipticCurvePublicKey]) -> dict[str, int]:
+        """Register each hospital's key, once, and return its node id until the next `start`."""
+        ids = {}
         with self.control() as control:
             nodes = control.ListNodes(ListNodesRequest()).nodes_info
             known = {node.public_key: node.node_id for node in nodes}
@@ -144,8 +145,8 @@ class SuperLink:
                 pem = public_key_to_bytes(key)
                 if pem not in known:
                     known[pem] = control.RegisterNode(RegisterNodeRequest(public_key=pem)).node_id
-                names[known[pem]] = name
-        return names
+                ids[name] = known[pem]
+        return ids
 
 
 def free_port() -> int:
@@ -182,9 +183,10 @@ class SuperLinkRun:
         nodes = self._runtime.GetNodes(GetNodesRequest()).nodes
         return {node.node_id: node.last_activated_at for node in nodes}
 
-    def push(self, packed: PackedMessage) -> str:
-        """Send a copy of a message in this run, and return the copy's id."""
+    def push(self, packed: PackedMessage, node_id: int) -> str:
+        """Send a node a copy of a message in this run, and return the copy's id."""
         tree = identify(packed)
+        packed.metadata.dst_node_id = node_id
         packed.metadata.run_id = self.run.run_id
         packed.metadata.created_at = time.time()
         packed.metadata.ttl = TTL_SECONDS

@@ -12,6 +12,7 @@ import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from flwr.app import Message, RecordDict
 from flwr.app.message import make_message
+from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.common.serde import message_from_proto
 from flwr.common.serde_utils import metadata_from_proto
 from flwr.proto.message_pb2 import Message as PackedMessage
@@ -44,6 +45,7 @@ class Attendance:
 
 @dataclass
 class _Delivery:
+    node: int
     message: PackedMessage
     copies: set[str] = field(default_factory=set)
     joined: str = ""  # when its node had last joined, as of the latest copy
@@ -54,7 +56,8 @@ class SuperLinkGrid(RosterGrid):
     """Outlives the SuperLink, the run and any hospital's process.
 
     A node that may have lost a request or a reply joins again, and that prompts another copy.
-    Hospitals answer a copy from their ledger, so the ServerApp sees exactly one reply.
+    Hospitals answer a copy from their ledger, so the ServerApp sees exactly one reply. It knows
+    each by a number in `names`, since a SuperLink that starts again gives out other node ids.
     """
 
     normal_silence = MAX_DELAY
@@ -69,7 +72,8 @@ class SuperLinkGrid(RosterGrid):
     ) -> None:
         self.link = link
         self.front = front
-        self.names: dict[int, str] = {}
+        self.names = dict(enumerate(roster, SUPERLINK_NODE_ID + 1))
+        self._node_ids: dict[int, int] = {}
         self._roster = roster
         self._watch = watch
         self._run: SuperLinkRun | None = None
@@ -93,7 +97,7 @@ class SuperLinkGrid(RosterGrid):
             packed, content = pack(message)
             packed.metadata.group_id = ticket = secrets.token_hex(32)
             self.front.contents[ticket] = Contents(content)
-            self._deliveries[ticket] = _Delivery(packed)
+            self._deliveries[ticket] = _Delivery(message.metadata.dst_node_id, packed)
             tickets.append(ticket)
         self._exchange()
         return tickets
@@ -132,7 +136,10 @@ class SuperLinkGrid(RosterGrid):
         for failures in range(MAX_FAILURES):
             try:
                 run = self._run or self._start_run(restart=failures > 1)
-                self._online = run.online()
+                joined = run.online()
+                self._online = {
+                    n: joined[id_] for n, id_ in self._node_ids.items() if id_ in joined
+                }
                 self._collect(run)
                 self._send(run)
             except httpx.HTTPError as error:
@@ -144,16 +151,20 @@ class SuperLinkGrid(RosterGrid):
                 self._watch(self._attendance())
                 return
         raise InputError(
-            f"The SuperLink keeps failing: {reason}. Check that the disk that holds "
-            f"{self.link.folder} is not full, then run the same command again. Nothing is lost."
+            f"The SuperLink keeps failing: {reason}. See its log in {self.link.folder}, check "
+            "that memory and the disk are not full, and then run the same command again. "
+            "Nothing is lost."
         )
 
     def _start_run(self, *, restart: bool) -> SuperLinkRun:
         if restart or not self.link.running:
             self.link.start()
-        self.names = self.link.register(self._roster)
+        ids = self.link.register(self._roster)
+        self._node_ids = {node: ids[name] for node, name in self.names.items()}
         self._run = SuperLinkRun(self.link)
-        self._deliveries = {id_: _Delivery(old.message) for id_, old in self._deliveries.items()}
+        self._deliveries = {
+            id_: _Delivery(old.node, old.message) for id_, old in self._deliveries.items()
+        }
         return self._run
 
     def _collect(self, run: SuperLinkRun) -> None:
@@ -162,7 +173,8 @@ class SuperLinkGrid(RosterGrid):
             copy = reply.metadata.reply_to_message_id
             if (delivery := self._deliveries.get(owners[copy])) is None:
                 continue
-            if reply.metadata.src_node_id == delivery.message.metadata.dst_node_id:
+            if reply.metadata.src_node_id == self._node_ids[delivery.node]:
+                reply.metadata.src_node_id = delivery.node
                 reply.metadata.reply_to_message_id = owners[copy]
                 self._replies[owners[copy]] = _opened(reply, self.front.contents.pop(owners[copy]))
                 del self._deliveries[owners[copy]]
@@ -172,19 +184,18 @@ class SuperLinkGrid(RosterGrid):
 
     def _send(self, run: SuperLinkRun) -> None:
         for delivery in self._deliveries.values():
-            node = delivery.message.metadata.dst_node_id
-            if node not in self._online:
+            if (node := delivery.node) not in self._online:
                 continue
             idle = self.front.polled[self.names[node]] > delivery.due
             if delivery.joined == self._online[node] and not idle:
                 continue
-            delivery.copies.add(run.push(delivery.message))
+            delivery.copies.add(run.push(delivery.message, self._node_ids[node]))
             delivery.joined = self._online[node]
             delivery.due = time.monotonic() + RESEND_SECONDS
             self.front.ring(self.names[node])
 
     def _attendance(self) -> Attendance:
-        awaited = {delivery.message.metadata.dst_node_id for delivery in self._deliveries.values()}
+        awaited = {delivery.node for delivery in self._deliveries.values()}
         return Attendance(
             connected=tuple(name for node, name in self.names.items() if node in self._online),
             absent=tuple(name for node, name in self.names.items() if node not in self._online),

@@ -157,7 +157,7 @@ def test_a_failure_reaches_the_coordinator_as_a_fixed_code(troubled):
 
 def test_no_marker_and_no_plain_count_reaches_the_coordinator(troubled):
     files = {path: path.read_bytes() for path in troubled.home.rglob("*") if path.is_file()}
-    assert {"link.db", "journal.db", "superlink.log", "log"} <= {path.name for path in files}
+    assert {"journal.db", "superlink.log", "log"} <= {path.name for path in files}
     counts = [path.read_bytes() for path in (troubled.folder / "probes").glob("*/counts-*")]
     assert len(counts) == 2 * len(read_study(troubled.study).plan)
     secrets = [MARKER.encode(), *(each for each in counts if len(each) > 16 and any(each))]

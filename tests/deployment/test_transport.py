@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import socket
-import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -94,7 +93,7 @@ def federation(tmp_path_factory):
         steady = threads.submit(run_node, app, fleet("steady"))
         yield SimpleNamespace(
             grid=grid, fleet=fleet, ask=ask, folder=folder, address=address, seen=seen,
-            authority=authority,
+            authority=authority, roster=roster,
         )  # fmt: skip
         grid.front.dismiss([])
         assert steady.result(timeout=60)
@@ -119,11 +118,16 @@ def test_int64_arrives_exact(federation):
     np.testing.assert_array_equal(numbers(reply), 2 * NUMBERS)
 
 
-def test_a_reply_at_the_limit_passes_and_stays_out_of_the_superlink(federation):
-    values = np.arange(MAX_REPLY_BYTES // 8)
+def test_a_reply_at_the_limit_passes_and_stays_out_of_the_superlink(federation, monkeypatch):
+    values, carried, opened = np.arange(MAX_REPLY_BYTES // 8), [], superlink_grid._opened
+    monkeypatch.setattr(
+        superlink_grid,
+        "_opened",
+        lambda own, rest: carried.append(own.ByteSize()) or opened(own, rest),
+    )
     reply = reply_to(federation, federation.ask("steady", values=values))
     np.testing.assert_array_equal(numbers(reply), 2 * values)
-    assert sum(path.stat().st_size for path in (federation.folder / "link").glob("*.db*")) < 2**23
+    assert 0 < sum(carried) < 2**12
     assert not federation.grid.front.contents
 
 
@@ -191,16 +195,15 @@ def test_a_run_that_ended_is_replaced(federation):
 def test_a_shipped_bundle_is_neither_fetched_nor_run(federation):
     trace = federation.folder / "ran"
     bundle = {**EMPTY_BUNDLE, "none.py": f"open({str(trace)!r}, 'w')\napp = None".encode()}
-    (node,) = (node for node, name in federation.grid.names.items() if name == "steady")
+    node = federation.grid.link.register(federation.roster)["steady"]
     with closing(SuperLinkRun(federation.grid.link, bundle=bundle)) as run:
-        copy = run.push(pack(Message(records(NUMBERS), node, "query.double"))[0])
+        copy = run.push(pack(Message(records(NUMBERS), node, "query.double"))[0], node)
         federation.grid.front.ring("steady")
         while not (replies := run.pull([copy])):
             time.sleep(0.1)
     np.testing.assert_array_equal(numbers(message_from_proto(replies[0])), 2 * NUMBERS)
     assert not trace.exists()
-    with closing(sqlite3.connect(federation.folder / "link/link.db")) as database:
-        assert database.execute("select count(*) from fab").fetchone() == (2,)
+    assert run.run.fab_hash not in ("", federation.grid.run.fab_hash), "the bundle was shipped"
 
 
 @pytest.mark.parametrize(
