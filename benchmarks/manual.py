@@ -1,0 +1,29 @@
+"""Benchmarks write their own tables into the manual, so that no figure is pasted by hand."""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+
+DOCS = Path(__file__).parents[1] / "docs"
+END = "<!-- end -->"
+
+
+def add_write_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--write", action="store_true", help="Put the figures into docs/.")
+
+
+def markdown(table: pd.DataFrame) -> str:
+    """Return a table as Markdown, without its index. Format its numbers as text beforehand."""
+    rows = [table.columns, ["---"] * table.shape[1], *table.fillna("").to_numpy()]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+
+
+def publish(table: pd.DataFrame, page: str, name: str, *, write: bool) -> None:
+    """Print a table. To `write` it is to replace what the page has from `<!-- name -->` to `END`."""
+    print(f"\n{markdown(table)}", flush=True)
+    if write:
+        path, start = DOCS / page, f"<!-- {name} -->"
+        before, rest = path.read_text(encoding="utf-8").split(start)
+        after = rest[rest.index(END) :]
+        path.write_text(f"{before}{start}\n\n{markdown(table)}\n\n{after}", encoding="utf-8")
