@@ -204,12 +204,10 @@ def _read(
             raise InputError("This study makes its records from events. Give their file or folder.")
         return timeline_records(
             table.path,
-            reading.cohort,
-            reading.series,
+            reading,
             sources,
             patient=patient or "",
             label=(reading.label or "outcome") if table.role in ("hospital", "test") else None,
-            censored=reading.censored,
             observer=observer,
             faults=faults,
         )
@@ -242,8 +240,10 @@ def _with_events(
         return parts
     from protocols.records.attach.events import with_events
 
-    paths = [table.path for table in tables]
-    return with_events(parts, paths, timed, reading, sources, observer=observer, faults=faults)
+    paths, private = [t.path for t in tables], [t.role == "hospital" for t in tables]
+    return with_events(
+        parts, paths, timed, reading, sources, private=private, observer=observer, faults=faults
+    )
 
 
 def _view(

@@ -39,6 +39,8 @@ class Sources(FileFormat):
     """Tables with a row for each code that a patient or stay has, such as diagnoses."""
     events: Several[Path] = ()
     """Tables of measurements over time, or folders of them."""
+    splits: Annotated[Several[Text], Flag("NAME", "split")] = ()
+    """The splits of a MEDS dataset to learn from. By default, all but `held_out`."""
     image_folder: Folder = None
     """Where the paths of images start from. By default, the folder of the table that lists them."""
     local: EventSpelling | None = None

@@ -112,7 +112,9 @@ def test_long_wide_timestamped_and_sharded_tables_agree(cohort, tmp_path):
     wide.merge(cohort.stays[["stay", "died"]]).to_csv(tmp_path / "wide.csv", index=False)
     assert entries(load(tmp_path / "wide.csv", cohort.stays)[0]) == expected
 
-    joined = events.merge(cohort.stays)
+    # An event at midnight sharp could be one that has only a date.
+    stays = cohort.stays.assign(admitted=cohort.stays.admitted + pd.Timedelta(seconds=17))
+    joined = events.merge(stays)
     meds = pd.DataFrame(
         {
             "subject_id": joined.patient,
@@ -126,9 +128,7 @@ def test_long_wide_timestamped_and_sharded_tables_agree(cohort, tmp_path):
     meds[1::2].to_csv(tmp_path / "meds/1.csv", date_format="%d.%m.%Y %H:%M:%S", index=False)
     codes = {name: (f"old_{name}", f"new_{name}") for name in events.variable.unique()}
     assert cohort.stays.patient.duplicated().any()
-    found, _ = load(
-        tmp_path / "meds", cohort.stays, "patient", "patient", start="admitted", codes=codes
-    )
+    found, _ = load(tmp_path / "meds", stays, "patient", "patient", start="admitted", codes=codes)
     assert entries(found) == expected
 
 

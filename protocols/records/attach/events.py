@@ -7,14 +7,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from protocols.arrays import Ints
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records.cells import identifiers
 from protocols.records.events.layout import first_of
 from protocols.records.events.reading import read_events
-from protocols.records.events.settings import STARTS, EventSettings
+from protocols.records.events.settings import AGE, STARTS, EventSettings
 from protocols.records.events.tables import EventTable, event_tables
 from protocols.records.faults import Fault
+from protocols.records.read import meds
 from protocols.records.read.headers import folded, names_a_record
 from protocols.records.read.joins import files_beside
 from protocols.records.records import Records
@@ -28,6 +30,7 @@ def with_events(
     reading: Reading,
     sources: Sources,
     *,
+    private: Sequence[bool],
     observer: Observer,
     faults: Sequence[list[Fault]],
 ) -> list[Records]:
@@ -35,7 +38,7 @@ def with_events(
 
     A file is read once for all the tables that it serves. Any file may hold any table's events,
     unless tables share ids. Then each takes those in the folder of its path, or else one file
-    each, in order.
+    each, in order. MEDS gives each record an age, and its splits say who stays in a `private` table.
     """
     if reading.kind not in (None, "events"):
         raise InputError("This study has no time series. Leave out --events and --code-list.")
@@ -48,7 +51,14 @@ def with_events(
         )
     given, listed = _once([*timed, *sources.code_lists]), len(_once(timed))
     files = [
-        event_tables(each, sources, id_column=record, patient=patient, code_list=at >= listed)
+        event_tables(
+            each,
+            sources,
+            id_column=record,
+            patient=patient,
+            zone=settings.timezone,
+            code_list=at >= listed,
+        )
         for at, each in enumerate(given)
     ]
     own_files = files_beside(paths, given)
@@ -74,6 +84,8 @@ def with_events(
     for places, chosen in joins.values():
         stays = pd.concat([keys[at] for at in places], ignore_index=True)
         found: list[Fault] = []
+        standard = [given[at] for at in chosen if any(table.meds for table in files[at])]
+        ages = np.full(len(stays), np.nan) if standard and reading.qualified else None
         hourly, notes = read_events(
             [table for at in chosen for table in files[at]],
             stays,
@@ -84,6 +96,8 @@ def with_events(
             source=" and ".join(tables[at].source for at in places)
             if not places[3:]
             else "the records",
+            qualified=reading.qualified,
+            ages=ages,
             faults=found,
         )
         for note in notes:
@@ -93,7 +107,37 @@ def with_events(
             rows = np.arange(end - len(tables[at]), end)
             joined[at] = replace(tables[at], hourly=hourly[rows] if places[1:] else hourly)
             faults[at].extend(fault[rows] for fault in found)
+            if ages is not None and not tables[at].has(AGE):
+                joined[at] = joined[at].with_columns(
+                    {AGE: pd.Series(ages[rows], tables[at].table.index)}
+                )
+            if private[at] and standard:
+                kept = _in_the_splits(joined[at], patient or record, standard, sources, observer)
+                joined[at], faults[at][:] = joined[at].take(kept), [f[kept] for f in faults[at]]
     return joined
+
+
+def _in_the_splits(
+    records: Records,
+    patient: str,
+    datasets: Sequence[Path | pd.DataFrame],
+    sources: Sources,
+    observer: Observer,
+) -> Ints:
+    """Return the rows of the subjects whom the splits of these MEDS datasets leave to learn from."""
+    ids = identifiers(records.column(first_of(records.table, [meds.SUBJECT]) or patient))
+    others = (meds.left_out(each, sources.splits) for each in datasets if isinstance(each, Path))
+    kept = np.flatnonzero(~ids.isin(set().union(*others)))
+    if len(kept) < len(records):
+        observer.notice(
+            f"{records.source}: left out {len(records) - len(kept):,} rows whose MEDS split is "
+            + (
+                f"not {' or '.join(sources.splits)}."
+                if sources.splits
+                else "held_out. --split chooses others."
+            )
+        )
+    return kept
 
 
 def _once(files: Sequence[Path | pd.DataFrame]) -> list[Path | pd.DataFrame]:
@@ -112,7 +156,7 @@ def _keys(
     start = settings.start or first_of(records.table, STARTS)
     tables = [table for each in files for table in each]
     stays = [name for table in tables for name in table.own.on]
-    if any(table.untimed == "all" for table in tables):
+    if any(table.code_list for table in tables):
         stays += filter(names_a_record, records.table.columns)
     wanted = filter(None, (record, patient if records.has(patient) else None, start, *stays))
     names = {folded(name): name for name in reversed(list(wanted))}.values()

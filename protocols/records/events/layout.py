@@ -1,7 +1,7 @@
 """Which column of a table of events holds what, judged by its header alone."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -32,6 +32,9 @@ TIMES = (
 )
 VARIABLES = ("variable", "code", "itemid", "parameter", "measurement_concept_id", "item", "name")
 VALUES = ("numeric_value", "valuenum", "value_as_number", "value", "result")
+CONCEPT = "value_as_concept_id"
+TEXTS = ("text_value", "value_as_string", "value_source_value")
+UNITS = ("unit_concept_id", "unit_source_value")
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class Layout:
 
     `record` ties a row to the records' column `joins`, along with `patient` if the table has one.
     A long table has a `variable` column, and a wide one a column for each of `wide`. A code list
-    has no `time`, and `prefix` goes before each of its codes.
+    has no `time`, and `prefix` goes before each of its codes. Beside its `value`, a row of MEDS or
+    OMOP may have a result, as a `concept` or in one of the `texts`, and one of the `units`.
     """
 
     record: str
@@ -51,6 +55,9 @@ class Layout:
     value: str | None = None
     wide: tuple[str, ...] = ()
     prefix: str = ""
+    concept: str | None = None
+    texts: tuple[str, ...] = ()
+    units: tuple[str, ...] = ()
 
 
 def laid_out(
@@ -100,8 +107,15 @@ def _layout(
     by_patient = joins == patient and first_of(events, (patient, *PATIENT_IDS))
     if not (owner or by_patient or table.own.on):
         _check_key(events, joins, static, table.name)
-    build = _code_list if table.untimed == "all" else _timed
-    return build(events, (*ids, owner), static, settings, table.name)
+    build = _code_list if table.code_list else _timed
+    layout = build(events, (*ids, owner), static, settings, table.name)
+    if not (layout.variable and layout.time):
+        return layout
+    texts, units = (
+        tuple(found for name in names if (found := find(events, name)))
+        for names in (TEXTS, (*UNITS, "unit") if table.meds else UNITS)
+    )
+    return replace(layout, concept=find(events, CONCEPT), texts=texts, units=units)
 
 
 def unread_faults(unread: Unread, ids: pd.Series | pd.Index) -> list[Fault]:
@@ -124,7 +138,7 @@ def _joined_on(
 ) -> str:
     """The records' column to match. A code list takes a stay's id if it shares one with them."""
     keys = list(table.own.on)
-    if not keys and table.untimed == "all":
+    if not keys and table.code_list:
         shared = (n for n in [record, *filter(names_a_record, static), patient] if n)
         keys = [name for name in shared if find(events, name)]
     stays = [name for name in keys if folded(name) != folded(patient)]
@@ -180,9 +194,8 @@ def _timed(
     variable = first_of(events, (settings.event_variable, *VARIABLES))
     value = first_of(events, (settings.event_value, *VALUES))
     others = [str(name) for name in events if name not in (ids[0], ids[2], time)]
-    if variable and (
-        value or len(others) == 1 or variable == find(events, settings.event_variable or "")
-    ):
+    stated = variable == find(events, settings.event_variable or "")
+    if variable and (value or stated or len(others) == 1 or first_of(events, (CONCEPT, *TEXTS))):
         value = value or next(iter(matching(others, ["*result", "*value"])), None)
         return Layout(
             *ids, time, variable, value or _named(events, settings.event_value, (), source)

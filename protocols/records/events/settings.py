@@ -11,6 +11,7 @@ from protocols.records.read.headers import folded
 from protocols.sections import ColumnName, Flag, Globs, Several, Text
 
 ENTRY_TIME = "entry_time"  # the start of a record that was made from events
+AGE = "age"  # of a record of MEDS or OMOP, in years
 END = "prediction_time"  # a MEDS label's, at which the window closes
 STARTS = (
     *(END, "intime", "admittime", "admitted"),

@@ -11,20 +11,30 @@ from protocols.records.cells import check_unrounded, identifiers
 from protocols.records.events.layout import Layout, first_of
 from protocols.records.events.settings import END, ENTRY_TIME, STARTS, EventSettings
 from protocols.records.faults import Fault, report
+from protocols.records.read.clock import SECONDS
 from protocols.records.read.headers import column, folded
 from protocols.records.read.times import BLANK, LOCAL, OFFSET, Times, parse_times
+
+INFANCY = 2  # years
+
+
+def age_in_years(seconds: Floats) -> Floats:
+    """Return ages to a tenth of a year, and an infant's to under a day. None is below 0."""
+    years = np.maximum(seconds, 0) / SECONDS["years"]
+    return np.where(years < INFANCY, np.round(years, 3), np.round(years, 1))
 
 
 class Starts:
     """When each stay began. Unless a column is named, an offset counts from 0, and a date from the
-    column with a usual name for an admission or a MEDS prediction time."""
+    column with a usual name for an admission or a MEDS prediction time, which makes it `predicted`."""
 
     def __init__(self, records: pd.DataFrame, settings: EventSettings, source: str) -> None:
         self._named, self._unread = bool(settings.start), list[Fault]()
-        self._column = None
+        self._column, self.predicted = None, False
         if name := settings.start or first_of(records, STARTS):
             start = parse_times(column(records, name, source), settings, source, self._unread)
-            closes = 3600 * settings.closes if folded(name) == END else 0
+            self.predicted = folded(name) == END
+            closes = 3600 * settings.closes if self.predicted else 0
             self._column = Times(start.seconds - closes, start.kinds)
 
     def of(self, record: Ints, times: Times, faults: list[Fault] | None) -> Times:

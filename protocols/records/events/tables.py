@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import pandas as pd
 
-from protocols.records.read import omop
+from protocols.records.read import meds, omop
 from protocols.records.read.file_format import FileFormat, TableFormat
 from protocols.records.read.files import read_files, tables_in
 
@@ -19,19 +18,17 @@ CHUNK_ROWS = 1 << 18
 class EventTable:
     """Rows of events, which `chunks` streams anew at each call.
 
-    `untimed` says which rows are facts known from the start of the window: all of a code list's,
-    and those of a MEDS dataset whose time is blank.
+    A `code_list` has no times. In `meds`, an event without one is known from the start, and one at
+    the moment of prediction is known too. In a `cdm`, midnight stands for an unknown time of day.
     """
 
     name: str
     chunks: Callable[[], Iterator[pd.DataFrame]]
     own: TableFormat = field(default_factory=TableFormat)
-    untimed: Literal["none", "blank", "all"] = "none"
     folder: bool = False
-
-
-def is_meds(path: Path) -> bool:
-    return (path / "data").is_dir() and (path / "metadata").is_dir()
+    code_list: bool = False
+    meds: bool = False
+    cdm: bool = False
 
 
 def event_tables(
@@ -40,6 +37,7 @@ def event_tables(
     *,
     id_column: str,
     patient: str | None = None,
+    zone: str | None = None,
     code_list: bool = False,
 ) -> list[EventTable]:
     """The tables in one source. In a folder, a file without ids has its name as `id_column`.
@@ -47,14 +45,12 @@ def event_tables(
     OMOP's `person_id` only ever stands for the `patient` column, whatever key the study names.
     """
     if isinstance(given, pd.DataFrame):
-        return [EventTable("the events", partial(_slices, given))]
-    untimed: Literal["none", "blank", "all"] = "all" if code_list else "none"
-    if is_meds(given):
-        given, untimed = given / "data", "blank"
-    paths = tables_in(given)
+        standard = meds.has_its_columns(list(given.columns))
+        return [EventTable("the events", partial(_slices, given), meds=standard)]
+    paths = tables_in(given / "data" if meds.root_of(given) == given.resolve() else given)
     if cdm := omop.tables_by_name(paths):
-        streams = omop.events(cdm, saved_as, patient or omop.PERSON)
-        return [EventTable(name, chunks, omop.FORMAT) for name, chunks in streams.items()]
+        streams = omop.events(cdm, saved_as, patient or omop.PERSON, zoned=bool(zone))
+        return [EventTable(name, each, omop.FORMAT, cdm=True) for name, each in streams.items()]
     return [
         EventTable(
             str(source := alike[0] if len(alike) == 1 else given),
@@ -66,8 +62,9 @@ def event_tables(
                 source=source,
             ),
             saved_as.of(alike[0]),
-            untimed,
-            given.is_dir(),
+            folder=given.is_dir(),
+            code_list=code_list,
+            meds=not code_list and meds.is_meds(given, alike),
         )
         for alike in _by_format(paths, saved_as)
     ]

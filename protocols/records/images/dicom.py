@@ -6,14 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from pydicom import Dataset, dcmread
+from pydicom.pixels import get_decoder
 from pydicom.pixels.processing import (
     apply_color_lut,
     apply_modality_lut,
     apply_voi,
     apply_windowing,
 )
+from pydicom.uid import JPEGLSTransferSyntaxes
 
-from protocols.arrays import Floats
+from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
 
 WHITE = 255
@@ -24,13 +26,26 @@ def read_dicom(path: Path) -> NDArray[np.uint8]:
     """Return (height, width) or (height, width, 3) pixels, from black at 0 to white at 255."""
     try:
         with np.errstate(all="ignore"):
-            shown = np.nan_to_num(_shown(dcmread(path))).clip(0, 1)
+            _check_decoder(file := dcmread(path), path)
+            shown = np.nan_to_num(_shown(file)).clip(0, 1)
         return np.asarray(np.rint(WHITE * shown), np.uint8)
+    except InputError:
+        raise
     except Exception as error:  # pydicom and its decoders raise many kinds for a damaged file.
         raise InputError(
             f"{path} cannot be read as a DICOM image ({' '.join(str(error).split())}). Replace it, "
             "or remove its row."
         ) from None
+
+
+def _check_decoder(file: Dataset, path: Path) -> None:
+    syntax = file.file_meta.TransferSyntaxUID
+    if syntax.is_compressed and not get_decoder(syntax).is_available:
+        package = "pyjpegls" if syntax in JPEGLSTransferSyntaxes else "python-gdcm"
+        package = "pylibjpeg pylibjpeg-openjpeg" if "2000" in syntax.name else package
+        raise InputError(
+            f"{path} is stored as {syntax.name}, which needs a decoder: pip install {package}"
+        )
 
 
 def _shown(file: Dataset) -> Floats:
@@ -48,13 +63,26 @@ def _shown(file: Dataset) -> Floats:
         return np.asarray(colours / np.iinfo(colours.dtype).max)
     if stored.ndim == 3:
         return np.asarray(stored / (2**file.BitsStored - 1))
-    values, black, white = _grey_levels(stored, file)
+    padding = _padding(stored, file)
+    values, black, white = _grey_levels(stored, padding, file)
     grey = (values.astype(np.float32) - black) / (white - black)
     inverted = kind == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE"
-    return np.asarray(1 - grey if inverted else grey)
+    return np.where(padding, 0, 1 - grey if inverted else grey)
 
 
-def _grey_levels(stored: NDArray[np.integer], file: Dataset) -> tuple[Floats, float, float]:
+def _padding(stored: NDArray[np.integer], file: Dataset) -> Bools:
+    """Return the pixels that are no part of the picture, by PS3.3 C.7.5.1.1.2."""
+    if (value := file.get("PixelPaddingValue")) is None:
+        return np.zeros(stored.shape, bool)
+    limit = file.get("PixelPaddingRangeLimit")
+    # Many files state a negative value as an unsigned one.
+    low, high = np.sort(np.array([value, value if limit is None else limit]).astype(stored.dtype))
+    return np.asarray((low <= stored) & (stored <= high))
+
+
+def _grey_levels(
+    stored: NDArray[np.integer], padding: Bools, file: Dataset
+) -> tuple[Floats, float, float]:
     """Return the values after the rescale and the first window, and those of black and white."""
     values = apply_modality_lut(stored, file)
     if file.get("WindowCenter") is not None and file.get("WindowWidth"):
@@ -64,7 +92,8 @@ def _grey_levels(stored: NDArray[np.integer], file: Dataset) -> tuple[Floats, fl
         return apply_voi(np.rint(values).astype(int), file), 0, 2 ** tables[0].LUTDescriptor[2] - 1
     levels = 2**file.BitsStored
     ends = np.array([0, levels - 1]) - (levels // 2 if file.PixelRepresentation else 0)
-    used = np.array([stored.min(), stored.max()], int)
+    picture = stored if padding.all() else stored[~padding]
+    used = np.array([picture.min(), picture.max()], int)
     # Many scanners state their container's 16 bits, and use few of them.
     if file.BitsStored >= CONTAINER_BITS and 0 < np.ptp(used) < MIN_USED_SHARE * levels:
         ends = used

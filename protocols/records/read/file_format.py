@@ -27,7 +27,7 @@ class FileFormat(Section):
     """How tables were saved."""
 
     encoding: Annotated[str, Flag("NAME")] = "utf-8"
-    """The text encoding of CSV files."""
+    """The text encoding of CSV files, and of SAS, Stata and SPSS files that misstate theirs."""
     delimiter: Annotated[str | None, Flag("MARK")] = None
     """What separates cells. By default a comma, a semicolon, a tab or |."""
     decimal: Annotated[Literal[".", ","] | None, Flag("MARK")] = None
@@ -35,7 +35,7 @@ class FileFormat(Section):
     second_header: bool = False
     """Skip a row of labels or units under the header, in each file that has one."""
     value_labels: bool = True
-    """Read the coded values of SAS, Stata and SPSS files as their labels."""
+    """Read the coded categories of SAS, Stata and SPSS files as their labels."""
     tables: dict[str, TableFormat] = Field(default_factory=dict)
     """Column names and keys of single tables, by the name or glob of a file or its folder."""
 

@@ -1,6 +1,8 @@
 """Reading a table from a file, a sheet, a database or a folder.
 
 A workbook and a database are addressed like folders: `book.xlsx/Sheet2`, `cdm.duckdb/person`.
+A table outside a database's main schema is `warehouse.duckdb/cdm.person`, and `warehouse.duckdb/cdm`
+is all of that schema.
 """
 
 import csv
@@ -14,7 +16,7 @@ import pyarrow as pa
 
 from protocols.errors import InputError
 from protocols.limits import MAX_ROWS, memory_bytes
-from protocols.records.read import grids, typed
+from protocols.records.read import grids, meds, statistical, typed
 from protocols.records.read.file_format import FileFormat, table_name
 from protocols.records.read.headers import distinct_names, folded, is_key, second_header
 from protocols.records.read.stacking import GrowingColumn
@@ -23,7 +25,7 @@ from protocols.threads import prefetched, threaded_map
 WORKBOOKS, DATABASES = (".xlsx", ".xlsm"), (".duckdb", ".ddb", ".db")
 READERS: dict[str, Callable[[Path, FileFormat], Iterator[pa.Table]]] = {
     **dict.fromkeys((".parquet", ".pq"), typed.read_parquet),
-    **dict.fromkeys(typed.STATISTICAL_READERS, typed.read_statistical),
+    **dict.fromkeys(statistical.READERS, statistical.read_statistical),
     **dict.fromkeys((".csv", ".tsv", ".psv"), grids.read_delimited),
 }
 UNREAD_SUFFIXES = (".xls", ".xlsb", ".ods", ".zip", ".json", ".rds", ".rdata", ".sqlite")
@@ -113,6 +115,12 @@ def tables_in(path: Path) -> list[Path]:
         if not (found := sorted(each for each in files if _suffix(each) in READERS)):
             raise InputError(f"The folder {path} holds no CSV, Parquet, SAS, Stata or SPSS file.")
         return found
+    if _suffix(path.parent) in DATABASES and path.parent.is_file():
+        tables = tables_in(path.parent)
+        schema = [
+            t for t in tables if folded(t.name.rpartition(".")[0] or "main") == folded(path.name)
+        ]
+        return schema or [path]
     if _suffix(path) not in WORKBOOKS + DATABASES:
         return [path]
     with _explained(path):
@@ -123,10 +131,11 @@ def tables_in(path: Path) -> list[Path]:
 
 def stored_files(path: Path) -> list[Path]:
     """The files on disk that reading `path` may open."""
+    splits = [] if meds.root_of(path) == path.resolve() else meds.split_files(path)
     if path.is_dir():
-        return sorted(filter(Path.is_file, path.rglob("*")))
+        return sorted(filter(Path.is_file, path.rglob("*"))) + splits
     catalogs = sorted(path.parent.glob("*.sas7bcat")) if _suffix(path) == ".sas7bdat" else []
-    return [path.parent if path.parent.is_file() else path, *catalogs]
+    return [path.parent if path.parent.is_file() else path, *catalogs, *splits]
 
 
 def _suffix(path: Path) -> str:
@@ -160,6 +169,7 @@ def _stored_pieces(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
         return READERS.get(suffix, grids.read_delimited)(path, saved_as)
     names = [each.name for each in tables_in(whole)]
     chosen = names if whole == path else [n for n in names if folded(n) == folded(path.name)]
+    chosen = chosen or [n for n in names if folded(n.rpartition(".")[2]) == folded(path.name)]
     if not names:
         return iter(())
     if len(chosen) != 1:

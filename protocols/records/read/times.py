@@ -86,7 +86,7 @@ def parse_times(
         careful = pattern or mixed  # a formula can make any mix of spellings
         quick = None if careful else _uniform(pc.if_else(pc.equal(text, ""), None, text), unit)
         found = quick or _spelt(text, unit, clock, f"Column {cells.name!r} of {source}", faults)
-    return _in_zone(found, clock.timezone) if clock.timezone else found
+    return in_zone(found, clock.timezone)
 
 
 def as_column(times: Times) -> pd.Series:
@@ -242,8 +242,10 @@ def _stamps(text: pa.Array, order: str | None) -> tuple[Floats, Bools, Bools]:
     return np.where(real, seconds, np.nan), ~_is(parts, "zone", ""), ambiguous
 
 
-def _in_zone(found: Times, zone: str) -> Times:
+def in_zone(found: Times, zone: str | None) -> Times:
     """Place local times in a zone. An hour that a clock change repeats or skips is the later one."""
+    if zone is None:
+        return found
     local, seconds = found.kinds == LOCAL, found.seconds.copy()
     # pandas follows a zone's rule past 2037, where Arrow's tables end. It stops at year 9999.
     places, minutes = pd.factorize((seconds[local].clip(*_ZONED_SECONDS) // 60).astype(np.int64))

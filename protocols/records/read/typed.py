@@ -1,27 +1,19 @@
-"""Files whose columns have types: Parquet, DuckDB, SAS, Stata and SPSS."""
+"""Files whose columns have types: Parquet and DuckDB."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from protocols.errors import InputError
-from protocols.limits import MAX_ROWS, check_limit
-from protocols.records import cells
+from protocols.records.read.clock import SECONDS
 from protocols.records.read.file_format import FileFormat
 
 BATCH_ROWS = 1 << 17
-STATISTICAL_READERS = {
-    ".dta": "read_dta",
-    ".sav": "read_sav",
-    ".zsav": "read_sav",
-    ".sas7bdat": "read_sas7bdat",
-    ".xpt": "read_xport",
-}
 
 
 def read_parquet(path: Path, _: FileFormat) -> Iterator[pa.Table]:
@@ -30,58 +22,50 @@ def read_parquet(path: Path, _: FileFormat) -> Iterator[pa.Table]:
     file = parquet.ParquetFile(path, pre_buffer=False)
     described = (file.schema_arrow.pandas_metadata or {}).get("columns", ())
     categorical = {each["name"] for each in described if each["pandas_type"] == "categorical"}
+    spans = {each.name for each in file.schema if each.logical_type.type == "INTERVAL"}
     names = [name for name in file.schema_arrow.names if name != "__index_level_0__"]
     for batch in file.iter_batches(BATCH_ROWS, columns=names):
         # Parquet keeps a categorical of text as such, but one of numbers only in pandas's notes.
-        columns = [
-            pc.dictionary_encode(own) if name in categorical else _without_decimals(own)
-            for name, own in zip(names, batch.columns, strict=True)
-        ]
+        readers = dict.fromkeys(categorical, pc.dictionary_encode) | dict.fromkeys(spans, _spans)
+        columns = [readers.get(name, _without_decimals)(batch[at]) for at, name in enumerate(names)]
         yield pa.table(columns, names)
 
 
-def database_tables(path: Path) -> list[str]:
+def database_tables(path: Path) -> dict[str, tuple[str, str]]:
+    """Return the schema and name of each table and view. Outside `main`, its key has both."""
     with _database(path) as database:
-        return [name for (name,) in database.execute("SHOW TABLES").fetchall()]
+        listed = "SELECT table_schema, table_name FROM information_schema.tables ORDER BY ALL"
+        found = database.execute(listed).fetchall()
+    return {
+        name if schema == "main" else f"{schema}.{name}": (schema, name) for schema, name in found
+    }
 
 
 def read_database_table(path: Path, name: str) -> Iterator[pa.Table]:
     """`name` is one of `database_tables`. No other text ever reaches the database."""
-    quoted = name.replace('"', '""')
     with _database(path) as database:
-        for batch in database.sql(f'FROM "{quoted}"').to_arrow_reader(BATCH_ROWS):
-            yield pa.table(list(map(_without_decimals, batch.columns)), batch.schema.names)
+        [(catalog,)] = database.execute("SELECT current_database()").fetchall()
+        parts = (part.replace('"', '""') for part in (catalog, *database_tables(path)[name]))
+        rows = database.sql("FROM " + ".".join(f'"{part}"' for part in parts))
+        for batch in rows.to_arrow_reader(BATCH_ROWS):
+            yield pa.table(list(map(_plain, batch.columns)), batch.schema.names)
 
 
-def read_statistical(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
-    """Values that the file declares missing are blank, and labelled ones become their labels."""
-    import pyreadstat
-
-    read = getattr(pyreadstat, STATISTICAL_READERS[path.suffix.lower()])
-    options = {} if saved_as.encoding == "utf-8" else {"encoding": saved_as.encoding}
-    path.stat()  # The library's own error for an absent file is not the usual one.
-    try:
-        rows = read(str(path), metadataonly=True, **options)[1].number_rows
-        check_limit(rows or 0, MAX_ROWS, f"rows in {path}")
-        table, described = read(str(path), **options)
-        sets = described.value_labels
-        for catalog in (path.with_name("formats.sas7bcat"), path.with_suffix(".sas7bcat")):
-            if path.suffix.lower() == ".sas7bdat" and catalog.exists():
-                sets |= pyreadstat.read_sas7bcat(str(catalog), **options)[1].value_labels
-    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
-        raise ValueError(error) from None
-    for name, set_name in described.variable_to_label.items():
-        if saved_as.value_labels and (labels := sets.get(set_name)):
-            table[name] = _labelled(table[name], labels)
-    yield pa.Table.from_pandas(table, preserve_index=False)
+def _plain(column: pa.Array) -> pa.Array:
+    """Return a database's column in a type that does not depend on the machine or the database."""
+    if pa.types.is_interval(column.type):
+        return _spans(column, "i4, i4, i8", ticks=1e9)
+    if pa.types.is_timestamp(column.type) and column.type.tz:
+        return column.cast(pa.timestamp(column.type.unit, "UTC"))
+    return _without_decimals(column)
 
 
-def _labelled(column: pd.Series, labels: dict[object, str]) -> pd.Series:
-    codes = cells.distinct(pd.Series(list(labels), dtype=object))
-    named = {
-        codes.spellings[at]: text for at, text in zip(codes.places, labels.values(), strict=True)
-    }
-    return cells.respelt(column, lambda spelling: named.get(spelling, spelling))
+def _spans(column: pa.Array, layout: str = "u4, u4, u4", *, ticks: float = 1e3) -> pa.Array:
+    """Return intervals of months, days and `ticks` of a second as durations. Parquet's by default."""
+    parts = np.frombuffer(column.buffers()[1], layout, column.offset + len(column))[column.offset :]
+    seconds = parts["f0"] / 12 * SECONDS["years"] + parts["f1"] * 86_400.0 + parts["f2"] / ticks
+    micros = np.round(1e6 * seconds.clip(-1e12, 1e12)).astype("m8[us]")
+    return pa.array(micros, mask=np.asarray(column.is_null()))
 
 
 def _without_decimals(column: pa.Array) -> pa.Array:

@@ -1,11 +1,11 @@
 """One record a patient, made from events alone: when they enter the cohort, and their outcome.
 
-Everyone has a row, whether or not they enter, and no code that a study names can cause a fault.
+Everyone has a row, whether or not they enter. What is said of a study's codes depends on all the
+patients, so it is a notice, or a `Fault` that no record bears out: neither makes a hospital refuse.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records import cells
+from protocols.records.events.codes import CodeSet, paired, plain_code, results_of, values_of
 from protocols.records.events.layout import (
     PATIENT_IDS,
     Layout,
@@ -23,32 +24,36 @@ from protocols.records.events.layout import (
     laid_out,
     unread_faults,
 )
-from protocols.records.events.settings import ENTRY_TIME, EventSettings
-from protocols.records.events.tables import EventTable, event_tables, is_meds
+from protocols.records.events.settings import AGE, ENTRY_TIME, EventSettings
+from protocols.records.events.stays import age_in_years
+from protocols.records.events.tables import EventTable, event_tables
 from protocols.records.faults import Fault, raise_faults
-from protocols.records.read import omop
-from protocols.records.read.clock import SECONDS, Clock
+from protocols.records.read import meds, omop
+from protocols.records.read.clock import Clock
 from protocols.records.read.file_format import FileFormat
 from protocols.records.read.files import tables_in
-from protocols.records.read.headers import folded, matching, plain
+from protocols.records.read.headers import plain
 from protocols.records.read.times import BLANK, OFFSET, Times, as_column, parse_times
 from protocols.records.records import Records
-from protocols.records.select.cohort import DAYS_AT_RISK, OUTCOME_TIME, CohortRules
+from protocols.records.select.cohort import DAYS_AT_RISK, OUTCOME_TIME
+from protocols.records.select.follow_up import DAY, FollowUp, Periods
+from protocols.records.settings import Reading
 
-MEDS_BIRTH = "meds_birth"
 MAX_PARTS = 32  # summaries of chunks that are held before they are merged
-Matcher = Callable[[str], bool]
+MAX_NAMED = 8
+ENOUGH_TO_EXPECT = 200  # patients, of whom at least one should have the outcome's codes
+#: How the times of one patient's events become theirs. `offered` is an entry event in any period.
+SUMMARIES = dict.fromkeys(("entry", "offered", "birth", "death", "least_kind"), "min")
+SUMMARIES |= {"last": "max", "kind": "max"}
 
 
 def timeline_records(
     path: Path,
-    rules: CohortRules,
-    series: EventSettings,
+    reading: Reading,
     saved_as: FileFormat,
     *,
     patient: str,
     label: str | None,
-    censored: bool,
     observer: Observer,
     faults: list[Fault],
 ) -> Records:
@@ -56,48 +61,123 @@ def timeline_records(
 
     Without a `label`, the records have no outcome, and are only of the patients who enter.
     """
-    cdm = omop.tables_by_name(tables_in(path))
-    codes = [
-        omop.with_descendants(each, cdm, saved_as, observer) if cdm and each else each
-        for each in (rules.entry_codes, rules.outcome_codes)
-    ]
-    tables = event_tables(path, saved_as, id_column=patient, patient=patient)
-    unread: Unread = []
-    times = _scan(tables, series, patient, unread, entry=codes[0], outcome=codes[1])
+    rules, series, cdm = reading.cohort, reading.series, omop.tables_by_name(tables_in(path))
+    tables = event_tables(path, saved_as, id_column=patient, patient=patient, zone=series.timezone)
+    codes, unread = _code_sets(reading, cdm, saved_as, observer), Unread()
+    periods = _periods(cdm, series, saved_as, unread) if cdm else None
+    times = _scan(tables, series, patient, unread, codes, periods, coded=bool(rules.entry_codes))
     table = pd.DataFrame({patient: times.index})
-    if cdm:
-        table, times = _omop_people(cdm, times, patient, series, saved_as, unread)
+    if periods:
+        table, times = _people(cdm, times, patient, series, saved_as)
+        times["last"] = periods.end_around(table[patient], times["entry"].to_numpy())
     faults += unread_faults(unread, times.index)
     faults += _kind_faults(times, path, dated=bool(cdm))
     kinds = np.where(times["least_kind"] == times["kind"], times["kind"], BLANK)
-    times.loc[kinds == BLANK, ["entry", "outcome"]] = np.nan
-    entry, outcome = times["entry"].to_numpy(), times["outcome"].to_numpy()
-    names = [*table.columns, ENTRY_TIME, OUTCOME_TIME, DAYS_AT_RISK, *filter(None, [label])]
-    if cdm or is_meds(path):
-        names.append("age")
-    if shared := [name for name, count in Counter(map(plain, names)).items() if count > 1]:
-        raise InputError(
-            f"Records made from events have a column {shared[0]!r} already. Give the label and "
-            "the patient column other names."
-        )
-    if cdm or is_meds(path):
-        table["age"] = np.round((entry - times["birth"].to_numpy()) / SECONDS["years"], 1)
+    entry = np.where(kinds == BLANK, np.nan, times["entry"])
+    born = [AGE] if cdm or any(each.meds for each in tables) else []
+    _check_names([*table.columns, *born, ENTRY_TIME, OUTCOME_TIME, DAYS_AT_RISK, label])
+    if born:
+        table[AGE] = age_in_years(entry - times["birth"].to_numpy())
     table[ENTRY_TIME] = as_column(Times(entry, kinds))
+    if outside := int((times["offered"].notna() & times["entry"].isna()).sum()):
+        observer.notice(
+            f"{path}: {outside:,} patients have no entry event in an observation period."
+        )
     if label is None:
         if not len(entered := np.flatnonzero(~np.isnan(entry))):
             raise_faults(faults)
             raise InputError(f"Nobody in {path} has an event of {', '.join(rules.entry_codes)}.")
         return Records(table, str(path)).take(entered)
-    closes, follow_up = entry + 3600 * series.closes, 3600 * (rules.follow_up or np.inf)
-    happened = outcome - closes < follow_up
-    at_risk = np.minimum(np.where(happened, outcome, times["last"]) - closes, follow_up)
-    # Only a CDM says until when a patient was observed. Elsewhere no event means no outcome.
-    lost = ~happened & ~(at_risk >= (follow_up if rules.follow_up else 0)) & bool(cdm)
-    lost &= not censored  # A time to an event keeps them, for as long as they were at risk.
-    table[OUTCOME_TIME] = as_column(Times(outcome, kinds))
-    table[DAYS_AT_RISK] = np.maximum(at_risk, 0) / SECONDS["days"]
-    table[label] = np.where(lost | np.isnan(entry), np.nan, happened)
+    closes, horizon = entry + 3600 * series.closes, 3600 * (rules.follow_up or np.inf)
+    outcome, death, last = (
+        times[name].to_numpy() - closes for name in ("outcome", "death", "last")
+    )
+    followed = FollowUp(outcome, death, last, horizon, stated=bool(cdm))
+    table[OUTCOME_TIME] = as_column(Times(_where(followed.observed, outcome + closes), kinds))
+    table[DAYS_AT_RISK] = np.maximum(followed.at_risk, 0) / DAY
+    stops = list(_code_problems(codes, reading, cdm, path, len(table), observer))
+    if reading.censored:
+        labels = followed.status(competing=False)
+    else:
+        labels = followed.yes_or_no()
+        stops += _loss_problems(followed, path, observer)
+    table[label] = _where(~np.isnan(entry), labels)
+    faults += [Fault(text, np.zeros(len(table), bool)) for text in stops]
     return Records(table, str(path))
+
+
+def _check_names(names: Sequence[str | None]) -> None:
+    counts = Counter(map(plain, filter(None, names)))
+    if shared := [name for name, count in counts.items() if count > 1]:
+        raise InputError(
+            f"Records made from events have a column {shared[0]!r} already. Give the label and "
+            "the patient column other names."
+        )
+
+
+def _code_sets(
+    reading: Reading, cdm: omop.Tables, saved_as: FileFormat, observer: Observer
+) -> dict[str, CodeSet]:
+    """Return the events of entry, the outcome, birth and death."""
+    rules = reading.cohort
+    concepts = set(map(plain_code, (*rules.entry_codes, *rules.outcome_codes)))
+    below = omop.descendants(concepts, cdm, saved_as, observer) if cdm else {}
+
+    def spread(pattern: str) -> list[str]:
+        concept = plain_code(pattern)
+        return [each + pattern.removeprefix(concept) for each in below.get(concept, [concept])]
+
+    patterns = {
+        "entry": rules.entry_codes,
+        "outcome": rules.outcome_codes,
+        "birth": [meds.BIRTH],
+        "death": [omop.DEATH if cdm else meds.DEATH],
+    }
+    return {
+        what: CodeSet({each: spread(each) for each in own}, reading.series)
+        for what, own in patterns.items()
+    }
+
+
+def _code_problems(
+    codes: Mapping[str, CodeSet],
+    reading: Reading,
+    cdm: omop.Tables,
+    path: Path,
+    patients: int,
+    observer: Observer,
+) -> Iterator[str]:
+    """Yield a problem if no event is of the outcome. The `observer` hears of lesser doubts."""
+    read = ", ".join(name for name in omop.DOMAINS if name in cdm)
+    advice = f" Codes are standard concept ids, and the tables that were found are {read}."
+    for what in ("entry", "outcome"):
+        if unclear := sorted(codes[what].unclear):
+            observer.notice(
+                f"{path}: {', '.join(unclear[:MAX_NAMED])} count as the {what}, whatever those "
+                f"results mean. To choose among them, name each, as in --{what}-codes {unclear[0]!r}."
+            )
+        if not (unmatched := sorted(codes[what].unmatched)):
+            continue
+        text = f"{path}: no event has the {what} code {', '.join(unmatched[:MAX_NAMED])}."
+        text += advice if cdm else " Check how it is spelt."
+        none = what == "outcome" and set(unmatched) == set(reading.cohort.outcome_codes)
+        if none and patients >= ENOUGH_TO_EXPECT:
+            yield text
+        else:
+            observer.notice(text)
+
+
+def _loss_problems(followed: FollowUp, path: Path, observer: Observer) -> Iterator[str]:
+    """Yield a problem if leaving out the lost distorts the risk. Else the `observer` hears of them."""
+    lost = f"{path}: {followed.lost.sum():,} patients are not observed for the whole follow-up"
+    advice = f"To censor them, add --duration {DAYS_AT_RISK} --horizon {followed.horizon // DAY:g}."
+    if found := followed.misleading():
+        yield (
+            f"{lost}. Without them, {found[0]:.1%} have the outcome, but its risk is "
+            f"{found[1]:.1%}, so a yes-or-no label would mislead. {advice}"
+        )
+    elif followed.lost.any():
+        observer.notice(f"{lost}, so they have no label, with or without the outcome. {advice}")
 
 
 def _kind_faults(times: pd.DataFrame, path: Path, *, dated: bool) -> list[Fault]:
@@ -110,38 +190,11 @@ def _kind_faults(times: pd.DataFrame, path: Path, *, dated: bool) -> list[Fault]
     )
     found = [
         Fault(text, least < most, stops=len(kinds) > 1),
-        Fault(text, ~timed, timed, stops=not kinds),
+        Fault(f"Hardly anyone in {path} has an event with a time.", ~timed, timed, stops=not kinds),
     ]
     if dated:
         text = f"The dates in {path} are numbers. Give their format, as in --dates %Y%m%d."
         found.append(Fault(text, most == OFFSET, stops=kinds == {OFFSET}))
-    return found
-
-
-def _matcher(patterns: Collection[str], series: EventSettings) -> Matcher:
-    """Whether a code, or the variable that the study files it under, is one of `patterns`."""
-    exact, variable_of = set(map(folded, patterns)), series.variable_of
-    globs = [each for each in patterns if set(each) & set("*?[")]
-
-    @cache
-    def matches(code: str) -> bool:
-        own = {folded(code), cells.key(code)}
-        names = own | {variable_of[each] for each in own & variable_of.keys()}
-        return bool(code and (names & exact or matching(names, globs)))
-
-    return matches
-
-
-def _occurs(chunk: pd.DataFrame, layout: Layout, matches: Matcher, missing: Sequence[str]) -> Bools:
-    """Which rows are an event of the matching codes. A value of 0 or "no" says that it is not."""
-    found = np.zeros(len(chunk), bool)
-    for name in filter(matches, layout.wide):
-        found |= np.nan_to_num(cells.numbers_or_truths(chunk[name], missing)) != 0
-    if layout.variable:
-        codes = cells.distinct(chunk[layout.variable], keep_zeros=True)
-        found = np.array([matches(each) for each in codes.spellings])[codes.places]
-        if layout.value:
-            found[found] = cells.numbers_or_truths(chunk[layout.value][found], missing) != 0
     return found
 
 
@@ -150,18 +203,17 @@ def _scan(
     series: EventSettings,
     patient: str,
     unread: Unread,
+    codes: Mapping[str, CodeSet],
+    periods: Periods | None,
     *,
-    entry: Collection[str],
-    outcome: Collection[str],
+    coded: bool,
 ) -> pd.DataFrame:
-    """Return each patient's times in seconds, by id, and the least and most of their kinds.
+    """Return each patient's `SUMMARIES` and first `outcome` in seconds, by id. NaN is never.
 
-    The times are first, last, birth, entry and outcome. NaN is never.
+    Unless entry is `coded`, any event but birth gives it.
     """
-    matchers = [_matcher(each, series) for each in (entry, outcome, [MEDS_BIRTH])]
-    earliest = dict.fromkeys(("first", "entry", "birth", "least_kind"), "min")
-    earliest |= {"last": "max", "kind": "max"}
-    parts, outcomes = [], []
+    nobody = pd.DataFrame({"id": pd.array([], "str")} | {name: [] for name in SUMMARIES})
+    parts, outcomes = [nobody.set_index("id")], [nobody]
     for table in tables:
         for chunk, layout, clock in laid_out(
             table, (), series, record=patient, patient=patient, unread=unread
@@ -173,27 +225,54 @@ def _scan(
                 )
             ids = cells.identifiers(chunk[layout.record])
             times = _times(chunk[layout.time or ""], ids, clock, table.name, unread)
-            enters, ends, born = (_occurs(chunk, layout, m, series.not_measured) for m in matchers)
-            seconds, kinds = times.seconds, np.where(times.kinds == BLANK, np.nan, times.kinds)
-            own = pd.DataFrame({"id": ids.array, "first": _where(~born, seconds), "last": seconds})
-            own = own.assign(entry=_where(enters, seconds), birth=_where(born, seconds))
+            rows = _occurring(chunk, layout, codes, series)
+            seconds, kinds = times.seconds, _where(times.kinds != BLANK, times.kinds)
+            entry = offered = _where(rows["entry"] if coded else ~rows["birth"], seconds)
+            if periods:
+                entry = _where(~np.isnan(periods.end_around(ids, offered)), offered)
+            own = pd.DataFrame(
+                {"id": ids.array, "entry": entry, "offered": offered, "last": seconds}
+            )
             own = own.assign(least_kind=kinds, kind=kinds)
-            parts.append(own.groupby("id").agg(earliest))
-            outcomes.append(own[ends])
+            own = own.assign(**{what: _where(rows[what], seconds) for what in ("birth", "death")})
+            parts.append(own.groupby("id").agg(SUMMARIES))
+            visits = [name for name in omop.VISIT_COLUMNS.values() if periods and name in chunk]
+            ends = rows["outcome"]
+            outcomes.append(
+                own[ends].assign(**{n: cells.identifiers(chunk[n][ends]).array for n in visits})
+            )
             if len(parts) > MAX_PARTS:
-                parts = [pd.concat(parts).groupby("id").agg(earliest)]
-    nobody = pd.DataFrame({"id": pd.array([], "str")} | {name: [] for name in earliest})
+                parts = [pd.concat(parts).groupby("id").agg(SUMMARIES)]
     # Those whose files could not be read are patients all the same.
-    parts += [
-        nobody.set_index("id").reindex(ids) for ids in (nobody["id"], *(i for _, i in unread))
-    ]
-    found = pd.concat(parts).groupby(level=0).agg(earliest).drop(index="", errors="ignore")
-    if not entry:
-        found["entry"] = found["first"].mask(found["kind"] == OFFSET, 0.0)
-    ended = pd.concat([nobody, *outcomes])
-    # Where the outcome is a second admission, say, the one that gives entry is not it.
-    ended = ended[ended["entry"].to_numpy() != found["entry"].reindex(ended["id"]).to_numpy()]
+    parts += [nobody.set_index("id").reindex(ids) for _, ids in unread]
+    found = pd.concat(parts).groupby(level=0).agg(SUMMARIES).drop(index="", errors="ignore")
+    ended = _whole_visits(pd.concat(outcomes, ignore_index=True))
+    if coded:  # Where the outcome is a second admission, say, the one that gives entry is not it.
+        ended = ended[~(ended["offered"] <= found["entry"].reindex(ended["id"]).to_numpy())]
+    else:
+        found["entry"] = found["entry"].mask(found["kind"] == OFFSET, 0.0)
     return found.assign(outcome=ended.groupby("id")["last"].min())
+
+
+def _occurring(
+    chunk: pd.DataFrame, layout: Layout, codes: Mapping[str, CodeSet], series: EventSettings
+) -> dict[str, Bools]:
+    """Return which rows are an event of each set of codes."""
+    if not layout.variable:
+        return {what: each.in_wide(chunk, layout) for what, each in codes.items()}
+    values = values_of(chunk, layout, series.not_measured)
+    results = results_of(chunk, layout, values, series.not_measured)
+    pairs = paired(cells.distinct(chunk[layout.variable], keep_zeros=True), results)
+    return {what: each.in_long(*pairs, values) for what, each in codes.items()}
+
+
+def _whole_visits(events: pd.DataFrame) -> pd.DataFrame:
+    """Return the events less the details of any visit among them: a transfer is no readmission."""
+    whole, part = omop.VISIT_COLUMNS.values()
+    if whole not in events or part not in events:
+        return events
+    visits = (events["id"] + " " + events[whole].mask(events[whole] == "")).dropna()
+    return events[~(events["id"] + " " + events[part]).isin(visits)]
 
 
 def _times(column: pd.Series, ids: pd.Series, clock: Clock, source: str, unread: Unread) -> Times:
@@ -203,32 +282,45 @@ def _times(column: pd.Series, ids: pd.Series, clock: Clock, source: str, unread:
     return times
 
 
-def _where(rows: Bools, seconds: Floats) -> Floats:
-    return np.where(rows, seconds, np.nan)
+def _where(rows: Bools, values: np.ndarray) -> Floats:
+    return np.where(rows, values, np.nan)
 
 
-def _omop_people(
-    cdm: omop.Tables,
-    times: pd.DataFrame,
-    patient: str,
-    series: EventSettings,
-    saved_as: FileFormat,
-    unread: Unread,
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Everyone in `person`, with their times. `last` is the end of the period that they enter in."""
-    wanted = [omop.PERSON, "year_of_birth", *omop.DEMOGRAPHICS]
-    people = omop.columns_of(cdm, "person", wanted, saved_as)
-    ids = cells.identifiers(people.pop(omop.PERSON))
-    born = (cells.numbers(people.pop("year_of_birth")) + 0.5 - 1970) * SECONDS["years"]
-    wanted = [omop.PERSON, "observation_period_start_date", "observation_period_end_date"]
-    periods = omop.columns_of(cdm, "observation_period", wanted, saved_as)
-    owner = cells.identifiers(periods[omop.PERSON])
-    start, end = (
-        _times(periods[name], owner, series, "observation_period", unread).seconds
-        for name in wanted[1:]
+def _periods(cdm: omop.Tables, clock: Clock, saved_as: FileFormat, unread: Unread) -> Periods:
+    table = omop.columns_of(cdm, "observation_period", [omop.PERSON, *omop.PERIOD], saved_as)
+    ids, local = cells.identifiers(table[omop.PERSON]), clock.model_copy(update={"timezone": None})
+    first, last = (
+        _times(omop.as_text(table[name], zoned=False), ids, local, "observation_period", unread)
+        for name in omop.PERIOD
     )
-    end = end + SECONDS["days"]
-    entry = times["entry"].reindex(owner).to_numpy()
-    last = pd.Series(_where((start <= entry) & (entry < end), end)).groupby(owner).max()
-    times = times.reindex(ids).assign(birth=born, last=last.reindex(ids).to_numpy())
-    return pd.concat([ids.rename(patient), people], axis="columns"), times
+    return Periods(ids, first, last, clock.timezone)
+
+
+def _people(
+    cdm: omop.Tables, times: pd.DataFrame, patient: str, clock: Clock, saved_as: FileFormat
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return everyone in `person`, and their times in that order.
+
+    Where a birth is known only to its year or month, it is the middle of what that and the entry
+    leave possible.
+    """
+    wanted = [omop.PERSON, *omop.BIRTH, *omop.DEMOGRAPHICS]
+    people = omop.columns_of(cdm, "person", wanted, saved_as, optional=omop.BIRTH[1:])
+    people[omop.PERSON] = cells.identifiers(people[omop.PERSON])
+    people = people.drop_duplicates(omop.PERSON, ignore_index=True)
+    times = times.reindex(people[omop.PERSON])
+    year, month, day = (cells.numbers(people[name]) for name in omop.BIRTH[:3])
+    monthly = (month >= 1) & (month <= 12)
+    months = np.nan_to_num(year - 1970).clip(-2000, 8000) * 12 + np.where(monthly, month - 1, 0)
+    earliest, latest = (
+        each.astype(np.int64).astype("M8[M]").astype("M8[s]").astype(float)
+        for each in (months, months + np.where(monthly, 1, 12))
+    )
+    between = (earliest + np.fmin(latest, times["entry"].to_numpy())) / 2
+    birth = np.where(monthly & (day >= 1) & (day <= 31), earliest + DAY * (day - 1), between)
+    stamps = omop.as_text(people[omop.BIRTH[3]], zoned=False)
+    exact = parse_times(stamps, clock, "person", []).seconds
+    # A timestamp in another year is a placeholder. The year is the field that the CDM requires.
+    agrees = (earliest - DAY <= exact) & (exact < latest + DAY)
+    times["birth"] = _where(~np.isnan(year), np.where(agrees, exact, birth))
+    return people.drop(columns=list(omop.BIRTH)).rename(columns={omop.PERSON: patient}), times
