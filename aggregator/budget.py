@@ -122,7 +122,7 @@ def patient_weight(facts: Facts) -> int:
     be sicker. This is the bound with the least expected error in the level of risk.
     """
     tuning = facts.tuning
-    if not facts.settings.data.patient:
+    if not facts.settings.data.patient or facts.task.kind.splits_patients:
         return 1
     if facts.visits is None:
         return tuning.default_rows

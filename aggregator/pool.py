@@ -12,10 +12,13 @@ from learners.architecture import Weights
 from learners.encoder import Encoder
 from protocols.arrays import Floats, Ints, Rows
 from protocols.errors import InputError, raise_problems
+from protocols.outcomes import outcome_kind
 from protocols.records import cells
+from protocols.records.outcome import Outcome
 from protocols.records.records import Records
 from protocols.study.cohort_counts import parsed
 from protocols.study.request import Content, nested
+from protocols.study.settings import Data
 from protocols.study.study import Study
 from student.marginals import Marginal
 
@@ -46,7 +49,9 @@ class Pool:
 
         learnt = journal.once("learnt", learn) if journal and study.encoding.images else learn()
         encoder = Encoder(study.encoding, learnt, device)
-        return cls(records, encoder, study.data.patient, study.cohort.require)
+        return cls(
+            records, encoder, patient_column(study.data, study.outcome), study.cohort.require
+        )
 
     def __post_init__(self) -> None:
         if self.records:
@@ -109,6 +114,11 @@ class Pool:
         if model not in self._inputs:
             self._inputs[model] = self.encoder.inputs(self.records, model)
         return self._inputs[model]
+
+
+def patient_column(data: Data, outcome: Outcome) -> str | None:
+    """Return the column that groups the pool's rows, unless each has to stand for a whole patient."""
+    return None if outcome_kind(outcome).splits_patients else data.patient
 
 
 def pool_patients(pool: Records, column: str | None) -> Ints | None:

@@ -48,6 +48,18 @@ def timed(table, *, seed=0):
     return table.assign(died=(death <= lost).astype(int), days=np.minimum(death, lost).round())
 
 
+CAUSES = {"positive": "1", "censored": "0"}
+
+
+def competing(table, *, seed=0):
+    """As `timed`, but `died` is 2 for another cause of death, whose hazard rises with age."""
+    table, rng = timed(table, seed=seed), np.random.default_rng([seed, 2])
+    other = np.ceil(rng.exponential(60 * np.exp((60 - table.age) / 20)))
+    return table.assign(
+        died=table.died.mask(other < table.days, 2), days=np.fmin(table.days, other)
+    )
+
+
 def stays(table, *, seed=0):
     """The patients with a skewed length of `stay`, in place of `died`."""
     typical = 1.5 + (table.age - 65) / 30 + 0.5 * (table.ward == "cardiac")

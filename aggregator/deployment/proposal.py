@@ -84,7 +84,8 @@ def propose(
     """Write a new study, under a new id, to `out`."""
     host_and_port(coordinator.address)
     raise_problems(simulation_only(settings))
-    if settings.data.takes_classes and not settings.data.classes:
+    competing = settings.data.censored and settings.data.positive
+    if settings.data.takes_classes and not (settings.data.classes or competing):
         if settings.data.positive not in (None, "1") or settings.data.findings:
             raise InputError("List the values that the label takes, each with --class.")
         settings = settings.with_options(classes=("0", "1"))

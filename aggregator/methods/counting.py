@@ -37,6 +37,7 @@ class Prevalence(Stage):
         # A histogram or a life table spreads the patients thin, so a small study gives it more.
         tuning, signal = facts.tuning, facts.patients * facts.mu
         needed = (facts.task.kind.cells - 2) * (tuning.cell_signal / signal) ** 2
+        needed = max(needed, facts.task.least_prevalence_share)
         return [
             (_counts(facts, what="prevalence"), float(np.clip(needed, *tuning.prevalence_shares)))
         ]

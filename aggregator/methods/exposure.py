@@ -13,6 +13,7 @@ from aggregator.learning import ExposureFindings, Learning
 from aggregator.methods.stage import Released, Stage
 from protocols.arrays import Bools
 from protocols.errors import InputError, raise_problems
+from protocols.outcomes import OutcomeKind
 from protocols.records import cells
 from protocols.records.encode.table import Category
 from protocols.records.read.headers import matching
@@ -68,7 +69,7 @@ class Exposure(Stage):
             step = kind(column=place, arms=arms, noise=facts.noise, **fields)
             planned.append((facts.copied(step), share))
 
-        add(ArmOutcomes, OUTCOMES, cells=facts.task.kind.cells)
+        add(ArmOutcomes, OUTCOMES, cells=facts.heads * facts.task.kind.cells)
         add(ArmCohort, COHORT, columns=min(len(facts.encoding.columns), MAX_DESCRIBED))
         if width <= MOST_COVARIANCE and (width * len(facts.sizes)) ** 2 <= MOST_MASKED:
             add(ExposureInformation, COVARIANCE, queries=width + 1, what="covariance")
@@ -92,7 +93,7 @@ class Exposure(Stage):
         first = next(iter(steps.values()))
         learning.exposure = found = ExposureFindings(first.column, first.arms)
         _count_arms(learning, released, found)
-        fit = ExposureFit(learning.task.kind, _start(learning, found))
+        fit = ExposureFit(_single(learning), _start(learning, found))
         fitting = {at: step for at, step in steps.items() if isinstance(step, FitStep)}
         hessian, score = None, None
         for total in released(fitting, lambda step, place: Payload(_request(fit, step).content())):
@@ -148,7 +149,7 @@ def _problems(facts: Facts) -> list[str]:
             method.mechanism in ("laplace", "skellam")
         ),
         "a δ above 0": facts.delta,
-        "one outcome. Pick a class or a finding with --positive": facts.heads == 1,
+        "one outcome. Pick a class or a finding with --positive": facts.task.kind.single,
         "an outcome that has a measure of effect": facts.task.effect_name,
         "a table, since effects cannot be adjusted for images": not facts.encoding.images,
         f"at most {MAX_ADJUSTED:,} features. Choose some columns with --features": (
@@ -184,15 +185,22 @@ def _arms(facts: Facts) -> tuple[int, tuple[int, int]]:
     return place, (start, end)
 
 
+def _single(learning: Learning) -> OutcomeKind:
+    assert learning.task.kind.single
+    return learning.task.kind.single
+
+
 def _count_arms(learning: Learning, released: Released, found: ExposureFindings) -> None:
     """Add the outcome's counts and Table 1 in each arm, and the crude effect."""
     study, pool, student = learning.study, learning.pool, learning.student
     assert learning.baseline is not None
     for total in released(study.steps(ArmOutcomes), lambda step, place: Payload()):
-        noise, no_edges = np.full((1, total.step.cells), total.variance), np.zeros((1, 0))
-        found.outcomes = [CountTable(own[None, None], noise, no_edges) for own in total.values]
+        shape, norm = learning.baseline.shape, learning.task.kind.largest_norm
+        counts, variance = norm * total.values.reshape(2, *shape), norm**2 * total.variance
+        noise, no_edges = np.full(shape, variance), np.zeros((shape[0], 0))
+        found.outcomes = [CountTable(own[:, None], noise, no_edges) for own in counts]
         found.crude = estimates.crude_effect(
-            learning.task.kind, total.values, total.variance, learning.baseline
+            _single(learning), counts[:, 0], variance, learning.baseline[:1]
         )
         found.counted_without = total.request.absent
 
@@ -220,7 +228,7 @@ def _start(learning: Learning, found: ExposureFindings) -> Start:
     assert learning.baseline is not None and inputs is not None
     counts = np.full(2, learning.rows / 2)
     if found.outcomes:
-        possible = learning.baseline[0] > 1e-6
+        possible = np.abs(learning.baseline[0]) > 1e-6
         noise = math.sqrt(found.outcomes[0].variance[0] @ possible)
         counts = np.array([max(each.counts[0, 0] @ possible, noise, 1) for each in found.outcomes])
         counts *= study.patients / sum(
@@ -229,12 +237,13 @@ def _start(learning: Learning, found: ExposureFindings) -> Start:
     values = pd.Series([column.categories[at] for at in found.arms])
     return Start(
         student=learning.model,
+        weights=learning.model.rows[-len(learning.baseline)],
         pool=inputs,
         logits=learning.student.scores[:, 0],
         block=encoding.blocks[found.column],
         arms=np.column_stack(column.encode(values)),
         counts=counts,
-        baseline=learning.baseline,
+        baseline=learning.baseline[:1],
         hospitals=hospitals,
     )
 

@@ -23,7 +23,7 @@ def products_step(facts: Facts, sample: float) -> Shared:
     """Return the step and its share of the stage, if the study can have effects that need it."""
     affordable = int(np.clip(facts.patients * facts.mu / SIGNAL_FOR_A_COLUMN, *COLUMNS))
     size = min(len(facts.encoding.columns), affordable)
-    if size < 2 or facts.heads > 1 or facts.encoding.images or not facts.delta:
+    if size < 2 or not facts.task.kind.single or facts.encoding.images or not facts.delta:
         return []
     step = ColumnProducts(columns=size, noise=facts.noise, sample=sample)
     return [(facts.copied(step), facts.tuning.products_share)]
@@ -35,7 +35,10 @@ def column_products(
     """Return the release. `features` are the pool's, and `mean` is about the hospitals' mean."""
     if not (steps := learning.study.steps(ColumnProducts)):
         return None
-    encoding, weights = learning.pool.encoder.encoding, learning.model.rows[-1, 1:]
+    encoding, weights = (
+        learning.pool.encoder.encoding,
+        learning.model.rows[-len(learning.study.outcome.heads), 1:],
+    )
     strengths, scores = [], np.zeros((features.shape[1], len(encoding.columns)))
     for at, (column, own) in enumerate(zip(encoding.columns, encoding.blocks, strict=True)):
         # A number's score is its level, and a category's is what it adds to the student's logit.

@@ -8,7 +8,7 @@ import numpy as np
 from aggregator.budget import Facts, patient_weight
 from aggregator.methods.method import plan_of, stages_of, with_defaults
 from aggregator.planning.features import study_encoding
-from aggregator.pool import pool_patients
+from aggregator.pool import patient_column, pool_patients
 from learners.encoder import Encoder
 from learners.plugins import model_names, plugin_factory
 from learners.specs import LINEAR
@@ -53,7 +53,7 @@ def draft_study(
     settings = with_delta(settings.model_copy(update={"data": data}), sum(sizes))
     if (delta := settings.privacy.delta or 0) > 1 / sum(sizes):
         observer.notice(f"δ = {delta:g} is above one over the patients, which is a weak guarantee.")
-    patients = pool_patients(pool, data.patient) if pool else None
+    patients = pool_patients(pool, patient_column(data, outcome)) if pool else None
     facts, plan = make_plan(
         Facts(
             settings=settings,

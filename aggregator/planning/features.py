@@ -112,6 +112,8 @@ def _check_pool(pool: Records, settings: Settings) -> None:
         if not matching(pool.table.columns, [pattern])
     ]
     for role, name in ({"label": settings.label} | settings.data.outcome_columns).items():
+        if role in settings.data.kind.known_at_the_start:
+            continue
         if name and pool.has(name) and set(cells.keyed(pool.column(name)).spellings) != {""}:
             problems.append(
                 f"{pool.source} holds the {role} {name!r}. The pool is not protected, so it "

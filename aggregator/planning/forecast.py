@@ -88,7 +88,10 @@ def plan_forecast(
     `auroc` is a non-private model's value of the outcome's headline measure, whichever that is.
     """
     classes = ("0", "1") if settings.data.takes_classes else None
-    task = task_of(settings.with_options(label="label", classes=classes).declared_outcome())
+    named = settings.with_options(label="label", classes=classes)
+    if settings.data.censored:  # Then there are competing events, whatever the values are called.
+        named = named.with_options(classes=("0", "1", "2"), positive="1", censored="0")
+    task = task_of(named.declared_outcome())
     limits = {"prevalence": (prevalence, 0), "target": (target, 0), "auroc": (auroc, task.chance)}
     raise_problems(
         [

@@ -63,7 +63,7 @@ def adjusted_contrasts(learning: Learning, asked: list[list[Move]]) -> tuple[Con
     votes = Votes(task.kind, rounds, population, baselines)
     scores = votes.student + votes.case_mix
     terms = Terms.of(encoding.columns, population.values, asked, scores)
-    evidence = Evidence(tables, baseline, scores, terms.additive)
+    evidence = Evidence(tables, baseline, scores, votes.others, terms.additive)
     within = replace(terms, design=votes.within(terms.design))
     fit = Fit(votes, within, task.outcome_model(evidence))
     redrawn = [

@@ -102,7 +102,7 @@ def _check_study(learning: Learning) -> None:
     found = {
         "this kind of outcome has no measure of effect": not learning.task.effect_name,
         "the outcome has several classes or findings. Pick one with --positive": (
-            len(study.outcome.heads) > 1
+            not learning.task.kind.single
         ),
         "effects cannot be adjusted for images": study.encoding.images,
         "only the default method, graded votes for the linear student, gives effects": not (

@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 
 from aggregator.learning import ExposureFindings, Learning
-from aggregator.results import charts, cohort_table
-from aggregator.results.charts import Axis, Series, Style, number_text, shortened
+from aggregator.results import cohort_table, figures
+from aggregator.results.charts import number_text
 from aggregator.results.effects import TWINS, WIDEST, asked_moves
 from aggregator.results.page import Rows
 from aggregator.results.populations import hospitals_text
-from protocols.outcomes.survival import time_text
 from protocols.records.encode.table import Category
 from student.effects.moves import Move
 from student.effects.twins import twins
 from student.quality.estimate import Estimate
+from student.tasks.curves import AT_RISK, CURVES, INCIDENCE, SURVIVAL
 from student.tasks.tables import Statistic
 
 COLUMNS = ["measure", "estimate", "lower", "upper", "note"]
@@ -26,8 +26,6 @@ TOO_NOISY = (
     "Cannot be estimated: an arm has too few patients for this budget, or a release was lost."
 )
 UNCLEAR = "Cannot be estimated: too few patients at each hospital for this budget."
-AT_RISK = "at risk"
-COLOURS = charts.ACCENT, "#b26a00"
 
 
 @dataclass(frozen=True)
@@ -107,7 +105,7 @@ class ExposureResults:
         """arms.csv as a paper's Table 1, with a column for each arm."""
         rows: dict[tuple[str, str], dict[str, str]] = {}
         for arm, column, statistic, value, *numbers in self.arms.itertuples(index=False):
-            if statistic in ("survival", AT_RISK):
+            if statistic in (*CURVES, AT_RISK):
                 continue
             name = value if statistic == "share" else statistic
             blank = {"Column": column, "Statistic": name} | dict.fromkeys(self._titles.values(), "")
@@ -129,21 +127,11 @@ class ExposureResults:
         ]
 
     def curves(self, duration: str) -> str:
-        """Return the Kaplan-Meier curves as SVG, or nothing if the outcome has none."""
-        points, series = self.arms[self.arms["statistic"] == "survival"], []
-        for (arm, title), colour in zip(self._titles.items(), COLOURS, strict=True):
-            if len(own := points[points["arm"] == arm]):
-                ends = (np.r_[1, own[name]] for name in ("estimate", "lower", "upper"))
-                style = Style(shortened(title), colour, band=True)
-                series.append(Series(style, np.r_[0, own["value"].astype(float)], *ends))
-        if not series:
-            return ""
-        lowest = 0 if points["lower"].min() < 0.6 else min(points["lower"].min(), 0.99)
-        return charts.line_chart(
-            series,
-            Axis.linear(shortened(duration), np.r_[0, points["value"].astype(float)]),
-            Axis.linear("Free of the event", [lowest, 1], charts.percent),
-        )
+        """Return each arm's cumulative incidence or else its survival as SVG, or nothing."""
+        name = INCIDENCE if (self.arms["statistic"] == INCIDENCE).any() else SURVIVAL
+        arms = self.arms[self.arms["statistic"] == name].groupby("arm", sort=False)
+        curves = {self._titles[str(arm)]: own for arm, own in arms}
+        return figures.survival_plot(curves, duration) if curves else ""
 
     def put_into(self, effects: pd.DataFrame | None) -> pd.DataFrame | None:
         """Return effects.csv with the adjusted effect in the exposure's first row, if there is one."""
@@ -204,10 +192,8 @@ def _described(
     for table in found.outcomes[arm : arm + 1]:
         for each in learning.task.describe([table], generator):
             yield study.label, each
-        for time, cells in learning.task.kind.followed().items():
-            count, variance = cells @ table.counts[0, 0], cells**2 @ table.variance[0]
-            at_risk = whole(Estimate.normal(count, variance, (0, math.inf)))
-            yield study.label, Statistic(AT_RISK, time_text(time), at_risk)
+        for each in learning.task.numbers_at_risk(table):
+            yield study.label, each._replace(estimate=whole(each.estimate))
     for counted in found.shares[arm : arm + 1]:
         for at in np.flatnonzero(counted.columns != found.column).tolist():
             marginal = learning.pool.marginal(counted.columns[at])

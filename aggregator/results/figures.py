@@ -1,7 +1,7 @@
 """The figures of a run's report, each as SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +12,13 @@ from aggregator.results.charts import DOTS, Axis, Row, Series, Style, number_tex
 from student.quality.quality import Quality
 from student.quality.risk_table import RiskTable
 from student.tasks import Task
+from student.tasks.curves import SURVIVAL
 
 SQUARE, FOREST_WIDTH = 330, 720  # pixels
 WIDEST_RATIO = 20.0
 LOWEST_SHOWN = 1.0  # below a guess's score, since noise can take R² far down
 CURVE_POINTS = 100
+CURVE_COLOURS = charts.ACCENT, "#b26a00"
 
 
 def calibration_plot(quality: Quality) -> str:
@@ -90,13 +92,18 @@ def hospitals_plot(qualities: Sequence[Quality], task: Task) -> str:
     return charts.forest_plot(rows, Axis.linear(title, ends), task.chance, FOREST_WIDTH)
 
 
-def survival_plot(curve: pd.DataFrame, duration: str) -> str:
-    """Return the Kaplan-Meier rows of cohort.csv, which are known only at their times."""
-    times = np.r_[0, curve["value"].astype(float)]
-    middle, lower, upper = (np.r_[1, curve[name]] for name in ("estimate", "lower", "upper"))
-    lowest = 0 if lower.min() < 0.6 else min(lower.min(), 0.99)
-    return charts.line_chart(
-        [Series(Style(band=True), times, middle, lower, upper)],
-        Axis.linear(shortened(duration), times),
-        Axis.linear("Free of the event", [lowest, 1], charts.percent),
-    )
+def survival_plot(curves: Mapping[str, pd.DataFrame], duration: str) -> str:
+    """Return up to two curves, each from its named rows of cohort.csv. They are known only at those."""
+    points, series = pd.concat(curves.values()), []
+    falling = bool((points["statistic"] == SURVIVAL).all())
+    for (name, own), colour in zip(curves.items(), CURVE_COLOURS, strict=False):
+        ends = (np.r_[float(falling), own[each]] for each in ("estimate", "lower", "upper"))
+        style = Style(shortened(name), colour, band=True)
+        series.append(Series(style, np.r_[0, own["value"].astype(float)], *ends))
+    lowest, highest = min(points["lower"].min(), 0.99), max(points["upper"].max(), 0.01)
+    if falling:
+        y = Axis.linear("Free of any event", [0 if lowest < 0.6 else lowest, 1], charts.percent)
+    else:
+        y = Axis.linear("Cumulative incidence", [0, highest], charts.percent)
+    x = Axis.linear(shortened(duration), np.r_[0, points["value"].astype(float)])
+    return charts.line_chart(series, x, y)

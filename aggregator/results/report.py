@@ -24,6 +24,7 @@ from student.quality.quality import Quality, quality_table
 from student.quality.risk_table import RiskTable, decision_rows
 from student.strongest import Strength
 from student.student import Student
+from student.tasks.curves import COMPETING, CURVES, INCIDENCE, SURVIVAL
 
 MAX_COLUMNS = 12
 MAX_HEADS = 4
@@ -127,12 +128,17 @@ class Report:
         if self.effects is not None and self.effects["estimate"].notna().any():
             name = self.student.task.effect_name
             drawn["effects"] = figures.effects_plot(self._drawn_effects, name)
-        if self.cohort is not None and len(steps := self.cohort.query("statistic == 'survival'")):
-            drawn["kaplan-meier"] = figures.survival_plot(steps, self.study.outcome.columns[0])
-        if self.exposure and (
-            curves := self.exposure.curves(", ".join(self.study.outcome.columns))
-        ):
-            drawn["kaplan-meier-by-arm"] = curves
+        duration = "".join(self.study.outcome.columns[:1])
+        lines = {} if self.cohort is None else dict(iter(self.cohort.groupby("statistic")))
+        if SURVIVAL in lines:
+            drawn["kaplan-meier"] = figures.survival_plot({"": lines[SURVIVAL]}, duration)
+        if INCIDENCE in lines:
+            causes = zip(self.study.outcome.heads, (INCIDENCE, COMPETING), strict=True)
+            both = {cause: lines[name] for cause, name in causes}
+            drawn["cumulative-incidence"] = figures.survival_plot(both, duration)
+        if self.exposure and (curves := self.exposure.curves(duration)):
+            name = "cumulative-incidence" if self.study.outcome.competing else "kaplan-meier"
+            drawn[f"{name}-by-arm"] = curves
         return drawn
 
     def html(self) -> str:
@@ -246,12 +252,12 @@ class Report:
 
 
 def cohort_rows(cohort: pd.DataFrame) -> Rows:
-    """Return cohort.csv as a paper's Table 1, without the Kaplan-Meier curve."""
+    """Return cohort.csv as a paper's Table 1, without the curves."""
     rows, last = [], None
     without = cohort["without"] if "without" in cohort else [None] * len(cohort)
     figures = cohort.loc[:, :"upper"].itertuples(index=False)
     for (column, statistic, value, *numbers), absent in zip(figures, without, strict=True):
-        if statistic == "survival":
+        if statistic in CURVES:
             continue
         if statistic in ("share", "missing"):
             shown = [f"{each:.1%}" for each in numbers]

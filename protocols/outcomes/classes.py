@@ -25,10 +25,11 @@ NO_FINDING = frozenset({"no finding", "no findings", "none", "normal"})
 OTHER = "other"
 EXP_STEPS = 2**30  # A softmax's terms are whole numbers up to this, so they add up in any order.
 _UNKNOWN = re.compile(r"\.[a-z_]|-+|unk(nown)?|missing|not (known|recorded|available)|pending")
-_NO_EVENT = frozenset(
+_CENSORED = re.compile(r"cnsr|censor|(^|[^a-z])cens($|[^a-z])", re.I)
+NO_EVENT_WORDS = frozenset(
     {"0", "-1", "absent", "alive", "benign", "censored", "healthy", "neg", "negative", "normal"}
 )
-_EVENT = frozenset(
+EVENT_WORDS = frozenset(
     {"dead", "death", "deceased", "died", "expired", "malignant", "pos", "positive", "present"}
 )
 
@@ -61,27 +62,27 @@ class Classes(OutcomeKind):
 
     @classmethod
     def declare(cls, label: str, options: ClassOptions) -> Outcome:
-        """Of several spellings for one class, the first names it."""
         values, positive, separator = list(options.classes), options.positive, options.findings
         if separator:
             parts = (part.strip() for value in values for part in value.split(separator))
-            values = [part for part in parts if _key(part) not in NO_FINDING]
-        spelt = {_key(value): value for value in reversed(values) if _key(value)}
-        names = [spelt[key] for key in sorted(spelt, key=_natural)]
+            values = [part for part in parts if class_key(part) not in NO_FINDING]
+        names = class_names(values)
+        spelt = {class_key(name): name for name in names}
+        refuse_reversed_flag(label, names, positive)
         if len(names) < (1 if separator else 2):
             found = f"only one class, {names[0]!r}" if names else "no values"
             raise InputError(f"The label {label!r} has {found}. A model needs two or more.")
         if positive is not None:
-            if _key(positive) not in spelt:
+            if class_key(positive) not in spelt:
                 raise InputError(
                     f"--positive {positive!r} is not a class of {label!r}: {names[:12]}."
                 )
-            chosen = spelt[_key(positive)]
+            chosen = spelt[class_key(positive)]
             if separator:
                 return Outcome(classes=(chosen,), separator=separator)
             if len(others := [name for name in names if name != chosen]) == 1:
                 return Outcome(classes=(others[0], chosen), rest=False)
-            lumped = f"not {chosen}" if _key(chosen) == OTHER else OTHER
+            lumped = f"not {chosen}" if class_key(chosen) == OTHER else OTHER
             return Outcome(classes=(lumped, chosen), rest=True)
         if len(names) > MAX_CLASSES:
             raise InputError(
@@ -90,7 +91,7 @@ class Classes(OutcomeKind):
                 "LOW,HIGH. If it is a time to an event, name it with --duration, name the event "
                 "with --label, and give a --horizon."
             )
-        if len(names) == 2 and not separator and not _second_is_the_event(*map(_key, names)):
+        if len(names) == 2 and not separator and not _second_is_the_event(*map(class_key, names)):
             raise InputError(
                 f"The label {label!r} is {names[0]!r} or {names[1]!r}. Say which is the event "
                 f"whose risk you want: --positive {names[0]!r} or --positive {names[1]!r}."
@@ -102,22 +103,16 @@ class Classes(OutcomeKind):
 
     def read_column(self, column: pd.Series) -> tuple[Bools, Bools]:
         """Return which cells hold a label, and a (rows, heads) matrix of the heads that each has."""
-        labels, heads = cells.distinct(column), [_key(name) for name in self.outcome.heads]
+        labels, heads = cells.distinct(column), [class_key(name) for name in self.outcome.heads]
         named = [self._named(spelling) for spelling in labels.spellings]
         labelled = np.array([bool(own) for own in named])
         truth = np.array([[head in own for head in heads] for own in named])
         return labelled[labels.places], truth[labels.places]
 
     def faults(self, records: Records, label: str) -> list[Fault]:
-        labels = cells.distinct(column := records.column(label))
-        if not (stray := np.array(list(map(self._is_stray, labels.spellings)))).any():
-            return []
-        text = (
-            f"{records.source}: the label {column.name!r} holds "
-            f"{labels.spellings[stray.argmax()]!r}, which is none of the study's classes "
-            f"{list(self.outcome.classes)}."
-        )
-        return [Fault(text, stray[labels.places])]
+        labels = cells.distinct(records.column(label))
+        strays = np.array(list(map(self._is_stray, labels.spellings)))[labels.places]
+        return stray_labels(records, label, self.outcome, strays)
 
     def events(self, targets: Targets) -> Bools:
         return targets
@@ -159,14 +154,14 @@ class Classes(OutcomeKind):
 
     def _named(self, spelling: str) -> set[str]:
         """Return the keys that a cell names. There are none if it is blank or a stray."""
-        return set() if self._is_stray(spelling) else {_key(spelling)} - {""}
+        return set() if self._is_stray(spelling) else {class_key(spelling)} - {""}
 
     def _is_stray(self, spelling: str) -> bool:
-        return not (self.outcome.rest or _key(spelling) in self._keys)
+        return not (self.outcome.rest or class_key(spelling) in self._keys)
 
     @cached_property
     def _keys(self) -> set[str]:
-        return {"", *map(_key, self.outcome.classes)}
+        return {"", *map(class_key, self.outcome.classes)}
 
 
 class TwoClasses(Classes):
@@ -209,15 +204,47 @@ class Findings(Classes):
         return risks
 
     def _named(self, spelling: str) -> set[str]:
-        return {_key(part) for part in spelling.split(self.outcome.separator)} - {""}
+        return {class_key(part) for part in spelling.split(self.outcome.separator)} - {""}
 
     def _is_stray(self, spelling: str) -> bool:
         return False
 
 
+def class_names(values: Sequence[str]) -> list[str]:
+    """Return a label's classes, in order. Of several spellings for one, the first names it."""
+    spelt = {class_key(value): value for value in reversed(values) if class_key(value)}
+    return [spelt[key] for key in sorted(spelt, key=_natural)]
+
+
+def refuse_reversed_flag(
+    label: str, names: Sequence[str], positive: str | None, also: re.Pattern[str] | None = None
+) -> None:
+    """Ask which value is the event, if a flag's name says that 1 may mean its absence."""
+    flag = names and {"0", "1"}.issuperset(map(class_key, names))
+    if positive is None and flag and (_CENSORED.search(label) or (also and also.search(label))):
+        raise InputError(
+            f"The name {label!r} suggests a flag for being censored or free of the event. Say which "
+            "value is the event: --positive 0 if 1 means censored, as CDISC's CNSR does, or else "
+            "--positive 1."
+        )
+
+
+def stray_labels(records: Records, label: str, outcome: Outcome, strays: Bools) -> list[Fault]:
+    """Return the fault of the rows whose label the study does not know, if there are any."""
+    if not strays.any():
+        return []
+    column = records.column(label)
+    text = (
+        f"{records.source}: the label {column.name!r} holds "
+        f"{cells.distinct(column[strays]).spellings[0]!r}, which is none of the study's classes "
+        f"{list(outcome.classes)}."
+    )
+    return [Fault(text, strays)]
+
+
 def stray_classes(values: Sequence[str]) -> list[str]:
     """Return a label's values that look like codes for "unknown", beside two or more real classes."""
-    by_key = {_key(value): value for value in values if _key(value)}
+    by_key = {class_key(value): value for value in values if class_key(value)}
     if len(by_key) > MAX_CLASSES:  # These are no classes at all.
         return []
     if {"0", "1"} <= by_key.keys() and "2" not in by_key:
@@ -227,16 +254,21 @@ def stray_classes(values: Sequence[str]) -> list[str]:
     return strays if len(by_key) - len(strays) >= 2 else []
 
 
-def _key(spelling: str) -> str:
+def class_key(spelling: str) -> str:
+    """Return what the spellings of one class share."""
     key = cells.key(spelling)
     return {"y": "1", "n": "0"}.get(key, key)
 
 
 def _second_is_the_event(first: str, second: str) -> bool:
     """Return whether two classes' names leave no doubt that the second is the event."""
-    if first in _EVENT or second in _NO_EVENT:
+    if first in EVENT_WORDS or second in NO_EVENT_WORDS:
         return False
-    return first in _NO_EVENT or second in _EVENT or first in (f"no {second}", f"not {second}")
+    return (
+        first in NO_EVENT_WORDS
+        or second in EVENT_WORDS
+        or first in (f"no {second}", f"not {second}")
+    )
 
 
 def _natural(key: str) -> tuple[int, str]:

@@ -1,5 +1,6 @@
 """What a hospital knows of an outcome: its options, its columns, and each row's loss and counts."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -41,6 +42,8 @@ class OutcomeKind(ABC):
     """Whether a patient who is lost to follow-up still has a label."""
     has_classes: ClassVar[bool] = False
     """Whether a record has classes, which the ensemble needs."""
+    known_at_the_start: ClassVar[tuple[str, ...]] = ()
+    """The options whose columns say nothing of the label, so that a pool may hold them."""
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -60,6 +63,15 @@ class OutcomeKind(ABC):
     @abstractmethod
     def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
         """Return which rows have a label, and every row's targets. An unreadable label is none."""
+
+    @property
+    def splits_patients(self) -> bool:
+        """Whether a patient's rows are pieces of one outcome, so that they add up to one record."""
+        return False
+
+    def of_patients(self, targets: Targets, patient: Ints) -> Targets:
+        """Return the targets, with whatever a row needs to know of its own patient's other rows."""
+        return targets
 
     def faults(self, records: Records, label: str) -> list[Fault]:
         """Return the labels that contradict the study, and that `read` therefore takes for none.
@@ -111,6 +123,11 @@ class OutcomeKind(ABC):
         """The cells that hold nearly every row of a hospital whose outcome is in another unit."""
         return []
 
+    @property
+    def largest_norm(self) -> float:
+        """The L2 norm of the largest usual record's counts."""
+        return math.sqrt(len(self.outcome.heads))
+
     def banded_counts(self, targets: Targets, scores: Floats, baseline: Floats) -> Floats:
         """Return what each row adds to a table by band of the student's `scores`."""
         return self.counts(targets)
@@ -137,7 +154,12 @@ class OutcomeKind(ABC):
     def sample(self, logits: Floats, baseline: Floats, generator: np.random.Generator) -> Targets:
         """Return targets drawn as the model expects them."""
 
-    # For `--exposure`. All are optional, and only the aggregator runs them.
+    # For effects and `--exposure`. All are optional.
+
+    @property
+    def single(self) -> "OutcomeKind | None":
+        """The first head as an outcome of its own, on the same targets, if effects are about that."""
+        return self if len(self.outcome.heads) == 1 else None
 
     @property
     def cell_targets(self) -> Targets | None:
@@ -150,10 +172,6 @@ class OutcomeKind(ABC):
 
     def risk_curves(self, baseline: Floats) -> dict[str, Callable[[Floats], Floats]]:
         """Return each risk that the outcome has, by its name, as a function of (rows,) logits."""
-        return {}
-
-    def followed(self) -> dict[float, Floats]:
-        """Return, for some times, how much a row in each cell counts among those still at risk."""
         return {}
 
 

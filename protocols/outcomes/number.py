@@ -14,7 +14,9 @@ from pydantic import BeforeValidator
 from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
 from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets
+from protocols.outcomes.quantities import dates_in, quantities
 from protocols.records import cells
+from protocols.records.faults import Fault
 from protocols.records.outcome import Outcome
 from protocols.records.records import Records
 from protocols.sections import Flag, Section
@@ -67,11 +69,14 @@ class Number(OutcomeKind):
         return Outcome(classes=(label,), task=cls.name, parameters={"bounds": options.bounds})
 
     def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
-        values = cells.numbers(records.column(label))
+        values = quantities(records.column(label))
         return ~np.isnan(values), np.nan_to_num(values).clip(self.low, self.high)[:, None]
 
+    def faults(self, records: Records, label: str) -> list[Fault]:
+        return dates_in(records, label)
+
     def doubts(self, records: Records, label: str) -> list[str]:
-        values, found = cells.numbers(records.column(label)), []
+        values, found = quantities(records.column(label)), []
         if words := cells.unread(records.column(label), values):
             found.append(f"{label!r} holds {next(iter(words))!r}, which is not a number.")
         if (outside := values[(values < self.low) | (values > self.high)]).size:

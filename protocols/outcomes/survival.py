@@ -1,14 +1,21 @@
 """A time to an event, with censoring: proportional hazards over public bands of time.
 
-A record's targets are whether the event happened, and when it or the censoring did. Its counts are
-a 1 in the band of its event, or else a 1 shared between the two band edges around its censoring.
-Summed, they are a life table: the events in each band, and then the censoring at each edge.
+A record's targets are its `FollowUp`. Its counts are a 1 in the band of its event, or else a 1
+shared between the two band edges around its censoring. Summed, they are a life table: the events
+in each band, and then the censoring at each edge.
+
+Competing events have a second head. Each head's table takes the other's events for censoring, so
+its hazards are cause-specific.
+
+With delayed entry, a row also takes a 1 from the edges around its entry, and a last cell counts the
+patients. A patient's rows of start and stop times then add up to one follow-up, in the counts and
+in the residuals alike, however it was cut.
 """
 
-import math
 from collections.abc import Callable
-from functools import partial
-from typing import Annotated, Self
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -16,8 +23,26 @@ from scipy import special
 
 from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
-from protocols.outcomes.classes import Classes, ClassOptions, LabelValues, TwoClasses
+from protocols.outcomes.classes import stray_labels
 from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets
+from protocols.outcomes.life_table import (
+    TINY,
+    LifeTable,
+    band_hazards,
+    exact_exp,
+    hazard_ratios,
+    incidence,
+)
+from protocols.outcomes.quantities import dates_in, quantities
+from protocols.outcomes.status import (
+    CENSORED,
+    COMPETING,
+    EVENT,
+    UNKNOWN,
+    StatusOptions,
+    declare_status,
+    read_status,
+)
 from protocols.records import cells
 from protocols.records.faults import Fault
 from protocols.records.outcome import Outcome
@@ -25,14 +50,18 @@ from protocols.records.records import Records
 from protocols.sections import ColumnName, Flag, Several
 
 MAX_HORIZONS = 12
-BAND_ENDS = (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3)  # in multiples of the longest horizon
-NEAR_A_HORIZON = 0.2  # in log time
-LARGEST_LOG_RATIO = 12.0
+# The bands' ends, in multiples of the longest horizon, and how near in log time a horizon replaces
+# one. Entry needs finer bands, since rows in one band are compared as if their times were the same.
+BANDS = (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3), 0.2
+BANDS_WITH_ENTRY = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3), 0.04
 
 
-class SurvivalOptions(LabelValues):
+class SurvivalOptions(StatusOptions):
     duration: ColumnName = None
     """For a time to an event: the column that says when the event, or the censoring, happened."""
+    entry: ColumnName = None
+    """For a time to an event: the column that says when a row's time at risk begins, for delayed
+    entry or rows of start and stop times."""
     horizons: Annotated[
         Several[Annotated[float, Field(ge=1e-6, le=1e12)]], Flag("H", "horizon")
     ] = Field(default=(), max_length=MAX_HORIZONS)
@@ -42,13 +71,33 @@ class SurvivalOptions(LabelValues):
     def _has_a_horizon(self) -> Self:
         if self.duration and not self.horizons:
             raise ValueError("--duration needs a --horizon: a time by which to predict the risk")
+        if self.entry and self.entry.casefold() == (self.duration or "").casefold():
+            raise ValueError("--entry and --duration must be two columns: the start and the stop")
         return self
 
 
+class FollowUp(NamedTuple):
+    """Rows that are at risk from `entry` to `time`. `share` is how much of its patient each is."""
+
+    status: Floats
+    time: Floats
+    entry: Floats
+    share: Floats
+
+    @property
+    def event(self) -> Bools:
+        return np.asarray(self.status == EVENT)
+
+    @property
+    def competing(self) -> Bools:
+        return np.asarray(self.status == COMPETING)
+
+
 class Survival(OutcomeKind):
-    """The score is the log of a record's hazard, relative to the baseline's.
+    """A head's score is the log of a record's hazard of that cause, relative to the baseline's.
 
     Attributes:
+        duration, entry: The columns. `entry` is None if everyone is at risk from 0.
         horizons: The times by which a risk is predicted. Each ends a band.
         edges: The rising times between the bands, from 0.
         bands: How many bands there are.
@@ -59,6 +108,7 @@ class Survival(OutcomeKind):
     switch = "duration"
     meaning = "the outcome is the time to one event"
     censored = True
+    known_at_the_start = ("entry",)
 
     def __init__(self, outcome: Outcome) -> None:
         super().__init__(outcome)
@@ -66,55 +116,90 @@ class Survival(OutcomeKind):
         self.edges, self.bands = np.array([0, *ends], float), len(ends)
         if outcome.separator:
             raise InputError("A time to an event has one event, and no list of findings.")
-        whole = len(outcome.classes) == 2 and len(outcome.columns) == 1 and self.horizons
+        whole = len(outcome.classes) == 2 and len(outcome.columns) in (1, 2) and self.horizons
         if not (whole and (np.diff(self.edges) > 0).all() and set(self.horizons) <= set(ends)):
             raise InputError("A time to an event needs a duration, and bands that end at horizons.")
-        self._event, (self.duration,) = TwoClasses(outcome), outcome.columns
+        self.duration, self.entry = outcome.columns[0], next(iter(outcome.columns[1:]), None)
+        self._causes = EVENT + np.arange(len(outcome.heads))
 
     @classmethod
     def declare(cls, label: str, options: SurvivalOptions) -> Outcome:
-        values = ClassOptions(classes=options.classes, positive=options.positive)
-        event = Classes.declare(label, values)
-        if len(event.classes) != 2:
-            raise InputError(
-                f"With --duration, the label says whether the event happened, but "
-                f"{label!r} has {len(event.classes)} values. Name the event with "
-                "--positive, and every other value counts as censored."
-            )
+        multiples, near = BANDS_WITH_ENTRY if options.entry else BANDS
         horizons = sorted(set(options.horizons))
-        ends = [float(f"{horizons[-1] * each:.6g}") for each in BAND_ENDS]
-        ends = [
-            end for end in ends if np.abs(np.log(horizons) - np.log(end)).min() > NEAR_A_HORIZON
-        ]
+        ends = [float(f"{horizons[-1] * each:.6g}") for each in multiples]
+        ends = [end for end in ends if np.abs(np.log(horizons) - np.log(end)).min() > near]
         parameters = {"horizons": tuple(horizons), "bands": tuple(sorted([*ends, *horizons]))}
-        return event.model_copy(
-            update={"task": cls.name, "columns": (options.duration,), "parameters": parameters}
+        columns = tuple(filter(None, [options.duration, options.entry]))
+        return declare_status(label, options).model_copy(
+            update={"task": cls.name, "columns": columns, "parameters": parameters}
         )
 
+    @cached_property
+    def single(self) -> "Survival":
+        """The event alone, with any competing events taken for censoring."""
+        if not self.outcome.competing:
+            return self
+        alone = {"classes": self.outcome.classes[::-1], "censored": (), "competing": False}
+        return Survival(self.outcome.model_copy(update=alone | {"rest": True}))
+
+    # The columns
+
     def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
-        labelled, event = self._event.read(records, label)
-        time = cells.numbers(records.column(self.duration))
-        return labelled & (time >= 0), np.column_stack([event, np.nan_to_num(time)])
+        status = read_status(self.outcome, records.column(label))
+        time = quantities(records.column(self.duration))
+        labelled, columns = (status != UNKNOWN) & (time >= 0), [status.clip(CENSORED), time]
+        if self.entry:
+            entry = quantities(records.column(self.entry)).clip(0)
+            labelled, columns = labelled & (entry <= time), [*columns, entry, np.ones(len(time))]
+        return labelled, np.nan_to_num(np.column_stack(columns))
+
+    def follow_up(self, targets: Targets) -> FollowUp:
+        if self.entry:
+            return FollowUp(*targets.T)
+        return FollowUp(targets[:, 0], targets[:, 1], np.zeros(len(targets)), np.ones(len(targets)))
+
+    @property
+    def splits_patients(self) -> bool:
+        return bool(self.entry)
+
+    def of_patients(self, targets: Targets, patient: Ints) -> Targets:
+        """Rows after a patient's first event are emptied, and the others share the patient."""
+        if not self.entry:
+            return targets
+        rows, end = self.follow_up(targets), np.full(patient.max(initial=0) + 1, np.inf)
+        np.minimum.at(end, patient, np.where(rows.status == CENSORED, np.inf, rows.time))
+        kept = (rows.entry < end[patient]) | (rows.time <= end[patient])
+        shares = 1 / np.bincount(patient, kept)[patient]
+        return np.column_stack(rows._replace(share=shares)) * kept[:, None]
 
     def faults(self, records: Records, label: str) -> list[Fault]:
-        return self._event.faults(records, label)
+        column = records.column(label)
+        blank = cells.is_one_of(column, [""])
+        strays = stray_labels(
+            records, label, self.outcome, (read_status(self.outcome, column) == UNKNOWN) & ~blank
+        )
+        return strays + [each for name in self.outcome.columns for each in dates_in(records, name)]
 
     def doubts(self, records: Records, label: str) -> list[str]:
         name, (labelled, targets) = self.duration, self.read(records, label)
-        found, (event, time) = [], targets[labelled].T
-        if unusable := (self._event.read(records, label)[0] & ~labelled).sum():
-            found.append(f"{name!r} is blank, negative or not a number in {unusable:,} rows.")
-        if len(time) and not (time >= self.horizons[-1]).any():
+        found, rows = [], self.follow_up(targets[labelled])
+        unusable = (read_status(self.outcome, records.column(label)) != UNKNOWN) & ~labelled
+        if unusable.any():
+            entry = f", or {self.entry!r} is blank or later," if self.entry else ""
+            found.append(
+                f"{name!r} is blank, negative or not a number{entry} in {unusable.sum():,} rows."
+            )
+        if len(rows.time) and not (rows.time >= self.horizons[-1]).any():
             found.append(
                 f"nobody is followed as far as the horizon of {time_text(self.horizons[-1])}, "
-                f"since {name!r} is at most {time.max():g}. Are they in the same unit?"
+                f"since {name!r} is at most {rows.time.max():g}. Are they in the same unit?"
             )
-        elif event.sum() >= ENOUGH_TO_JUDGE and not self.placed(targets[labelled])[0].any():
+        elif rows.event.sum() >= ENOUGH_TO_JUDGE and not self.placed(targets[labelled])[0].any():
             found.append(f"every event is long after the horizon. Is {name!r} in the same unit?")
         return found
 
     def events(self, targets: Targets) -> Bools:
-        return np.asarray(targets[:, :1] > 0)
+        return np.asarray(targets[:, :1] == self._causes)
 
     def informative(self, targets: Targets, shares: Floats) -> float:
         return float(shares[self.placed(targets)[0]].sum())
@@ -123,106 +208,164 @@ class Survival(OutcomeKind):
         median = np.median(targets[:, 1]) if len(targets) else 0
         return f"{super().summary(targets)} Median {self.duration!r}: {median:g}."
 
+    # The counts
+
     @property
     def cells(self) -> int:
-        return 2 * self.bands + 1
+        return 2 * self.bands + 1 + bool(self.entry)
+
+    @property
+    def censoring(self) -> slice:
+        """The cells of the censoring at each edge."""
+        return slice(self.bands, 2 * self.bands + 1)
 
     @property
     def extreme_cells(self) -> list[int]:
-        """An event or a censoring within the first band."""
-        return [0, self.bands, self.bands + 1]
+        """An event or a censoring within the first band. Entries cancel the censoring."""
+        return [0] if self.entry else [0, self.bands, self.bands + 1]
+
+    @property
+    def largest_norm(self) -> float:
+        return float(np.sqrt(len(self._causes) * (3 if self.entry else 1)))
 
     def counts(self, targets: Targets) -> Floats:
-        event, band, along = self.placed(targets)
-        counts, rows = np.zeros((len(targets), self.cells)), np.arange(len(targets))
-        counts[rows, band] = event
-        counts[rows, self.bands + band] = ~event * (1 - along)
-        counts[rows, self.bands + band + 1] = ~event * along
-        return counts[:, None]
+        rows, at = self.follow_up(targets), np.arange(len(targets))
+        ended, counts = self._ended(rows), np.zeros((len(at), len(self._causes), self.cells))
+
+        def censor(time: Floats, weights: Floats | Bools | int) -> None:
+            band, along = self._band(time)
+            counts[at, :, self.bands + band] += weights * (1 - along)
+            counts[at, :, self.bands + band + 1] += weights * along
+
+        counts[at, :, self._band(rows.time)[0]] = ended
+        censor(rows.time, ~ended)
+        if self.entry:
+            censor(rows.entry, -1)
+            counts[..., -1] = rows.share[:, None]
+        return counts
+
+    def placed(self, targets: Targets) -> tuple[Bools, Ints, Floats]:
+        """Return each row's event, its band and how far along that it is. Later events are censored."""
+        band, along = self._band(targets[:, 1])
+        return self._ended(self.follow_up(targets))[:, 0], band, along[:, 0]
+
+    def at_risk(self, counts: Floats) -> Floats:
+        """Return (..., bands) rows at risk, from (..., cells) counts."""
+        leaving = counts[..., : self.bands] + counts[..., self.censoring][..., 1:]
+        return np.cumsum(leaving[..., ::-1], axis=-1)[..., ::-1]
+
+    def hazards(self, counts: Floats) -> Floats:
+        """Return (..., bands) cumulative hazards over each band, from (..., cells) counts."""
+        return band_hazards(counts[..., : self.bands] / self.at_risk(counts).clip(TINY))
+
+    def life_table(self, counts: Floats) -> LifeTable:
+        """Return the table behind (heads, cells) counts."""
+        events = counts[:, : self.bands].clip(0)
+        ended, patients = events.sum(axis=0), max(float(counts[0].sum()), TINY)
+        at_risk = np.maximum((self.at_risk(counts) + (ended - events) / 2).mean(axis=0), ended)
+        through, entries = np.r_[0, (at_risk - ended)[:-1]], patients * np.eye(1, self.bands)[0]
+        if self.entry:
+            # An entry and a censoring at one edge cancel. Such pairs are spread as those at risk are.
+            entries = (at_risk - through).clip(0)
+            entries += (
+                max(patients - entries.sum(), TINY) * (at_risk + TINY) / (at_risk + TINY).sum()
+            )
+        losses = (1 - at_risk / (through + entries).clip(TINY)).clip(0, 1) * (through + entries > 0)
+        return LifeTable(self.hazards(counts), entries / entries.sum(), losses)
+
+    def baseline_of(self, table: LifeTable) -> Floats:
+        """Return (heads, cells): the mean counts of a patient whose logits are 0."""
+        chances = self.chances(table, np.zeros((1, len(self._causes))))[0]
+        counts = np.tensordot(chances, self.counts(self.ending_in(np.arange(len(chances)))), 1)
+        if self.entry:
+            counts[:, self.bands : 2 * self.bands] += np.eye(1, self.bands)[0] - table.entries
+        return counts
+
+    # The loss
 
     def residuals(self, logits: Floats, targets: Targets, baseline: Floats) -> Floats:
         """An event is known only by its band, so ties and durations of 0 are nothing special."""
-        event, band, along = self.placed(targets)
-        hazards, ratio = self.hazards(baseline[0]), hazard_ratios(logits[:, 0])
-        before, within = (np.cumsum(hazards) - hazards)[band] * ratio, hazards[band] * ratio
-        return (np.where(event, 1 / special.exprel(within), -along * within) - before)[:, None]
+        rows, hazards, ratios = (
+            self.follow_up(targets),
+            self.hazards(baseline).T,
+            hazard_ratios(logits),
+        )
+        earlier, (band, along) = np.cumsum(hazards, axis=0) - hazards, self._band(rows.time)
+        within = hazards[band] * ratios
+        found = np.where(self._ended(rows), 1 / special.exprel(within), -along * within)
+        found -= earlier[band] * ratios
+        if self.entry:
+            band, along = self._band(rows.entry)
+            found += (earlier[band] + along * hazards[band]) * ratios
+        return found
 
     def curvature(self, logits: Floats, baseline: Floats) -> Floats:
-        chances = self.chances(logits[:, 0], self.hazards(baseline[0]), self.losses(baseline[0]))
-        return np.asarray(chances[:, : self.bands].sum(axis=1, keepdims=True))
+        return np.asarray(self.life_table(baseline).chances(logits)[0].sum(axis=2))
 
     def sample(self, logits: Floats, baseline: Floats, generator: np.random.Generator) -> Targets:
-        chances = self.chances(logits[:, 0], self.hazards(baseline[0]), self.losses(baseline[0]))
-        drawn = (chances.cumsum(axis=1)[:, :-1] < generator.random((len(logits), 1))).sum(axis=1)
-        return np.asarray(self.cell_targets[drawn])
+        table, entry = self.entered(self.life_table(baseline), len(logits), generator)
+        through = self.chances(table, logits).cumsum(axis=1)[:, :-1]
+        return self.ending_in((through < generator.random((len(logits), 1))).sum(axis=1), entry)
+
+    def entered(
+        self, table: LifeTable, rows: int, generator: np.random.Generator
+    ) -> tuple[LifeTable, Floats]:
+        """Return the table with an entry drawn for each of some rows, and the times of those."""
+        if not self.entry:
+            return table, np.zeros(rows)
+        band = generator.choice(self.bands, rows, p=table.entries)
+        return replace(table, entries=np.eye(self.bands)[band]), self.edges[band]
+
+    def chances(self, table: LifeTable, logits: Floats) -> Floats:
+        """Return (rows, ends): of each event in each band, and then of censoring at each edge."""
+        events, censored = table.chances(logits)
+        return np.hstack([events.reshape(len(logits), -1), censored])
+
+    def ending_in(self, ends: Ints, entry: Floats | float = 0.0) -> Targets:
+        """Return the targets of rows that have these places among the `chances`."""
+        middles = np.tile((self.edges[:-1] + self.edges[1:]) / 2, len(self._causes))
+        status = np.r_[self._causes.repeat(self.bands), np.full(self.bands + 1, CENSORED)]
+        columns = status[ends], np.r_[middles, self.edges][ends], *[entry, 1.0] * bool(self.entry)
+        return np.stack(np.broadcast_arrays(*columns), axis=-1)
+
+    def incidence(self, logits: Floats, hazards: Floats) -> Floats:
+        """Return (rows, times) risks of the event, from (heads, times) cumulative `hazards`."""
+        return np.column_stack(incidence(list(hazard_ratios(logits).T), hazards, exact_exp))
+
+    # For `--exposure`, which asks `single`
+
+    @property
+    def cell_targets(self) -> Targets:
+        """The cell of the patients has no residual, like a row that is censored at 0."""
+        ends = np.arange(self.cells)
+        return self.ending_in(np.where(ends > 2 * self.bands, self.bands, ends))
 
     def own_baseline(self, baseline: Floats, logits: Floats, weights: Floats) -> Floats:
-        """Those at most risk leave first, so a row's own hazard rises faster than the cohort's."""
-        grid = np.linspace(-16, 10, 261)  # of a row's log cumulative hazard
-        spared = np.average(np.exp(-np.exp(grid + logits)), axis=0, weights=weights)
-        cohort = np.log(-np.log(spared.clip(1e-300, 1 - 1e-15)))
-        wanted = np.log(self.hazards(baseline[0]).cumsum().clip(1e-12))
-        hazards = np.diff(np.exp(np.interp(wanted, cohort, grid)), prepend=0)
-        return self.chances(np.zeros(1), hazards, self.losses(baseline[0]))
+        return self.baseline_of(self.life_table(baseline).own(logits, weights / weights.sum()))
 
     def risk_curves(self, baseline: Floats) -> dict[str, Callable[[Floats], Floats]]:
+        """With competing events there are none: a risk then needs the effect on those too."""
+
         def risk(hazard: float, logits: Floats) -> Floats:
             return np.asarray(-np.expm1(-hazard * hazard_ratios(logits)))
 
+        if self.outcome.competing:
+            return {}
         hazards = np.interp(self.horizons, self.edges[1:], self.hazards(baseline[0]).cumsum())
         named = zip(self.horizons, hazards, strict=True)
         return {f"risk by {time_text(time)}": partial(risk, hazard) for time, hazard in named}
 
-    def followed(self) -> dict[float, Floats]:
-        """Of the rows censored around a band's edge, half are taken to have reached it."""
-        cells = np.eye(self.cells)
-        later = np.pad(self.at_risk(cells), ((0, 0), (0, 1))).T
-        reached = np.r_[1, np.full(self.bands - 1, 0.5), 1][:, None] * cells[self.bands :]
-        return dict(zip(self.edges.tolist(), later + reached, strict=True))
-
-    # The life table
-
-    @property
-    def cell_targets(self) -> Targets:
-        """(cells, 2): the targets of a row whose counts are all in one cell."""
-        return np.column_stack(
-            [np.arange(self.cells) < self.bands, np.r_[self.edges[1:], self.edges]]
+    def _ended(self, rows: FollowUp) -> Bools:
+        """Return (rows, heads): which event each row has within the bands."""
+        return np.asarray(
+            (rows.status[:, None] == self._causes) & (rows.time <= self.edges[-1])[:, None]
         )
 
-    def placed(self, targets: Targets) -> tuple[Bools, Ints, Floats]:
-        """Return each row's event, its band and how far along that it is. Later events are censored."""
-        time = np.minimum(targets[:, 1], self.edges[-1])
+    def _band(self, time: Floats) -> tuple[Ints, Floats]:
+        """Return each time's band, and as a column how far along that it is."""
+        time = np.minimum(time, self.edges[-1])
         band = np.searchsorted(self.edges[1:-1], time)
-        along = (time - self.edges[band]) / np.diff(self.edges)[band]
-        return (targets[:, 0] > 0) & (targets[:, 1] <= self.edges[-1]), band, along
-
-    def at_risk(self, counts: Floats) -> Floats:
-        """Return (..., bands) rows at risk, from (..., cells) counts."""
-        leaving = counts[..., : self.bands] + counts[..., self.bands + 1 :]
-        return np.cumsum(leaving[..., ::-1], axis=-1)[..., ::-1]
-
-    def hazards(self, counts: Floats) -> Floats:
-        """Return each band's cumulative hazard, from (cells,) counts."""
-        share = counts[: self.bands] / self.at_risk(counts).clip(1e-12)
-        return np.asarray(-np.log1p(-share.clip(0, 0.999)))
-
-    def losses(self, counts: Floats) -> Floats:
-        """Return (..., bands): of the rows that reach a band, the share censored at its start."""
-        lost = counts[..., self.bands : -1]
-        return np.asarray(lost / (lost + self.at_risk(counts)).clip(1e-12)).clip(0, 1)
-
-    @staticmethod
-    def chances(logits: Floats, hazards: Floats, losses: Floats) -> Floats:
-        """Return (rows, cells): each row's chance of ending in each cell."""
-        spared = np.exp(-np.outer(hazard_ratios(logits), hazards))
-        reaching = np.cumprod(np.pad(spared * (1 - losses), ((0, 0), (1, 0)), constant_values=1), 1)
-        return np.hstack([reaching[:, :-1] * (1 - losses) * (1 - spared), reaching * [*losses, 1]])
-
-
-def hazard_ratios(logits: Floats) -> Floats:
-    """Return hazard ratios. Unlike numpy's, SciPy's exponential treats every entry alike."""
-    limited = logits.clip(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
-    return np.asarray(special.exp2(limited * math.log2(math.e)))
+        return band, ((time - self.edges[band]) / np.diff(self.edges)[band])[:, None]
 
 
 def time_text(time: float) -> str:

@@ -17,6 +17,9 @@ class Outcome(Frozen):
     A model gives one score for each head: the positive class of two, or else every class.
 
     A time to an event has two classes, the censored and the event, and a number has one, its name.
+    With `competing` events, the two are the event and those, and each is a head. `censored` lists
+    the values that mean no event, if the study names them.
+
     `columns` lists any further columns that hold the outcome, and `parameters` the public numbers
     that the kind of outcome, which `task` names, has fixed.
     """
@@ -24,20 +27,22 @@ class Outcome(Frozen):
     classes: tuple[str, ...] = Field(min_length=1, max_length=MAX_CLASSES)
     rest: bool = False
     separator: str | None = None
+    censored: tuple[str, ...] = ()
+    competing: bool = False
     task: str = CLASSES
     columns: tuple[str, ...] = ()
     parameters: dict[str, tuple[float, ...]] = Field(default_factory=dict)
 
     @property
     def heads(self) -> tuple[str, ...]:
-        return self.classes[1:] if len(self.classes) == 2 and not self.separator else self.classes
+        return self.classes if self.separate_outputs or self.classes[2:] else self.classes[1:]
 
     @property
     def separate_outputs(self) -> bool:
         """Whether a model's outputs, one for each class, stand alone rather than share a softmax."""
-        return bool(self.separator) or len(self.classes) == 1
+        return bool(self.separator) or self.competing or len(self.classes) == 1
 
     @property
     def binary(self) -> bool:
         """Whether the label is one of two classes, and is all of the outcome."""
-        return self.task == CLASSES and len(self.classes) == 2 and not self.separator
+        return self.task == CLASSES and len(self.heads) == len(self.classes) - 1

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from aggregator.pool import Pool
+from aggregator.pool import Pool, patient_column
 from learners.architecture import Architecture
 from learners.encoder import Encoder
 from learners.examples import Examples
@@ -249,7 +249,7 @@ class Trial:
     def pool(self, study: Study) -> Pool:
         if study.encoding != self.study.encoding:
             return Pool.open(study, self.data.pool)
-        return Pool(self.data.pool, self.encoder, study.data.patient)
+        return Pool(self.data.pool, self.encoder, patient_column(study.data, study.outcome))
 
     def _drafted(self, settings: Settings, encoding: Encoding | None) -> Study:
         patients = self.teachers_patients

@@ -94,7 +94,8 @@ class Equations:
         self._blend = shares / shares.sum() * gains[-1] / gains
         self._spread = (self._blend @ np.sqrt((squares - self.means**2).clip(0))) ** 2
         baseline = votes.rounds[-1].asked.baseline.astype(float)
-        self._curvature = votes.kind.curvature(self._logits[:, None], baseline).mean()
+        logits = np.column_stack([self._logits, votes.others])
+        self._curvature = votes.kind.curvature(logits, baseline)[:, 0].mean()
         self._each = rows.max() / len(x)
         response = self._each * (x.T @ (z * (self._blend @ slopes)[:, None]).astype(np.float32))
         scaled = x * np.sqrt(self._each * self._spread, dtype=np.float32)[:, None]

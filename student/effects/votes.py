@@ -35,6 +35,7 @@ class Votes:
     Attributes:
         offsets: (rows,), what their hospitals add to the logits.
         case_mix: (rows,), what that centring takes from the `student`'s logits.
+        others: (rows, heads − 1), the logits of any further heads, which share a vote's norm.
     """
 
     def __init__(
@@ -52,18 +53,19 @@ class Votes:
         self.rounds = [each for each in rounds if each.asked.student.shape[1] in (plain, size)]
         self.queries = [_padded(each.asked.queries.full, size) for each in self.rounds]
         self.grams = [m @ m.T for m in self.queries]
-        students = np.hstack([_padded(each.asked.student.T, size) for each in self.rounds])
+        students = np.array([_padded(each.asked.student.T, size) for each in self.rounds])
         self.baselines, places = (
             baselines,
             baselines.dealt(population.features, np.random.default_rng(0)),
         )
         self._means, self.offsets = baselines.means[places], baselines.offsets[places, 0]
         self.design[:, 1:plain] -= self._means
-        self.logits = (self.design @ students).T.astype(float)
-        self.student: Floats = self.logits[-2:].mean(axis=0)
-        self.case_mix: Floats = self._means @ students[1:plain, -2:].mean(axis=1)
+        self.logits = (self.design @ students).astype(float)
+        self.student: Floats = self.logits[-2:, :, 0].mean(axis=0)
+        self.case_mix: Floats = self._means @ students[-2:, 1:plain, 0].mean(axis=0)
         for logits, each in zip(self.logits, self.rounds, strict=True):
-            logits += 0 if each.asked.offsets is None else each.asked.offsets[places, 0]
+            logits += 0 if each.asked.offsets is None else each.asked.offsets[places]
+        self.others: Floats = self.logits[-2:, :, 1:].mean(axis=0)
         self.squares = np.array([_squared_lengths(self.design, m) for m in self.queries], float)
         self.rows = np.array([each.rows for each in self.rounds])
         self.noise = np.array([each.variance for each in self.rounds])
@@ -88,12 +90,10 @@ class Votes:
         if repeated or not np.array_equal(targets, self._targets):
             flat, clipped = targets.reshape(chances.size, -1), []
             for each, logits, squares in zip(self.rounds, self.logits, self.squares, strict=True):
-                own, baseline = (
-                    np.repeat(logits, chances.shape[1]),
-                    each.asked.baseline.astype(float),
-                )
-                residuals = self.kind.residuals(own[:, None], flat, baseline).reshape(chances.shape)
-                lengths = residuals**2 * squares[:, None]
+                own = np.repeat(logits, chances.shape[1], axis=0)
+                heads = self.kind.residuals(own, flat, each.asked.baseline.astype(float))
+                residuals = heads[:, 0].reshape(chances.shape)
+                lengths = np.square(heads).sum(axis=1).reshape(chances.shape) * squares[:, None]
                 if repeated:  # A patient's other rows add their usual lengths.
                     usual = (lengths * chances).sum(axis=1)
                     lengths += (np.bincount(patients, usual)[patients] - usual)[:, None]

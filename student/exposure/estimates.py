@@ -87,7 +87,7 @@ def crude_effect(
     """Return the difference between the logits that fit each arm's (2, cells) noisy `counts`."""
     if (targets := kind.cell_targets) is None:
         return None
-    possible = baseline[0] > 1e-6
+    possible = np.abs(baseline[0]) > 1e-6
     counts, targets, own = counts[:, possible], targets[possible], baseline
     grid, repeated = LOGITS.repeat(len(targets))[:, None], np.tile(targets, (len(LOGITS), 1))
     for _ in range(2):  # The second time, against a row's own baseline.

@@ -61,6 +61,7 @@ class Start:
 
     Attributes:
         student: The linear student.
+        weights: Its row for the first head.
         pool: (rows, features), the pool's.
         logits: (rows,), the student's on records like the hospitals'.
         block: The places of the exposure's own features.
@@ -70,6 +71,7 @@ class Start:
     """
 
     student: Model
+    weights: Floats
     pool: Floats
     logits: Floats
     block: slice
@@ -92,7 +94,7 @@ class ExposureFit:
 
     def __init__(self, kind: OutcomeKind, start: Start) -> None:
         self._kind, self._start, self.baseline = kind, start, start.baseline
-        self._student, self._sizes = start.student.rows[-1], start.hospitals.sizes
+        self._student, self._sizes = start.weights, start.hospitals.sizes
         self._patients, self._exposed = start.counts.sum(), start.counts[1] / start.counts.sum()
         self._spread = math.sqrt(self._exposed * (1 - self._exposed))
         size, hospitals, share = start.pool.shape[1], start.hospitals, self._exposed
@@ -105,7 +107,7 @@ class ExposureFit:
             max(np.square((held - held.mean(0)) @ self._whitening).sum(1).mean(), 1)
         )
         weights, means = self._student[1 : 1 + size], hospitals.means.copy()
-        own = hospitals.offsets[:, 0] - means @ weights - hospitals.intercept(weights[None])
+        own = hospitals.offsets[:, 0] - means @ weights - hospitals.intercept(weights[None])[0]
         means[:, start.block] = 0
         self._means = held.mean(axis=0) + np.column_stack([means, means @ weights])
         effect = exposed - unexposed

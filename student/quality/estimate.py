@@ -55,6 +55,6 @@ def renoised(counts: Floats, noise: Floats, generator: np.random.Generator) -> F
 
 
 def resampled_estimate(value: Floats | float, resampled: Floats) -> Estimate:
-    """Return a figure from 0 to 1, with the interval of its `resampled` values."""
+    """Return a figure from 0 to 1, with the interval of its `resampled` values, and of itself."""
     middle, low, high = np.clip([value, *np.nanquantile(resampled, [0.025, 0.975])], 0, 1)
-    return Estimate(value=middle, low=low, high=high)
+    return Estimate(value=middle, low=min(low, middle), high=max(high, middle))

@@ -64,31 +64,58 @@ def risk_scores(truth: Bools, risk: Floats) -> dict[str, float]:
     }
 
 
-def concordance(time: Floats, event: Bools, score: Floats) -> tuple[float, Floats]:
-    """Return Harrell's C: how often, of two records, the one with the earlier event scores higher."""
+def concordance(
+    time: Floats, event: Bools, score: Floats, entry: Floats | float = 0.0
+) -> tuple[float, Floats]:
+    """Return Harrell's C: how often, of two records, the one with the earlier event scores higher.
+
+    A record is compared with an event only if its `entry` was earlier.
+    """
+    counts = _pairs(time, event, score)
+    if len(late := np.flatnonzero(entry := _entries(time, entry))):
+        # Its pairs until then are those of a copy that is censored at its entry.
+        with_copies = _pairs(
+            np.r_[time, entry[late]], np.pad(event, (0, len(late))), np.r_[score, score[late]]
+        )
+        counts = 2 * counts - with_copies[:, : len(time)]
+        counts[:, late] -= with_copies[:, len(time) :]
+    surplus, pairs = counts
+    lift = surplus.sum() / max(pairs.sum(), 1)
+    return (1 + lift) / 2, (surplus - lift * pairs) / max(pairs.sum(), 1)
+
+
+def censoring_weights(
+    time: Floats, ended: Bools, horizon: float, entry: Floats | float = 0.0
+) -> Floats:
+    """Return one over each record's chance of being at risk when it `ended`, or at the `horizon`.
+
+    A record that was censored sooner, or entered later, gets 0. The weighted share with one kind of
+    event by the horizon is the Aalen-Johansen estimate, or the Kaplan-Meier one if there is no other.
+    """
+    entry, until = _entries(time, entry), np.minimum(time, horizon)
+    times, at = np.unique(until, return_inverse=True)
+    waiting = np.count_nonzero(entry) - np.searchsorted(np.sort(entry[entry > 0]), times)
+    at_risk = (len(time) - np.searchsorted(np.sort(until), times) - waiting).clip(1)
+    ending = np.bincount(at, ended & (time <= horizon))
+    free = np.cumprod(np.r_[1, 1 - ending / at_risk])[:-1]
+    counted = (ended | (time >= horizon)) & (entry < horizon)
+    return np.asarray(counted * (len(time) * free / at_risk)[at])
+
+
+def _entries(time: Floats, entry: Floats | float) -> Floats:
+    """Return them so that each record is at risk at its own time. One of 0 is before any event."""
+    return np.asarray(np.minimum(entry, np.nextafter(time, 0)))
+
+
+def _pairs(time: Floats, event: Bools, score: Floats) -> Ints:
+    """Return (2, records): each one's concordant pairs less its discordant ones, and all its pairs."""
     order = 2 * ranks(time) + ~event
     rank, anyone = ranks(score), np.ones(len(time), bool)
     back, down = order.max() - order, rank.max() - rank
     agree = event * _dominated(back, rank, anyone) + _dominated(order, down, event)
     differ = event * _dominated(back, down, anyone) + _dominated(order, rank, event)
     pairs = event * np.searchsorted(np.sort(back), back)
-    pairs += np.searchsorted(np.sort(order[event]), order)
-    lift = (agree - differ).sum() / max(pairs.sum(), 1)
-    return (1 + lift) / 2, (agree - differ - lift * pairs) / max(pairs.sum(), 1)
-
-
-def censoring_weights(time: Floats, event: Bools, horizon: float) -> Floats:
-    """Return one over each record's chance of being followed to its event or to the `horizon`.
-
-    A record that was censored sooner gets 0. The weighted share with an event by the horizon is the
-    Kaplan-Meier estimate.
-    """
-    times, at = np.unique(np.minimum(time, horizon), return_inverse=True)
-    lost = ~event & (time < horizon)
-    leaving = np.bincount(at, lost)
-    staying = len(time) - np.cumsum(np.bincount(at))
-    followed = np.cumprod(np.r_[1, 1 - leaving / (leaving + staying).clip(1)])[: len(times)]
-    return np.asarray(~lost / followed[at])
+    return np.array([agree - differ, pairs + np.searchsorted(np.sort(order[event]), order)])
 
 
 def _dominated(first: Ints, second: Ints, among: Bools) -> Ints:

@@ -35,6 +35,7 @@ class Evidence(NamedTuple):
         tables: The overall counts, and those by band.
         baseline: What the rounds were sent.
         scores: (rows,), the student's on the rows that the model will be asked about.
+        others: (rows, heads − 1), the same for any further heads.
         additive: Returns the nearest additive function of the columns to (rows,) values.
         deviate: By how many standard deviations to vary whatever the counts cannot settle.
     """
@@ -42,6 +43,7 @@ class Evidence(NamedTuple):
     tables: Sequence[CountTable]
     baseline: Floats
     scores: Floats
+    others: Floats
     additive: Callable[[Floats], Floats]
     deviate: float = 0
 
@@ -84,6 +86,11 @@ class Task(ABC):
 
     # Counts
 
+    @property
+    def least_prevalence_share(self) -> float:
+        """The share of the budget that the overall counts need, if it is more than usual."""
+        return 0
+
     def count_weights(self, baseline: Floats | None, *, repeated: bool) -> tuple[Floats, Floats]:
         """Return how precisely each cell is needed, and the counts of the largest usual row.
 
@@ -105,6 +112,10 @@ class Task(ABC):
         self, tables: Sequence[CountTable], generator: np.random.Generator
     ) -> list[Statistic]:
         """Return the outcome's lines of the cohort table, from the counts that `calibrate` takes."""
+        return []
+
+    def numbers_at_risk(self, table: CountTable) -> list[Statistic]:
+        """Return the lines that go under a curve by arm, if the outcome has one."""
         return []
 
     # Calibration and prediction

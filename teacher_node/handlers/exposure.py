@@ -8,7 +8,7 @@ import numpy as np
 from learners.linear.expansion import Expansion
 from learners.linear.fixed_point import LARGEST, snap_features, snapped_weights
 from protocols.arrays import Floats, Ints
-from protocols.outcomes import outcome_kind
+from protocols.outcomes import OutcomeKind, outcome_kind
 from protocols.study.cohort_counts import CELLS, CohortCounts
 from protocols.study.methods.exposure import (
     LOGIT_BINS,
@@ -34,7 +34,7 @@ SECANT = 0.1  # the change in the logit, either way, over which a residual's slo
 
 
 class Rows(NamedTuple):
-    """Some rows under the two fits. `residuals` gives r with their logits shifted, within ±1."""
+    """Some rows under the two fits. `residuals` gives r with their logits shifted, weighted."""
 
     arm: Ints
     share: Floats
@@ -52,13 +52,13 @@ class Rows(NamedTuple):
 
 def arm_outcomes(step: ArmOutcomes, request: Request, context: Context) -> Work:
     cohort, kind = context.cohort, outcome_kind(context.study.outcome)
-    require(step.cells == kind.cells)
+    require(step.cells == len(kind.outcome.heads) * kind.cells)
 
     def entries(rows: Ints) -> tuple[Ints, Ints, Floats]:
         arm, share = _arms(step, cohort, rows)
         cells = arm[:, None] * step.cells + np.arange(step.cells)
-        counts = kind.counts(cohort.truth[rows])[:, 0]
-        return np.arange(len(rows))[:, None], cells, counts * share[:, None]
+        counts = kind.counts(cohort.truth[rows]).reshape(cells.shape) / kind.largest_norm
+        return np.arange(len(rows))[:, None], cells, counts * _outcome_share(kind, share)[:, None]
 
     return lambda: Table(entries)
 
@@ -109,8 +109,8 @@ def gradients(step: ExposureGradients, request: Request, context: Context) -> Wo
 
     def factors(rows: Ints) -> tuple[Floats, Floats]:
         own = fitted(rows)
-        both = np.column_stack([own.residuals(0), own.curvature * own.unexplained])
-        return both * asked.scales[:2] * own.share[:, None], own.directions
+        both = np.column_stack([own.residuals(0), own.share * own.curvature * own.unexplained])
+        return both * asked.scales[:2], own.directions
 
     return lambda: Products(factors)
 
@@ -122,7 +122,7 @@ def score(step: ExposureScore, request: Request, context: Context) -> Work:
         """The kernel passes all of a patient's rows together."""
         own, patient = fitted(rows), np.unique(context.cohort.patient[rows], return_inverse=True)[1]
         unexplained = own.unexplained / asked.limits[1]
-        bounded = own.share * unexplained.clip(-1, 1)
+        bounded = unexplained.clip(-1, 1)
         scores = _snapped(bounded * own.residuals(0))
         squares = scores * np.bincount(patient, scores)[patient]
         slopes = (own.residuals(-SECANT) - own.residuals(SECANT)) / (2 * SECANT)
@@ -139,12 +139,18 @@ def _arms(step: ExposureStep, cohort: Cohort, rows: Ints) -> tuple[Ints, Floats]
     return (values == step.arms[1]).astype(int), shares
 
 
+def _outcome_share(kind: OutcomeKind, share: Floats) -> Floats:
+    """Return the weight of each row's outcome, from its `share` of its patient."""
+    return np.asarray(np.sign(share)) if kind.splits_patients else share
+
+
 def _fitted(
     step: ExposureStep, queries: int, request: Request, context: Context
 ) -> tuple[ExposureRequest, Callable[[Ints], Rows]]:
     """Return the request's content, and what applies it to some rows. Every sum in that is exact."""
     study, cohort, encoder = context.study, context.cohort, checked_encoder(request, context)
-    kind, size = outcome_kind(study.outcome), study.encoding.size
+    kind, size = outcome_kind(study.outcome).single, study.encoding.size
+    assert kind  # The plan was checked.
     shape = len(study.hospitals), queries
     asked = ExposureRequest.read(
         request, study.encoding, column=step.column, cells=kind.cells, shape=shape
@@ -166,7 +172,8 @@ def _fitted(
 
         def residuals(shift: float) -> Floats:
             found = kind.residuals(values[:, :1] + shift, truth, asked.baseline)[:, 0]
-            return np.asarray(np.nan_to_num(found / asked.limits[0]).clip(-1, 1))
+            bounded = np.nan_to_num(found / asked.limits[0]).clip(-1, 1)
+            return np.asarray(bounded * _outcome_share(kind, share))
 
         curvature = at_logits(asked.curvature, values[:, 0])
         return Rows(arm, share, residuals, values[:, 1], curvature, values[:, 2:])

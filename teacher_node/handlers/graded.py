@@ -99,10 +99,9 @@ def hospital_residuals(step: HospitalResiduals, request: Request, context: Conte
                 )
             )
             scores = ((logits - asked.first) / asked.limits[1]).clip(-1, 1)
-            extreme = kind.counts(cohort.truth[rows])[..., kind.extreme_cells].sum(axis=2)
-            values = np.stack([np.ones_like(low), low, high, own * scores, extreme], axis=2).clip(
-                -1, 1
-            )
+            counts = kind.counts(cohort.truth[rows])
+            records, extreme = counts.sum(axis=2), counts[..., kind.extreme_cells].sum(axis=2)
+            values = np.stack([records, low, high, own * scores, extreme], axis=2).clip(-1, 1)
             cells = np.arange(values[0].size).reshape(step.shape)
             return np.arange(len(rows))[:, None, None], cells, values * asked.weights
 

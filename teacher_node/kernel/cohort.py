@@ -37,16 +37,21 @@ class Cohort:
             labelled, truth = outcome_kind(study.outcome).read(records, study.label)
         self.unlabelled = int((~labelled).sum())
         self.records = records.take(np.flatnonzero(labelled)) if self.unlabelled else records
-        self.truth: Targets = truth[labelled]
+        self._targets: Targets = truth[labelled]
         self._study, self._secret, self._encoder = study, secret, Encoder(study.encoding)
         self._given = records.unfiltered or records
         self._inputs: dict[str, tuple[object, Rows]] = {}
-        self.patient: Ints = np.arange(len(self.truth))
+        self.patient: Ints = np.arange(len(self._targets))
         if study.data.patient:
             self.patient = patient_numbers([self.records], study.data.patient)
 
     def __len__(self) -> int:
-        return len(self.truth)
+        return len(self._targets)
+
+    @cached_property
+    def truth(self) -> Targets:
+        """Each row's targets."""
+        return outcome_kind(self._study.outcome).of_patients(self._targets, self.patient)
 
     @property
     def patients(self) -> int:
@@ -82,7 +87,7 @@ class Cohort:
 
     def load(self) -> None:
         """Parse and hash the records now, so that no reply waits for that."""
-        _ = self.cells, self._hashes
+        _ = self.cells, self.truth, self._hashes
 
     def taught(self) -> Ints:
         """The rows that teachers learn from, in an order that no other patient can change."""

@@ -13,11 +13,14 @@ from protocols.outcomes.number import Number, NumberOptions
 from protocols.outcomes.survival import Survival, SurvivalOptions
 from protocols.records.records import Records
 
+COMPETING = {"positive": "1", "censored": "0", "duration": "t", "horizons": 5}
 OUTCOMES = {
     "two": Classes.declare("y", ClassOptions(classes=["0", "1"])),
     "several": Classes.declare("y", ClassOptions(classes=["0", "1", "2"])),
     "findings": Classes.declare("y", ClassOptions(classes=["0|1", "2"], findings="|")),
     "survival": Survival.declare("y", SurvivalOptions(classes=[0, 1], duration="t", horizons=5)),
+    "competing": Survival.declare("y", SurvivalOptions(**COMPETING)),
+    "entry": Survival.declare("y", SurvivalOptions(**COMPETING, entry="from")),
     "number": Number.declare("y", NumberOptions(bounds=(0, 20))),
 }
 
@@ -43,14 +46,14 @@ def test_a_rows_residual_and_counts_do_not_depend_on_its_neighbours(kind):
 
 def test_a_row_counts_once_for_each_head(kind):
     counts = kind.counts(drawn(kind, np.zeros((200, len(kind.outcome.heads)))))
-    assert counts.min() >= 0 and np.allclose(counts.sum(axis=2), 1)
+    assert (counts.min() >= 0 or kind.splits_patients) and np.allclose(counts.sum(axis=2), 1)
 
 
 def test_no_label_can_make_reading_fail_or_change_another_row(kind):
-    table = pd.DataFrame({"y": ["0", "1", "1", ""], "t": ["1", "2", "3", "4"]})
+    table = pd.DataFrame({"y": ["0", "1", "1", ""], "t": ["1", "2", "3", "4"], "from": "1"})
     before = kind.read(Records(table, "a"), "y")
     for cell in ("maybe", "1e999", "-7", "|", "\0", None):
-        odd = pd.concat([table, pd.DataFrame({"y": [cell], "t": [cell]})], ignore_index=True)
+        odd = pd.concat([table, pd.DataFrame(cell, [0], table.columns)], ignore_index=True)
         after = kind.read(Records(odd, "a"), "y")
         assert all(np.array_equal(b, a[:4]) for b, a in zip(before, after, strict=True))
         assert np.isfinite(after[1]).all()

@@ -21,7 +21,7 @@ from protocols.records.encode.table import Category, Number
 from protocols.records.select.cohort import CohortRules
 from protocols.records.settings import LocalColumn
 from student.export import computation
-from tests.cohorts import patients, pool, stays, timed
+from tests.cohorts import CAUSES, competing, patients, pool, stays, timed
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STORED = Path(__file__).parents[1] / "formats/1"
@@ -134,6 +134,7 @@ def test_the_default_student_agrees_on_typed_columns_with_gaps(run, tmp_path):
     ("make", "options"),
     [
         (timed, {"label": "died", "duration": "days", "horizons": [7.5, 30]}),
+        (competing, {"label": "died", "duration": "days", "horizons": [7.5, 30]} | CAUSES),
         (stays, {"label": "stay", "bounds": (0, 200)}),
     ],
 )

@@ -2,7 +2,8 @@
 
 A row's *terms* are a constant, its features, the student's logit with the exposure held fixed, and
 whether it is exposed. A *function* is a weight for each term, and an offset for each hospital.
-In every step a patient has a weight of 1, shared equally among their rows.
+In every step a patient has a weight of 1, shared equally among their rows. Rows of start and stop
+times are pieces of one outcome, so their counts and residuals add up instead.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from protocols.arrays import Floats
+from protocols.outcomes import outcome_kind
 from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Category
 from protocols.records.outcome import Outcome
@@ -47,13 +49,13 @@ class ExposureStep(ClippedStep):
         column = encoding.columns[self.column] if self.column < len(encoding.columns) else None
         fits = isinstance(column, Category) and max(self.arms) < len(column.categories)
         named = column and matching([column.name], filter(None, [settings.method.exposure]))
-        if fits and named and len(outcome.heads) == 1 and not encoding.images:
+        if fits and named and outcome_kind(outcome).single and not encoding.images:
             return []
         return ["The plan's exposure does not fit `exposure`, the encoding or the outcome."]
 
 
 class ArmOutcomes(ExposureStep):
-    """The outcome's counts in each arm."""
+    """The outcome's counts in each arm, head after head, over the largest norm that they have."""
 
     kind: Literal["outcomes by arm"] = "outcomes by arm"
     cells: PositiveInt = Field(le=200)

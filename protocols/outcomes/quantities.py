@@ -1,0 +1,49 @@
+"""An outcome's columns of numbers: a duration, an entry time, or a label that is a number."""
+
+import numpy as np
+import pandas as pd
+
+from protocols.arrays import Floats
+from protocols.records import cells
+from protocols.records.faults import Fault
+from protocols.records.read.clock import SECONDS, Clock
+from protocols.records.read.times import LOCAL, OFFSET, Times, parse_times
+from protocols.records.records import Records
+
+ANY_DATE = Clock(dates="day-first")
+
+
+def quantities(column: pd.Series) -> Floats:
+    """Return each cell's number, or its days if it is a span of time, or else NaN."""
+    values = cells.numbers(column)
+    if (times := _times(column, values)) is not None:
+        spans = np.where(times.kinds == OFFSET, times.seconds / SECONDS["days"], np.nan)
+        values[np.isnan(values)] = spans
+    return values
+
+
+def holds_spans(column: pd.Series) -> bool:
+    return bool((np.isnan(cells.numbers(column)) & ~np.isnan(quantities(column))).any())
+
+
+def dates_in(records: Records, name: str) -> list[Fault]:
+    """Return a fault if the column holds dates, which say nothing until they have an origin."""
+    values = cells.numbers(column := records.column(name))
+    if (times := _times(column, values)) is None or not (times.kinds >= LOCAL).any():
+        return []
+    rows = np.isnan(values)
+    rows[rows] = times.kinds >= LOCAL
+    text = (
+        f"{records.source}: {name!r} holds dates, such as {column[rows].iloc[0]}. Give the time "
+        f"from the start instead, as with --derive 'days = hours({name} - START) / 24', where "
+        "START is the column of the first date."
+    )
+    return [Fault(text, rows)]
+
+
+def _times(column: pd.Series, values: Floats) -> Times | None:
+    """Return the cells that gave no number as times, unless all of them are gaps."""
+    unread = np.isnan(values)
+    if column.dtype.kind in "fiub" or not unread.any():
+        return None
+    return parse_times(column[unread], ANY_DATE, "", [])
