@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fedpate.api import onnx_inputs as onnx_inputs
     from fedpate.api import recalibrate as recalibrate
     from fedpate.api import simulate as simulate
+    from fedpate.classifier import PATEClassifier as PATEClassifier
     from learners.plugins import register_model as register_model
     from protocols.errors import InputError as InputError
     from simulations.trusted.account import account_votes as account_votes
@@ -35,6 +36,7 @@ check_packages()
 # Each name is imported when first used, so that the command line starts at once.
 _HOMES = {
     "InputError": "protocols.errors",
+    "PATEClassifier": "fedpate.classifier",
     "PrivacyRecord": "aggregator.results.privacy_record",
     "Run": "aggregator.results.run",
     "Student": "student.student",

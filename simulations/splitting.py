@@ -137,21 +137,28 @@ def assign(
     test: Records | None,
 ) -> Assignment:
     """Without a pool, patients are set aside for one, and for a test set if there is none."""
-    data = settings.data
+    data, dealt = settings.data, settings.running.hospitals
     if data.site and len(tables) > 1:
         raise InputError("Several files are one hospital each, so --site does not apply.")
+    if dealt and (data.site or len(tables) > 1):
+        given = "--site names" if data.site else "Several files are"
+        raise InputError(f"{given} the hospitals already, so --hospitals does not apply.")
     patients = _patients(tables, data.patient)
     count = max(int(each.max()) for each in patients.values()) + 1
     place, held_by = generator.permutation(count), np.zeros(count, np.int16)
     wanted = 0 if pool else round(SET_ASIDE * count)
     aside = min(wanted, MAX_POOL)
     tested = aside if test else aside + min(wanted, MAX_TESTED)
+    if dealt and dealt > count - tested:
+        raise InputError(
+            f"--hospitals {dealt} is more than the {count - tested:,} patients to deal."
+        )
     shares, for_pool, for_test = {}, [], []
     for name, records in tables.items():
         own = place[patients[name]]
         for_pool.append(records.take(np.flatnonzero(own < aside)))
         for_test.append(records.take(np.flatnonzero((aside <= own) & (own < tested))))
-        sites, names = _sites(records, name, own, data.site, alone=len(tables) == 1)
+        sites, names = _sites(records, name, own, settings, alone=len(tables) == 1)
         kept = np.flatnonzero(own >= tested)
         kept = kept[np.argsort(sites[kept].astype(np.int16), kind="stable")]
         ends = np.bincount(sites[kept], minlength=len(names)).cumsum()
@@ -176,13 +183,14 @@ def _patients(tables: dict[str, Records], column: str | None) -> dict[str, Ints]
 
 
 def _sites(
-    records: Records, name: str, place: Ints, column: str | None, *, alone: bool
+    records: Records, name: str, place: Ints, settings: Settings, *, alone: bool
 ) -> tuple[Ints, list[str]]:
     """Each row's hospital, and the hospitals' names."""
     if not alone:
         return np.zeros(len(records), int), [name]
-    if not column:
-        return place % DEALT_HOSPITALS, [f"hospital {at + 1}" for at in range(DEALT_HOSPITALS)]
+    if not (column := settings.data.site):
+        dealt = settings.running.hospitals or DEALT_HOSPITALS
+        return place % dealt, [f"hospital {at + 1}" for at in range(dealt)]
     spelt = cells.distinct(records.column(column))
     # NA is as good a name for a site as any, so only case and spacing are evened out.
     sites, keys = pd.factorize(np.array([text.casefold() for text in spelt.spellings]), sort=True)

@@ -19,7 +19,7 @@ def demo(
     ] = None,
     **options: Any,
 ) -> None:
-    """Simulate a study of 9,105 real patients. They are split at random among ten hospitals."""
+    """Simulate a study of 9,105 real patients. They are dealt to hospitals at random."""
     from aggregator.results.privacy_record import rounded_up
     from protocols.disk.atomic import check_free
     from simulations import support2
@@ -37,7 +37,7 @@ def demo(
     settings = settings_of(None, None, options).with_options(
         label=support2.LABEL, patient=support2.PATIENT, groups=support2.GROUPS
     )
-    say("Predicting death within 14 days in SUPPORT2 (Knaus et al. 1995), at ten hospitals.\n")
+    say("Predicting death within 14 days in SUPPORT2 (Knaus et al. 1995).\n")
     records = support2.support2()
     with terminal() as observer:
         simulation = prepare(settings, observer, records=records)

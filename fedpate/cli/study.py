@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @takes(
     study_fields,
-    without=("test", "site", "engine", "device", "seed"),
+    without=("test", "site", "engine", "device", "seed", "hospitals"),
     pool="The unlabeled records. Synthetic queries can do without.",
 )
 def init(

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from protocols.errors import InputError, raise_problems
 from protocols.formats import FORMAT, Document
 from protocols.frozen import Frozen
-from protocols.limits import MAX_QUERIES
+from protocols.limits import MAX_HOSPITALS, MAX_QUERIES
 from protocols.outcomes import BUILT_IN_KINDS, OutcomeKind, plugin_kinds
 from protocols.outcomes.classes import Classes, ClassOptions
 from protocols.outcomes.number import NumberOptions
@@ -226,6 +226,8 @@ class Running(Section):
     """Where torch computes."""
     seed: int | None = Field(default=None, ge=0)
     """Makes a simulation repeatable, and voids its guarantee."""
+    hospitals: int | None = Field(default=None, ge=1, le=MAX_HOSPITALS)
+    """How many hospitals a simulation deals patients to, without `site`. By default, ten."""
 
 
 class Settings(Frozen):
