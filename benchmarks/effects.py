@@ -16,6 +16,7 @@ import pandas as pd
 from aggregator.pool import Pool
 from aggregator.results.effects import effects_table
 from aggregator.rounds import run_rounds
+from benchmarks.manual import add_write_option, publish
 from protocols.observer import Observer
 from protocols.privacy.noise import Entropy
 from protocols.records.records import Records
@@ -209,20 +210,19 @@ def _everyone(*, awkward: bool) -> pd.DataFrame:
 
 
 def summary(found: pd.DataFrame) -> pd.Series:
-    """`worst` is the coverage of the least covered move, and `size` the slope of estimates on truths."""
+    """Return the coverage of all moves and of the least covered, and the slope on the truths."""
     known, moves = found.dropna(subset="estimate"), ["column", "to"]
     ends = known.assign(
         to=known.to.replace("unlisted.*", "burns", regex=True).where(known.column == "ward", "")
     )
     return pd.Series(
         {
-            "runs": found.seed.nunique(),
-            "covered": known.covered.mean(),
-            "worst": ends.groupby(moves).covered.mean().min(),
-            "blank": 1 - len(known) / len(found),
-            "alarms": found.alarm.mean(),
-            "size": known.estimate @ known.truth / (known.truth @ known.truth),
-            "width": (known.upper - known.lower).median(),
+            "Runs": found.seed.nunique(),
+            "Covered": f"{known.covered.mean():.1%}",
+            "Least covered effect": f"{ends.groupby(moves).covered.mean().min():.1%}",
+            "Not estimated": f"{1 - len(known) / len(found):.1%}",
+            "Slope": f"{known.estimate @ known.truth / (known.truth @ known.truth):.2f}",
+            "Runs with a false alarm": found.groupby("seed").alarm.any().sum(),
         }
     )
 
@@ -239,6 +239,7 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, help="a CSV file of every interval, from which the same command resumes"
     )
+    add_write_option(parser)
     args = parser.parse_args()
     earlier = args.out and args.out.exists()
     everything = [pd.read_csv(args.out, dtype={"from": str, "to": str})] if earlier else []
@@ -255,7 +256,9 @@ def main() -> None:
             found.to_csv(args.out, index=False, header=not everything, mode="a")
         everything.append(found)
     groups = pd.concat(everything).groupby(["outcome", "pool", "epsilon"], sort=False)
-    print(groups.apply(summary).round(3).to_string())
+    table = groups.apply(summary).rename_axis(["Outcome", "Pool", "ε"]).reset_index()
+    name = "effects" if "binary" in args.outcome else "hard effects"
+    publish(table, "benchmarks.md", name, write=args.write)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from aggregator.pool import Pool
 from aggregator.results.exposure import ExposureResults
 from aggregator.rounds import run_rounds
 from benchmarks.effects import LEVELS, OUTCOMES, Federation, columns, parts
+from benchmarks.manual import add_write_option, publish
 from protocols.observer import Observer
 from protocols.privacy.noise import Entropy
 from protocols.records.records import Records
@@ -59,6 +60,19 @@ def learnt(table: pd.DataFrame, outcome: str, *, poor: bool, seed: int, **option
     return run_rounds(study, Pool.open(study, unlabeled), Federation(study, tables, entropy))
 
 
+def summary(found: pd.DataFrame) -> pd.Series:
+    """Return the coverage and the errors. A run that gives no estimate counts as a miss."""
+    return pd.Series(
+        {
+            "Runs": len(found),
+            "Covered": f"{((found.low <= 0) & (found.high >= 0)).mean():.1%}",
+            "Bias": f"{found.error.mean():+.3f}",
+            "Root mean square error": f"{(found.error**2).mean() ** 0.5:.3f}",
+            "Stated standard error": f"{(found.high - found.low).mean() / 3.92:.3f}",
+        }
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200, help="for each line of the result")
@@ -66,6 +80,7 @@ def main() -> None:
     parser.add_argument("--patients", type=int, default=5_000)
     parser.add_argument("--epsilon", type=float, nargs="+", default=[1, 3])
     parser.add_argument("--outcome", nargs="+", choices=TRUTH, default=list(TRUTH))
+    add_write_option(parser)
     args, rows = parser.parse_args(), []
     lines = product(args.outcome, args.epsilon, range(args.runs))
     for seed, (outcome, epsilon, run) in enumerate(lines, args.first_seed):
@@ -73,19 +88,10 @@ def main() -> None:
         learning = learnt(table, outcome, poor=run % 2 == 1, seed=seed, epsilon=epsilon)
         ends = ExposureResults.of(learning).effects.loc[0, "estimate":"upper"].to_numpy(float)
         value, low, high = (ends if outcome == "number" else np.log(ends)) - TRUTH[outcome]
-        rows.append(
-            {
-                "outcome": outcome,
-                "epsilon": epsilon,
-                "covered": low <= 0 <= high,
-                "blank": np.isnan(value),
-                "bias": value,
-                "error": value**2,
-                "stated error": (high - low) / 3.92,
-            }
-        )
-    summary = pd.DataFrame(rows).groupby(["outcome", "epsilon"], sort=False).mean()
-    print(summary.assign(error=summary["error"] ** 0.5).round(3).to_string())
+        rows.append((outcome, epsilon, value, low, high))
+    found = pd.DataFrame(rows, columns=["Outcome", "ε", "error", "low", "high"])
+    table = found.groupby(["Outcome", "ε"], sort=False).apply(summary).reset_index()
+    publish(table, "benchmarks.md", "exposure", write=args.write)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
 """What the time of a reply tells: a study that selects one patient, against one that selects none."""
 
+import argparse
 import statistics
 import time
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 import fedpate
+from benchmarks.manual import add_write_option, publish
 from protocols.observer import Observer
 from protocols.records.records import Records
-from protocols.study.request import Request
 from protocols.study.settings import Settings
 from simulations.federation import approved_hospital
 from simulations.preparing import Simulation, prepare
@@ -63,24 +65,24 @@ def reply_seconds(study: Simulation, request: bytes, selected: int, *, hide_time
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_write_option(parser)
+    args, rows = parser.parse_args(), []
     studies = {"CNN teachers, 200 images": image_study, "Graded votes, 10,000 rows": table_study}
     for name, make in studies.items():
         request = cohorts.first_round(study := make())
-        print(f"{name}: release {Request.from_bytes(request).release + 1}")
         for hide_time in (False, True):
             pairs = [
-                [
-                    reply_seconds(study, request, selected, hide_time=hide_time)
-                    for selected in (0, 1)
-                ]
+                [1000 * reply_seconds(study, request, n, hide_time=hide_time) for n in (0, 1)]
                 for _ in range(REPEATS)
             ]
-            for cohort, seconds in zip(("none", "one"), zip(*pairs, strict=True), strict=True):
-                print(
-                    f"  {'held back' if hide_time else 'at once':<9} cohort of {cohort:<4} median "
-                    f"{1000 * statistics.median(seconds):7,.0f} ms, from {1000 * min(seconds):,.0f} "
-                    f"to {1000 * max(seconds):,.0f}"
-                )
+            none, one = (
+                f"{statistics.median(ms):,.0f} ({min(ms):,.0f} to {max(ms):,.0f})"
+                for ms in zip(*pairs, strict=True)
+            )
+            sent = "As it is sent" if hide_time else "If sent at once"
+            rows.append({"Study": name, "Reply": sent, "No patient": none, "One": one})
+    publish(pd.DataFrame(rows), "benchmarks.md", "reply time", write=args.write)
 
 
 if __name__ == "__main__":
