@@ -15,6 +15,7 @@ from fedpate.shadowing import check_packages
 if TYPE_CHECKING:
     from aggregator.results.privacy_record import PrivacyRecord as PrivacyRecord
     from aggregator.results.run import Run as Run
+    from fedpate.api import array_records as array_records
     from fedpate.api import compare as compare
     from fedpate.api import evaluate as evaluate
     from fedpate.api import export as export
@@ -45,6 +46,7 @@ _HOMES = {
     "evaluate": "fedpate.api",
     "export": "fedpate.api",
     "fit_student": "fedpate.api",
+    "array_records": "fedpate.api",
     "image_records": "fedpate.api",
     "load_student": "fedpate.api",
     "onnx_inputs": "fedpate.api",

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from protocols.errors import InputError
 from protocols.observer import Warner
 from protocols.records.loading import Events
 from protocols.records.records import Records, Source
@@ -112,7 +113,25 @@ def image_records(images: ArrayLike, **columns: ArrayLike) -> Records:
         3
     """
     arrays = {name: np.asarray(each) for name, each in {"images": images, **columns}.items()}
-    return Records.of_images(arrays, "The images")
+    return Records.of_arrays(arrays, "The images")
+
+
+def array_records(arrays: ArrayLike, **columns: ArrayLike) -> Records:
+    """Waveforms, volumes or vectors as records, with a column for each further array, as in a .npz.
+
+    Args:
+        arrays: Numbers of shape (records, ...), with NaN for a gap. A plug-in gets them as they are.
+        **columns: One value a record, such as `labels` or `patient`.
+
+    Example:
+        >>> len(array_records(np.zeros((3, 12, 500)), labels=[0, 1, 0]))
+        3
+    """
+    try:
+        named = {name: np.asarray(each) for name, each in {"arrays": arrays, **columns}.items()}
+    except ValueError:
+        raise InputError("The arrays must all have one shape. Resample or pad them.") from None
+    return Records.of_arrays(named, "The arrays")
 
 
 def load_student(

@@ -1,6 +1,6 @@
 """From records to what a model reads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
@@ -9,11 +9,13 @@ import numpy as np
 
 from learners.architecture import Architecture, Weights
 from learners.linear.fixed_point import snap_features
-from learners.specs import LINEAR, model_spec
+from learners.specs import LINEAR, ModelSpec, model_spec
 from protocols.arrays import Floats, Ints, Rows
 from protocols.batches import batches
+from protocols.errors import InputError
+from protocols.records.arrays.encoding import ArrayEncoding
 from protocols.records.encode.features import FeatureMap, Parsed
-from protocols.records.encode.study import Encoding, hourly_of, pictures_of
+from protocols.records.encode.study import Encoding, arrays_of, hourly_of, pictures_of
 from protocols.records.encode.table import TableEncoding
 from protocols.records.faults import CheckResult
 from protocols.records.outcome import Outcome
@@ -49,7 +51,8 @@ class Encoder:
     """The study's encoding, with any arrays that were learnt on the pool.
 
     Logistic regression and the MLP read one vector a record: the table's features, with summaries
-    of its events or features of its image. Any other model reads the sequence or the pixels.
+    of its events or its array, or features of its image. Any other model reads the sequence, the
+    array or the pixels.
     """
 
     encoding: Encoding
@@ -104,6 +107,10 @@ class Encoder:
             from protocols.records.events.fitting import check_events
 
             found.extend(check_events(encoding.events, hourly_of(records), source))
+        if encoding.arrays:
+            from protocols.records.arrays.fitting import array_faults
+
+            found.found += array_faults(encoding.arrays, arrays_of(records), source)
         if encoding.images:
             from protocols.records.images.fitting import image_faults
 
@@ -138,6 +145,8 @@ class Encoder:
 
             own = vectors(images, self.learnt, device=self.device)
             return snap_features(np.hstack([_features(encoding, records), own]))
+        if encoding.arrays and not model_spec(model).flat:
+            return encoding.arrays.rows(arrays_of(records), folded=model_spec(model).waveforms)
         if encoding.events and not model_spec(model).flat:
             static = _features(encoding.static, records)
             return encoding.events.sequences(hourly_of(records), static)
@@ -162,9 +171,13 @@ class Encoder:
             own = slice(rows[0], rows[-1] + 1)
             static = np.array([np.zeros(len(rows)), *(part[own] for c in parsed for part in c)]).T
             static = np.fmin(static, np.inf, order="C") + 0.0  # one spelling of a gap, and of 0
-            rest = [b""] * len(rows)
+            rest: Iterable[bytes] = [b""] * len(rows)
             if encoding.events:
                 rest = encoding.events.contents(hourly_of(records)[rows])
+            elif encoding.arrays:
+                rest = map(
+                    encoding.arrays.content, (arrays_of(records)[row] for row in rows[:, None])
+                )
             elif encoding.images:
                 images = encoding.images.rows(pictures_of(records), lenient=True)
                 rest = [image.tobytes() for image in images[rows]]
@@ -175,6 +188,8 @@ class Encoder:
         shape: tuple[int, ...] = (self.encoding.size + (images.features if images else 0),)
         if images and not model_spec(model).flat:
             shape = images.shape
+        elif self.encoding.arrays and not model_spec(model).flat:
+            shape = _array_shape(self.encoding.arrays, model_spec(model))
         elif events and not model_spec(model).flat:
             variables = len(events.variables)
             shape = events.window, 3 * variables + self.encoding.static.size
@@ -195,6 +210,17 @@ class Encoder:
 
         wanted = model_spec(model).augments if images.augment is None else images.augment
         return flip_and_rotate if wanted else None
+
+
+def _array_shape(arrays: ArrayEncoding, spec: ModelSpec) -> tuple[int, ...]:
+    if not spec.built_in:
+        return arrays.shape
+    if not (spec.waveforms and len(arrays.sides) == 1):
+        raise InputError(
+            f"{spec.name} cannot read arrays of shape {arrays.shape}. logistic and mlp read their "
+            "summaries, cnn1d reads waveforms, and a plug-in gets any shape as it is."
+        )
+    return arrays.folded_shape
 
 
 def _features(encoding: TableEncoding, records: Records) -> Floats:

@@ -57,6 +57,7 @@ class ModelSpec(ABC):
         flat: It reads one vector a record, with events summarised and images turned into features.
             Otherwise it reads the hourly sequence or the pixels, where the study has them.
         linear: It is one linear layer, so it predicts without torch and has closed-form teachers.
+        waveforms: It reads arrays of channels and time. Other built-in networks read no arrays.
         stacked: Its layers are fedpate's own, so it needs no trial and can start from any logits.
         built_in: fedpate supplies it, so it is known never to mix the rows of a batch.
         builder: The import path of a callable (architecture, device, seed, start) that builds it.
@@ -75,6 +76,7 @@ class ModelSpec(ABC):
     builder: str
     flat = False
     linear = False
+    waveforms = False
     stacked = False
     built_in = True
     width = 32

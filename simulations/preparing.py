@@ -18,10 +18,10 @@ from protocols.outcomes.classes import stray_classes
 from protocols.privacy.noise import Entropy
 from protocols.privacy.secure_sum import public_key
 from protocols.records import cells
+from protocols.records.archives import FINDINGS_MARK, LABELS, PATIENT
 from protocols.records.check.mistakes import MAX_ROWS_EXAMINED, MIN_PER_CLASS, against_the_rest
 from protocols.records.encode.study import Encoding
 from protocols.records.events.encoding import STATISTICS
-from protocols.records.images.pictures import FINDINGS_MARK, LABELS
 from protocols.records.loading import Events
 from protocols.records.read.headers import matching
 from protocols.records.records import Records, Source
@@ -67,8 +67,9 @@ def prepare(
         tables, pool_records, test_records = load_simulation(
             settings, observer, records=records, pool=pool, test=test, events=events
         )
-    if all(each.pictures and each.has(LABELS) for each in tables.values()):
-        settings = settings.with_options(label=settings.data.label or LABELS)
+    for option, name in (("label", LABELS), ("patient", PATIENT)):
+        if all((each.pictures or each.arrays) and each.has(name) for each in tables.values()):
+            settings = settings.with_options(**{option: getattr(settings.data, option) or name})
     if settings.data.takes_classes:
         settings = _with_classes(settings, tables, observer)
     settings = settings.model_copy(update={"files": settings.files.with_paths(Path.resolve)})
@@ -124,7 +125,7 @@ def _with_classes(settings: Settings, tables: dict[str, Records], observer: Obse
     spellings = [
         s for each in tables.values() for s in cells.distinct(each.column(label)).spellings
     ]
-    pictured = all(each.pictures for each in tables.values())
+    pictured = all(each.pictures or each.arrays for each in tables.values())
     if pictured and not settings.data.findings and any(FINDINGS_MARK in s for s in spellings):
         observer.notice(f"Column {label!r} is read as lists of findings, split by {FINDINGS_MARK}.")
         settings = settings.with_options(findings=FINDINGS_MARK)
@@ -155,7 +156,8 @@ def _check_names(
     """A misspelt --ignore would let a leak in, and an unnamed id would weaken the guarantee."""
     data = settings.data
     names = [name for each in [*tables.values(), pool] if each for name in each.table.columns]
-    named = [*names, *_event_names(tables)]
+    lists = [name for each in tables.values() if each.arrays for name in each.arrays.names]
+    named = [*names, *lists, *_event_names(tables)]
     problems = [
         f"--{option} {pattern!r} matches no column."
         for option in ("ignore", "confirm", "category", "number", "columns")

@@ -146,8 +146,10 @@ def _suspects(
 ) -> tuple[list[Number | Category], pd.DataFrame, Bools]:
     """Return the columns that are not confirmed, the records' cells, and their events."""
     kind, encoding = outcome_kind(study.outcome), study.encoding
-    columns = [c for c in encoding.columns if not matching([c.name], study.data.confirm)]
-    table = encoding.select(encoding.table(records), records.source)
+    # Like an image, a waveform may show the outcome plainly, and be no leak.
+    own = encoding.static if encoding.arrays else encoding
+    columns = [c for c in own.columns if not matching([c.name], study.data.confirm)]
+    table = own.select(encoding.table(records), records.source)
     return columns, table, kind.events(kind.read(records, study.label)[1])
 
 

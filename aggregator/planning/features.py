@@ -8,9 +8,12 @@ from learners.specs import model_spec
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
 from protocols.records import cells
+from protocols.records.arrays.encoding import ArrayEncoding
+from protocols.records.arrays.fitting import fit_arrays
 from protocols.records.encode.column_types import ColumnSetting
 from protocols.records.encode.fitting import declared_encoding, draft_declaration, fit_encoding
 from protocols.records.encode.study import Encoding
+from protocols.records.encode.table import Number, TableEncoding
 from protocols.records.events.fitting import fit_events
 from protocols.records.images.backbones import PRETRAINED
 from protocols.records.images.fitting import fit_images
@@ -21,6 +24,7 @@ from protocols.records.select.formulas import Formula
 from protocols.study.settings import Data, Settings
 
 MIN_POOL_ROWS = 20
+USUAL_SIZE = 20  # Networks learn well from inputs within this factor of 1.
 
 
 def feature_columns(names: Sequence[str], settings: Settings, *, images: bool = False) -> list[str]:
@@ -55,18 +59,49 @@ def study_encoding(
     for name in matching(names, filter(None, [settings.method.exposure])):
         stated[name] = _with_both_arms(stated[name], pool.column(name))
     encoding = _attachments(settings, pool)
-    if encoding.events:
-        ignored = matching(encoding.events.columns, data.ignore)
-        kept = (name for name in encoding.events.columns if name not in ignored)
-        stated |= dict.fromkeys(kept, ColumnSetting(type="number"))
+    ignored = set(matching(encoding.summaries, data.ignore))
+    summaries = [name for name in encoding.summaries if name not in ignored]
+    stated |= dict.fromkeys(summaries, ColumnSetting(type="number"))
     if encoding.images and not stated:
         return data, encoding
     table = fit_encoding(encoding.table(pool), stated, observer)
+    if encoding.arrays:
+        table = _with_lean_summaries(table, set(summaries))
+        _point_out_arrays(encoding.arrays, settings, observer)
     if synthetic:
         drafted = draft_declaration(table, pool.table, stated)
         data = data.model_copy(update={"columns": data.columns | drafted})
         table = declared_encoding(drafted)
     return data, encoding.model_copy(update={"columns": table.columns})
+
+
+def _with_lean_summaries(table: TableEncoding, summaries: set[str]) -> TableEncoding:
+    """Return it with one feature for each summary of an array, and none for one that is constant."""
+    columns = [
+        column.model_copy(update={"bend": False}) if column.name in summaries else column
+        for column in table.columns
+        if not (column.name in summaries and isinstance(column, Number) and column.open)
+    ]
+    if not columns:
+        raise InputError("The pool's arrays are all alike, so nothing can be learnt from them.")
+    return TableEncoding(columns=tuple(columns))
+
+
+def _point_out_arrays(arrays: ArrayEncoding, settings: Settings, observer: Observer) -> None:
+    """Say which columns became arrays, and when a plug-in must scale its own inputs."""
+    if arrays.names:
+        observer.notice(
+            f"Each record has an array of shape {arrays.shape}, from "
+            f"{', '.join(map(repr, arrays.names))}. Use --ignore to leave such a column out."
+        )
+    models = filter(None, (settings.method.teacher_model, settings.method.student_model))
+    size = max(*arrays.spread, *map(abs, arrays.centre))
+    for name in dict.fromkeys(models):
+        if not (model_spec(name).built_in or 1 / USUAL_SIZE < size < USUAL_SIZE):
+            observer.notice(
+                f"The model {name!r} gets the arrays as they are, with values of about {size:.3g}. "
+                "A network learns best from values near 1, so let it scale them."
+            )
 
 
 def _with_both_arms(setting: ColumnSetting, column: pd.Series) -> ColumnSetting:
@@ -82,8 +117,16 @@ def _with_both_arms(setting: ColumnSetting, column: pd.Series) -> ColumnSetting:
 
 def _attachments(settings: Settings, pool: Records) -> Encoding:
     method = settings.method
-    if (pool.hourly or pool.pictures) and method.queries == "synthetic":
-        raise InputError("Synthetic queries suit tables only. Events and images need the pool's.")
+    if pool.attachments and method.queries == "synthetic":
+        raise InputError(
+            "Synthetic queries suit tables only. Events, images and arrays need the pool's."
+        )
+    if pool.arrays:
+        if settings.images.backbone != "pool":
+            raise InputError(f"--backbone is for images, and {pool.source} holds other arrays.")
+        chosen = not (settings.data.features and pool.arrays.names)
+        wanted = chosen or matching(pool.arrays.names, settings.data.features)
+        return Encoding(arrays=fit_arrays(pool.arrays, pool.source) if wanted else None)
     if pool.pictures:
         models = filter(None, (method.teacher_model, method.student_model))
         named = {name for name in models if model_spec(name).pretrained} | {
@@ -106,10 +149,11 @@ def _point_out_rules(features: Sequence[str], settings: Settings, observer: Obse
 
 
 def _check_pool(pool: Records, settings: Settings) -> None:
+    lists = pool.arrays.names if pool.arrays else ()
     problems = [
         f"--features {pattern!r} matches no column of {pool.source}."
         for pattern in settings.data.features
-        if not matching(pool.table.columns, [pattern])
+        if not matching([*pool.table.columns, *lists], [pattern])
     ]
     for role, name in ({"label": settings.label} | settings.data.outcome_columns).items():
         if role in settings.data.kind.known_at_the_start:

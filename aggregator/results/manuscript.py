@@ -132,6 +132,8 @@ def _answers(run: "Report") -> dict[str, str]:
     columns = [each.name for each in study.encoding.static.columns]
     if study.encoding.events:
         columns += [each.name for each in study.encoding.events.variables]
+    if study.encoding.arrays:
+        columns.append(f"an array of shape {study.encoding.arrays.shape}")
     if study.encoding.images:
         columns.append("the image")
     named = (

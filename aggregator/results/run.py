@@ -62,7 +62,7 @@ class Run(Report):
                 write_csv(draft / "exposure.csv", [self.exposure.effects])
                 write_csv(draft / "arms.csv", [self.exposure.arms])
             if self.pool:
-                save_attachments(draft / POOL_ATTACHMENTS, self.pool.hourly, self.pool.pictures)
+                save_attachments(draft / POOL_ATTACHMENTS, self.pool)
             if self.queries is not None:
                 self.queries.to_parquet(draft / "queries.parquet", use_dictionary=False)
             if self.by_hospital:

@@ -68,6 +68,7 @@ class GruD(StackedSpec):
 class Cnn1d(StackedSpec):
     name = "cnn1d"
     body = "learners.networks.built_in:cnn1d"
+    waveforms = True
     physical_batch = 320
 
     def input_problems(self, architecture: Architecture) -> list[str]:

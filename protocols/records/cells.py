@@ -127,6 +127,8 @@ class Distinct:
 
 def distinct(cells: pd.Series, *, keep_zeros: bool = False) -> Distinct:
     """Spellings without surrounding spaces. A gap is "", and "3.0" is "3" unless `keep_zeros`."""
+    if isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.type in (list, dict):
+        cells = pd.Series(pa.array(cells.array).to_pylist(), dtype=object)  # Arrow hashes no list.
     if cells.dtype == object:  # 1 and True are equal as objects, so compare them as text
         cells = cells.map(_spelling, na_action="ignore")
     places, values = pd.factorize(cells)

@@ -1,15 +1,15 @@
 """The one way from files to a study's records, in two stages.
 
 First this machine loads its files under its own settings: it reads, joins and maps them. That may
-refuse, and never loses a row in silence. Then the study views them: it attaches events or images,
-derives columns and selects the cohort. The view is a total function of one patient's rows. It raises
-only for what a header shows, or for ids that do not tell patients apart, and reports anything else as
-a `Fault`. The study's `Encoding` then turns the records into features.
+refuse, and never loses a row in silence. Then the study views them: it attaches events, images or
+arrays, derives columns and selects the cohort. The view is a total function of one patient's rows. It
+raises only for what a header shows, or for ids that do not tell patients apart, and reports anything
+else as a `Fault`. The study's `Encoding` then turns the records into features.
 
 Joins, events, images and formulas are imported only for a study that has them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -20,6 +20,7 @@ import pandas as pd
 from protocols.arrays import Bools, Ints
 from protocols.errors import InputError
 from protocols.observer import Observer
+from protocols.records.attach.arrays import with_arrays
 from protocols.records.cells import check_unrounded
 from protocols.records.check.rows import check_first_row, without_totals
 from protocols.records.faults import Fault, raise_faults
@@ -114,7 +115,7 @@ def load_tables(
                 f"{view.whole.source}: the cohort rules leave out all {len(view.whole):,} stays. "
                 "None is left. Check the rules, and their units."
             )
-        if view.whole.pictures and not view.whole.has(NUMBER) and _is_archive(table):
+        if _is_archive(table) and not view.whole.has(NUMBER):
             numbers = pd.Series(np.arange(len(view.whole)))
             view = view._replace(whole=view.whole.with_columns({NUMBER: numbers}))
         loaded.append(view.cohort)
@@ -141,7 +142,7 @@ def view_tables(
         reading = reading.model_copy(update={"series": reading.series.as_spelt(sources.local)})
     parts, patient = [], _own_name(reading.patient, columns)
     faults: list[list[Fault]] = [[] for _ in tables]
-    for at, table in enumerate(tables):
+    for at, table in enumerate(_without_bare_arrays(tables, reading)):
         records = _read(table, reading, sources, patient, observer, faults[at])
         if sources.join:
             from protocols.records.read.joins import join_tables, own_joins
@@ -159,13 +160,15 @@ def view_tables(
         if patient and records.has(patient) and table.role != "new":
             check_unrounded(records.column(patient), records.source)
         records = in_study_terms(records, columns)
-        if records.pictures is None and reading.kind in (None, "images"):
+        if not records.attachments and reading.kind in (None, "images"):
             from protocols.records.attach.images import with_images
 
             folder = sources.image_folder or (table.path.parent if table.path else Path())
             records = with_images(records, folder, reading, faults[at])
         parts.append(records)
     parts = _with_events(parts, tables, reading, sources, events, observer, faults)
+    if reading.kind in (None, "arrays"):
+        parts = [each if each.attachments else with_arrays(each, reading) for each in parts]
     return [
         _view(records, table.role, reading, observer, own)
         for records, table, own in zip(parts, tables, faults, strict=True)
@@ -179,6 +182,16 @@ def in_terms_of(records: Records, reading: Reading, columns: Mapping[str, LocalC
 
 def _is_archive(table: Table) -> bool:
     return isinstance(table.given, np.ndarray) or str(table.path).lower().endswith(".npz")
+
+
+def _without_bare_arrays(tables: Sequence[Table], reading: Reading) -> Iterator[Table]:
+    """A NumPy array holds images, unless the study or another table has arrays."""
+    beside = any(isinstance(each.given, Records) and each.given.arrays for each in tables)
+    for table in tables:
+        if isinstance(table.given, np.ndarray) and (beside or reading.kind == "arrays"):
+            yield table._replace(given=Records.of_arrays({"arrays": table.given}, table.name))
+        else:
+            yield table
 
 
 def _own_name(name: str | None, columns: Mapping[str, LocalColumn]) -> str | None:

@@ -1,5 +1,7 @@
 """Records that are made up from a public encoding alone, on which a hospital rehearses its work."""
 
+import math
+
 import numpy as np
 import pandas as pd
 
@@ -7,21 +9,21 @@ from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Category, Number
 from protocols.records.records import Records
 
-#: Records share this many images, so that any number of them fit in memory.
+#: Records share this many images or arrays, so that any number of them fit in memory.
 DISTINCT_IMAGES = 64
-#: The most events that all the records have together.
-MAX_EVENTS = 1 << 24
+#: The most events, or distinct values of arrays, that all the records have together.
+MAX_VALUES = 1 << 24
 
 
 def made_up_records(encoding: Encoding, rows: int, generator: np.random.Generator) -> Records:
-    """Return `rows` records with the encoding's columns, and its events or images if it has any."""
+    """Return `rows` records with the encoding's columns, and any events, images or arrays."""
     columns = {each.name: _cells(each, rows, generator) for each in encoding.static.columns}
     table, source = pd.DataFrame(columns, index=range(rows)), "The made-up records"
     if events := encoding.events:
         from protocols.records.hourly import Hourly, packed, slot
 
         sizes = rows, len(events.variables), int(slot(events.window) - slot(-events.lookback))
-        count = min(MAX_EVENTS, rows * len(events.variables) * events.window)
+        count = min(MAX_VALUES, rows * len(events.variables) * events.window)
         record, variable, hour = (generator.integers(max(size, 1), size=count) for size in sizes)
         names, values = [each.name for each in events.variables], generator.random(count, "f4")
         return Records(
@@ -32,9 +34,13 @@ def made_up_records(encoding: Encoding, rows: int, generator: np.random.Generato
 
         shape = DISTINCT_IMAGES, images.height, images.width, images.colours
         stack = generator.integers(256, size=shape, dtype=np.uint8)
-        # Each store remembers its own features, so every record's are computed anew.
-        stores = [Pictures.of(stack) for _ in range(1 + rows // DISTINCT_IMAGES)]
-        return Records(table, source, pictures=Pictures.joined(stores)[np.arange(rows)])
+        return Records(table, source, pictures=Pictures.repeating(stack, rows))
+    if arrays := encoding.arrays:
+        from protocols.records.arrays.stored import Arrays
+
+        count = min(DISTINCT_IMAGES, max(1, MAX_VALUES // math.prod(arrays.shape)))
+        stack = arrays.unscaled(generator.standard_normal((count, *arrays.shape), np.float32))
+        return Records(table, source, arrays=Arrays.repeating(stack, rows))
     return Records(table, source)
 
 

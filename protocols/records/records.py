@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -21,18 +21,20 @@ from protocols.records.read.headers import column, distinct_names, find, names_o
 from protocols.records.read.stacking import stacked
 
 if TYPE_CHECKING:
+    from protocols.records.arrays.stored import Arrays
     from protocols.records.hourly import Hourly
     from protocols.records.images.pictures import Pictures, Pixels
 
 
 @dataclass(frozen=True)
 class Records:
-    """One row a record, with each one's events or image if the study has those."""
+    """One row a record, with each one's events, image or array if the study has those."""
 
     table: pd.DataFrame
     source: str
     hourly: Hourly | None = None
     pictures: Pictures | None = None
+    arrays: Arrays | None = None
     unfiltered: Records | None = None  # as they were before any cohort rule
 
     @classmethod
@@ -54,12 +56,11 @@ class Records:
         if isinstance(given, Records):
             return given
         if isinstance(given, np.ndarray):
-            return cls.of_images({"images": given}, name)
+            return cls.of_arrays({"images": given}, name)
         if isinstance(given, str | Path) and Path(given).suffix.lower() == ".npz":
-            from protocols.records.images.pictures import read_archive
+            from protocols.records.archives import read_archive
 
-            table, pictures = read_archive(Path(given), part)
-            records = cls(table, str(given), pictures=pictures)
+            records = cls._holding(*read_archive(Path(given), part), str(given))
         elif isinstance(given, str | Path):
             table = read_table(Path(given), saved_as, id_column=id_column, pack=pack)
             records = cls(table, str(given))
@@ -76,30 +77,41 @@ class Records:
         return records
 
     @classmethod
-    def of_images(cls, arrays: dict[str, Pixels], source: str) -> Records:
-        from protocols.records.images.pictures import from_arrays
+    def of_arrays(cls, arrays: dict[str, Pixels], source: str) -> Records:
+        """From what a .npz would hold."""
+        from protocols.records.archives import from_arrays
 
-        table, pictures = from_arrays(arrays, source)
-        return cls(table, source, pictures=pictures)
+        return cls._holding(*from_arrays(arrays, source), source)
+
+    @classmethod
+    def _holding(cls, table: pd.DataFrame, held: Pictures, source: str) -> Records:
+        from protocols.records.arrays.stored import Arrays
+
+        if isinstance(held, Arrays):
+            return cls(table, source, arrays=held)
+        return cls(table, source, pictures=held)
 
     @classmethod
     def joined(cls, parts: Sequence[Records], source: str) -> Records:
         """The rows of several tables, in the columns that all of them have."""
         names = [name for name in parts[0].table.columns if all(part.has(name) for part in parts)]
         tables = [select(part.table, names, part.source) for part in parts]
-        hourly = [part.hourly for part in parts if part.hourly is not None]
-        pictures = [part.pictures for part in parts if part.pictures is not None]
-        return cls(
-            stacked(tables),
-            source,
-            hourly[0].joined(hourly) if len(hourly) == len(parts) else None,
-            pictures[0].joined(pictures) if len(pictures) == len(parts) else None,
-        )
+        attached = {
+            name: first.joined([part.attachments[name] for part in parts])
+            for name, first in parts[0].attachments.items()
+            if all(name in part.attachments for part in parts)
+        }
+        return cls(stacked(tables), source, **attached)
+
+    @property
+    def attachments(self) -> dict[str, Any]:
+        """The events, images or arrays that it has, by the name of their field."""
+        own = {"hourly": self.hourly, "pictures": self.pictures, "arrays": self.arrays}
+        return {name: each for name, each in own.items() if each is not None}
 
     def attachments_digest(self) -> bytes:
-        """A hash of the events or images. It is empty for a plain table."""
-        attached = self.hourly or self.pictures
-        return attached.digest() if attached else b""
+        """A hash of the `attachments`. It is empty for a plain table."""
+        return b"".join(each.digest() for each in self.attachments.values() if each)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -112,13 +124,8 @@ class Records:
 
     def take(self, rows: Ints, source: str | None = None) -> Self:
         table = self.table.iloc[as_slice(rows)].reset_index(drop=True)
-        return replace(
-            self,
-            table=table,
-            source=source or self.source,
-            hourly=None if self.hourly is None else self.hourly[rows],
-            pictures=None if self.pictures is None else self.pictures[rows],
-        )
+        attached = {name: each[rows] for name, each in self.attachments.items()}
+        return replace(self, table=table, source=source or self.source, **attached)
 
     def without(self, *names: str | None) -> Self:
         own = [find(self.table, name) for name in names if name]

@@ -65,10 +65,11 @@ class Sources(FileFormat):
 class Reading(Frozen):
     """The part of a study that says how files become records. A student carries it along.
 
-    `kind` (table, events or images) and `outcome` are open until the study is drafted. `missing`
+    `kind` (table, events, images or arrays) and `outcome` are open until the study is drafted. `missing`
     holds the codes for a missing value in the label and in the columns that formulas read. A
     `censored` outcome has a duration, so patients who are lost to follow-up keep their label.
     Events are `qualified` by their results and units, unless the study's encoding is not.
+    `arrays` names the columns of lists that make up each record's array.
     """
 
     label: str | None = None
@@ -82,3 +83,4 @@ class Reading(Frozen):
     series: EventSettings = Field(default_factory=EventSettings)
     cohort: CohortRules = Field(default_factory=CohortRules)
     images: ImageSettings = Field(default_factory=ImageSettings)
+    arrays: tuple[str, ...] = ()

@@ -258,7 +258,7 @@ class Moments(ClippedStep):
     def problems(
         self, settings: Settings, outcome: Outcome, encoding: Encoding, earlier: Sequence[Step]
     ) -> list[str]:
-        fits = self.features == len(encoding.names) and not (encoding.events or encoding.images)
+        fits = self.features == len(encoding.names) and encoding.kind == "table"
         return [] if fits else ["The plan's moments do not fit the encoding."]
 
 

@@ -13,7 +13,7 @@ from protocols.formats import FORMAT, Document
 from protocols.frozen import Frozen
 from protocols.limits import MAX_HOSPITALS
 from protocols.privacy.noise import honest_hospitals
-from protocols.records.encode.study import Encoding
+from protocols.records.encode.study import ATTACHED, Encoding
 from protocols.records.encode.table import Category
 from protocols.records.outcome import Outcome
 from protocols.records.settings import Reading
@@ -87,10 +87,14 @@ class Study(Settings):
 
     @property
     def reading(self) -> Reading:
-        events = self.encoding.events
-        drafted = {"kind": self.encoding.kind, "outcome": self.outcome}
-        qualified = not events or events.qualified
-        return super().reading.model_copy(update=drafted | {"qualified": qualified})
+        events, arrays = self.encoding.events, self.encoding.arrays
+        drafted = {
+            "kind": self.encoding.kind,
+            "outcome": self.outcome,
+            "qualified": not events or events.qualified,
+            "arrays": arrays.names if arrays else (),
+        }
+        return super().reading.model_copy(update=drafted)
 
     @property
     def student_model(self) -> str:
@@ -168,6 +172,8 @@ class Study(Settings):
         events, series = self.encoding.events, self.series
         if events and (events.window, events.lookback) != (series.window, series.lookback):
             problems.append("The encoding was made for another window. Draft the study again.")
+        if sum(bool(getattr(self.encoding, name)) for name in ATTACHED) > 1:
+            problems.append("A study reads only one of events, images and arrays.")
         for at, step in enumerate(self.plan):
             problems += step.problems(self, self.outcome, self.encoding, self.plan[:at])
         raise_problems(list(dict.fromkeys(problems)))

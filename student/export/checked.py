@@ -20,6 +20,7 @@ from protocols.records.loading import in_terms_of
 from protocols.records.read.headers import select
 from protocols.records.records import Records
 from student.export.computation import (
+    ARRAY,
     IMAGE,
     SEQUENCE,
     Computation,
@@ -72,7 +73,8 @@ def export(
     if clash := {name.casefold() for name in keep} & {name.casefold() for name in computed.outputs}:
         raise InputError(f"--keep {min(clash)} has the name of a column that the query computes.")
     written = to_sql(computed, keep).encode() if kind == "sql" else _onnx(student, computed)
-    most = MAX_CHECKED_IMAGES if student.description.encoding.images else MAX_CHECKED_ROWS
+    encoding = student.description.encoding
+    most = MAX_CHECKED_IMAGES if encoding.images or encoding.arrays else MAX_CHECKED_ROWS
     checked = [made_up_records(computed.inputs)]
     checked += [records.take(np.arange(min(len(records), most)))] if records else []
     largest = 0.0
@@ -103,7 +105,7 @@ def onnx_inputs(student: Student, model: Path, given: Records) -> dict[str, NDAr
 def input_table(inputs: Inputs, given: Records, read: Records) -> pd.DataFrame:
     """Return the export's columns: raw ones from the records as `given`, and the rest as `read`."""
     encoding = inputs.student.description.encoding
-    made = {*inputs.underived, *(encoding.events.columns if encoding.events else ())}
+    made = {*inputs.underived, *encoding.summaries}
     raw = select(given.table, [name for name in inputs.columns if name not in made], given.source)
     rest = select(encoding.table(read), [n for n in inputs.columns if n in made], given.source)
     return pd.concat([raw, rest], axis="columns")
@@ -115,8 +117,9 @@ def _check_request(student: Student, out: Path, kind: str, keep: Sequence[str]) 
         raise InputError(f"There is no format {kind!r}. Choose {' or '.join(FORMATS)}.")
     if out.exists():
         raise InputError(f"{out} already exists. Choose another --out; nothing was changed.")
-    if kind == "sql" and (description.encoding.images or not linear_part(student.model)):
-        what = "images" if description.encoding.images else description.architecture.name
+    dense = description.encoding.images or description.encoding.arrays
+    if kind == "sql" and (dense or not linear_part(student.model)):
+        what = description.encoding.kind if dense else description.architecture.name
         raise InputError(
             f"SQL is for a {LINEAR} student on a table, and not for {what}. Use --format onnx."
         )
@@ -145,6 +148,8 @@ def _tensors(student: Student, records: Records) -> dict[str, NDArray[np.float32
     encoding, rows = student.description.encoding, np.arange(len(records))
     if encoding.images:
         return {IMAGE: encoding.images.rows(pictures_of(records))[rows]}
+    if encoding.arrays and not student.description.architecture.spec.flat:
+        return {ARRAY: student.encoder.inputs(records, student.description.architecture.name)[rows]}
     if encoding.events and not student.description.architecture.spec.flat:
         return {SEQUENCE: encoding.events.channels(hourly_of(records), np.zeros((len(rows), 0)))}
     return {}

@@ -35,7 +35,7 @@ from student.export.expression import (
 from student.export.formulas import Translation
 from student.student import Student
 
-IMAGE, SEQUENCE = "image", "sequence"
+IMAGE, SEQUENCE, ARRAY = "image", "sequence", "array"
 
 
 @dataclass
@@ -139,6 +139,8 @@ def computation(student: Student) -> Computation:
             return network_logits(part, None, vector())
         if image is not None:
             return network_logits(part, image, [])
+        if encoding.arrays:
+            return network_logits(part, _tensor(ARRAY, architecture.input_shape), [])
         hours = _tensor(SEQUENCE, (architecture.input_shape[0], 3 * architecture.variables))
         return network_logits(part, hours, features(encoding.static))
 

@@ -2,10 +2,12 @@
 
 import ast
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from protocols.records import made_up
 from protocols.records.encode.table import Category, Number
 from protocols.records.events.encoding import EventEncoding
 from protocols.records.hourly import Hourly, packed, slot
@@ -39,18 +41,15 @@ def made_up_records(inputs: Inputs) -> Records:
         TABLE_ROWS if encoding.kind == "table" else OTHER_ROWS,
         _choices(inputs, generator),
     )
-    summaries = encoding.events.columns if encoding.events else []
+    summaries = set(encoding.summaries)
     drawn = {
         name: generator.permutation(np.resize(generator.permutation(choices[folded(name)]), rows))
         for name in inputs.columns
         if name not in summaries
     }
     table = pd.DataFrame(drawn, index=range(rows), dtype="str")
-    if encoding.images:
-        colours, height, width = encoding.images.shape
-        pixels = generator.integers(256, size=(rows, height, width, colours), dtype=np.uint8)
-        pictures = Records.of_images({"images": pixels[..., 0] if colours == 1 else pixels}, NAME)
-        return Records(table, NAME, pictures=pictures.pictures)
+    if encoding.images or encoding.arrays:
+        return replace(made_up.made_up_records(encoding, rows, generator), table=table)
     if encoding.events:
         return Records(table, NAME, _events(encoding.events, rows, generator))
     return Records(table, NAME)

@@ -7,7 +7,7 @@ from learners.training import check_model
 from protocols.errors import InputError
 from protocols.outcomes.classes import Classes
 from protocols.records import cells
-from protocols.records.attachments import POOL_ATTACHMENTS, read_attachments
+from protocols.records.attachments import POOL_ATTACHMENTS, with_attachments
 from protocols.records.read.files import read_table
 from protocols.records.records import Records
 from student.calibration import calibrate_on
@@ -65,6 +65,4 @@ def refit(folder: Path, *, model: str, pool: Records | None, device: str, seed: 
 
 
 def _own_pool(folder: Path) -> Records:
-    records = Records.load(folder / "labelled_pool.csv")
-    attached = read_attachments(folder / POOL_ATTACHMENTS, len(records))
-    return Records(records.table, records.source, *attached)
+    return with_attachments(Records.load(folder / "labelled_pool.csv"), folder / POOL_ATTACHMENTS)

@@ -145,6 +145,9 @@ def _reading(review: "Review") -> list[str]:
         lines.append("  Each record's image is read, and none of its file's tags.")
         for name, pin in images.pins.items():
             lines += _wrapped(f"Pretrained network: {name}, with weights of SHA-256 {pin}.")
+    if arrays := study.encoding.arrays:
+        columns = f", from {', '.join(map(repr, arrays.names))}" if arrays.names else ""
+        lines += _wrapped(f"Each record's array of shape {arrays.shape} is read{columns}.")
     for name, column in review.dataset.columns.items():
         if folded(name) in map(folded, read):
             lines += _wrapped(f"Mapped: {name!r} is {_mapping(name, column)}.")

@@ -4,10 +4,11 @@ import pytest
 from PIL import Image
 
 from protocols.errors import InputError
-from protocols.records.images import pictures as pictures_module
+from protocols.records import archives
+from protocols.records.archives import read_archive
 from protocols.records.images.encoding import ImageEncoding
 from protocols.records.images.fitting import fit_images
-from protocols.records.images.pictures import ImageFiles, Pictures, read_archive
+from protocols.records.images.pictures import ImageFiles, Pictures
 from protocols.records.images.settings import ImageSettings
 from protocols.records.loading import load_records
 from protocols.records.settings import Reading
@@ -34,7 +35,7 @@ def files(folder, *names):
 )
 @pytest.mark.parametrize("resident", [0, 1 << 20])
 def test_any_layout_of_an_archive_gives_the_same_rows(images, resident, tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures_module, "MAX_RESIDENT_BYTES", resident)
+    monkeypatch.setattr(archives, "MAX_RESIDENT_BYTES", resident)
     np.savez_compressed(tmp_path / "a.npz", images=images, labels=ALL[:, None])
     table, pictures = read_archive(tmp_path / "a.npz")
     rows = fit_images(pictures, ImageSettings()).rows(pictures)

@@ -42,8 +42,8 @@ def with_events(
     """
     if reading.kind not in (None, "events"):
         raise InputError("This study has no time series. Leave out --events and --code-list.")
-    if any(records.pictures is not None for records in tables):
-        raise InputError("A study reads events or images, not both. Leave one out.")
+    if any(records.pictures or records.arrays for records in tables):
+        raise InputError("A study reads events or images or arrays, not both. Leave one out.")
     settings, patient = reading.series, reading.patient
     if not (record := settings.record or patient):
         raise InputError(

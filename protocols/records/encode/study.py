@@ -1,12 +1,13 @@
-"""A study's whole encoding: of its table, and of its events or images."""
+"""A study's whole encoding: of its table, and of its events, images or arrays."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Self
 
 import pandas as pd
 
 from protocols.arrays import Floats
 from protocols.errors import InputError
+from protocols.records.arrays.encoding import ArrayEncoding
 from protocols.records.encode.table import Number, TableEncoding
 from protocols.records.events.encoding import EventEncoding
 from protocols.records.hourly import Hourly
@@ -14,27 +15,35 @@ from protocols.records.images.encoding import ImageEncoding
 from protocols.records.records import Records
 
 if TYPE_CHECKING:
+    from protocols.records.arrays.stored import Arrays
     from protocols.records.images.pictures import Pictures
 
 MAX_KNOTS = 64
+ATTACHED = ("events", "images", "arrays")
 
 
 class Encoding(TableEncoding):
-    """With `events`, some of the columns are their summaries."""
+    """With `events` or `arrays`, some of the columns are their summaries."""
 
     events: EventEncoding | None = None
     images: ImageEncoding | None = None
+    arrays: ArrayEncoding | None = None
 
     @property
-    def kind(self) -> Literal["table", "events", "images"]:
-        return "events" if self.events else "images" if self.images else "table"
+    def kind(self) -> str:
+        """One of table, events, images and arrays."""
+        return next((name for name in ATTACHED if getattr(self, name)), "table")
+
+    @property
+    def summaries(self) -> list[str]:
+        """The names of the columns that can be made from the events or the arrays."""
+        return summarised.columns if (summarised := self.events or self.arrays) else []
 
     @property
     def static(self) -> TableEncoding:
-        """The columns that are not summaries of events."""
-        if not self.events:
+        """The columns that are not `summaries`."""
+        if not (summaries := set(self.summaries)):
             return self
-        summaries = set(self.events.columns)
         return TableEncoding(columns=tuple(c for c in self.columns if c.name not in summaries))
 
     def with_knots(self, knots: Mapping[str, Floats]) -> Self:
@@ -52,10 +61,14 @@ class Encoding(TableEncoding):
         return self.model_copy(update={"columns": tuple(columns.values())}) if knots else self
 
     def table(self, records: Records) -> pd.DataFrame:
-        """The records' own columns, and the summaries of their events."""
-        if not self.events:
+        """The records' own columns, and the summaries of their events or arrays."""
+        if self.events:
+            summary = self.events.summary(hourly_of(records))
+        elif self.arrays:
+            summary = self.arrays.summary(arrays_of(records))
+        else:
             return records.table
-        summary = self.events.summary(hourly_of(records)).set_axis(records.table.index)
+        summary = summary.set_axis(records.table.index)
         return pd.concat([records.without(*summary.columns).table, summary], axis="columns")
 
 
@@ -63,6 +76,15 @@ def hourly_of(records: Records) -> Hourly:
     if records.hourly is None:
         raise InputError(f"This study reads events. Give those of {records.source} with --events.")
     return records.hourly
+
+
+def arrays_of(records: Records) -> "Arrays":
+    if records.arrays is None:
+        raise InputError(
+            f"This study reads arrays, but {records.source} has none. Give a .npz with an array "
+            "named arrays, a Parquet file with a column of lists, or fedpate.array_records."
+        )
+    return records.arrays
 
 
 def pictures_of(records: Records) -> "Pictures":

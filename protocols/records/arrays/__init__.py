@@ -1,0 +1,1 @@
+"""Records that are arrays of any fixed shape: waveforms, volumes and vectors."""
