@@ -63,6 +63,7 @@ def prepare(
     events: Events | None = None,
 ) -> Simulation:
     """Tables that are not given are read from the settings' files."""
+    settings = settings.with_death_competing()
     with observer.about_patients():
         tables, pool_records, test_records = load_simulation(
             settings, observer, records=records, pool=pool, test=test, events=events

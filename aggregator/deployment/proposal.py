@@ -84,6 +84,7 @@ def propose(
     """Write a new study, under a new id, to `out`."""
     host_and_port(coordinator.address)
     raise_problems(simulation_only(settings))
+    settings = settings.with_death_competing()
     competing = settings.data.censored and settings.data.positive
     if settings.data.takes_classes and not (settings.data.classes or competing):
         if settings.data.positive not in (None, "1") or settings.data.findings:

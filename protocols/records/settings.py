@@ -68,6 +68,7 @@ class Reading(Frozen):
     `kind` (table, events, images or arrays) and `outcome` are open until the study is drafted. `missing`
     holds the codes for a missing value in the label and in the columns that formulas read. A
     `censored` outcome has a duration, so patients who are lost to follow-up keep their label.
+    Where death is `competing`, it has a label of its own in records that are made from events.
     Events are `qualified` by their results and units, unless the study's encoding is not.
     `arrays` names the columns of lists that make up each record's array.
     """
@@ -77,6 +78,7 @@ class Reading(Frozen):
     ignore: tuple[str, ...] = ()
     missing: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     censored: bool = False
+    competing: bool = False
     qualified: bool = False
     kind: str | None = None
     outcome: Outcome | None = None

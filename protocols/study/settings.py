@@ -20,7 +20,7 @@ from protocols.records.events.settings import ENTRY_TIME, EventSettings
 from protocols.records.images.settings import ImageSettings
 from protocols.records.outcome import Outcome
 from protocols.records.read.headers import matching
-from protocols.records.select.cohort import CohortRules
+from protocols.records.select.cohort import DEATHS, DIED_FIRST, CohortRules
 from protocols.records.settings import Reading, Sources
 from protocols.sections import (
     ColumnName,
@@ -274,6 +274,17 @@ class Settings(Frozen):
             raise InputError(f"There is no option named {', '.join(map(repr, given))}.")
         return validated(type(self), fields)
 
+    def with_death_competing(self) -> Self:
+        """Return settings in which death competes with an outcome that is made from events.
+
+        They are unchanged if they list the label's values, or say which are censored.
+        """
+        data, codes = self.data, self.cohort.outcome_codes
+        stated = data.classes or data.censored or matching(DEATHS, codes)
+        if stated or not (codes and data.kind.censored):
+            return self
+        return self.with_options(censored=("0",), positive="1")
+
     def document(self, *, stated_only: bool = False) -> Document:
         """The content of study.toml: every setting that has a value, or only those given one."""
         fields = self.model_dump(mode="json", exclude_none=True, exclude_unset=stated_only)
@@ -328,6 +339,7 @@ class Settings(Frozen):
             patient=data.patient,
             ignore=data.ignore,
             censored=data.kind.censored,
+            competing=bool(data.censored) and (not data.classes or str(DIED_FIRST) in data.classes),
             qualified=True,
             missing={name: values for name, values in missing.items() if values},
             series=series.model_copy(update=for_events),

@@ -7,7 +7,9 @@ from functools import reduce
 
 from protocols.records.select.formulas import ARITHMETIC, COMPARISONS, Formula
 from student.export.cells import Cell, Choice, Computed, Literal, NotExportableError
-from student.export.expression import GAP, Expr, isnan, lifted, maximum, minimum, node, where
+from student.export.expression import GAP, Expr, exp, isnan, lifted, maximum, minimum, node, where
+
+OVERFLOWS = 709.78  # an exponential does
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Translation:
                 divisor = self._number(right)
                 divisor = where(node("equal", divisor, 0), GAP, divisor)
                 return node("divide", self._number(left), divisor)
+            case ast.BinOp(left, ast.Pow(), right):
+                return _power(self._number(left), self._number(right))
+            case ast.Call(ast.Name(name), [argument]) if name in FUNCTIONS:
+                return FUNCTIONS[name](self._number(argument))
             case ast.BinOp(left, op, right):
                 return lifted(ARITHMETIC[type(op)](self._number(left), self._number(right)))
             case ast.UnaryOp(ast.USub(), operand):
@@ -80,6 +86,31 @@ class Translation:
     def _truth(self, tree: ast.expr) -> Expr:
         number = self._number(tree)
         return _known(_negated(node("equal", number, 0)), number)
+
+
+def _exp(value: Expr) -> Expr:
+    return where(node("less_equal", value, OVERFLOWS), exp(value), GAP)
+
+
+def _log(value: Expr) -> Expr:
+    return node("log", where(node("less", 0, value), value, GAP))
+
+
+FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    "exp": _exp,
+    "log": _log,
+    "sqrt": lambda value: node("sqrt", where(node("less_equal", 0, value), value, GAP)),
+    "abs": lambda value: node("absolute", value),
+}
+
+
+def _power(base: Expr, power: Expr) -> Expr:
+    """A negative base has only whole powers, and 0 no negative one."""
+    size, half = _exp(power * _log(abs(base))), power / 2
+    signed = where(node("equal", node("rint", half), half), size, node("subtract", 0, size))
+    negative = where(node("equal", node("rint", power), power), signed, GAP)
+    zero = where(node("less", 0, power), 0, where(node("equal", power, 0), 1, GAP))
+    return where(node("equal", base, 0), zero, where(node("less", base, 0), negative, size))
 
 
 def _known(result: Expr, *operands: Expr) -> Expr:

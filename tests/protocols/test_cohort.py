@@ -43,6 +43,9 @@ def members(cohort, table, patient="patient", **events):
         ("not vented", [0, 1, 0]),
         ("vented or `age years` > 99", [1, 0, 1]),
         ("hours(deathtime - intime)", [NAN, 29, 30]),
+        ("abs(sqrt(`Age Years` + 1) - 10) ** 2 == 36", [1, 0, NAN]),
+        ("exp(log(`Age Years` - 15)) > 73.9", [NAN, 1, NAN]),
+        ("`Age Years` ** 0 + (0 - vented) ** 0.5", [NAN, 1, NAN]),
         ("present(deathtime) and days(deathtime - intime) < 1.25", [0, 1, 0]),
     ],
 )
@@ -55,7 +58,7 @@ def test_a_formula_can_name_classes():
     assert bands.tolist() == ["child", "adult", None]
 
 
-@pytest.mark.parametrize("text", ["age = 3", "open('x')", "age.real", "2 ** age", "", "a[0]"])
+@pytest.mark.parametrize("text", ["age = 3", "open('x')", "age.real", "2 % age", "", "a[0]"])
 def test_anything_else_is_refused_when_the_study_is_read(text):
     with pytest.raises(ValueError, match="is not a formula"):
         CohortRules(require=(text,))

@@ -161,13 +161,15 @@ def test_sql_reads_numbers_as_laboratories_write_them(run, tmp_path):
 
 def test_formulas_and_a_hospitals_mappings_are_inside(run, tmp_path):
     derive = {
-        "bmi": "kg / (metres * metres)",
+        "bmi": "kg / metres ** 2",
+        "score": "log(age - 35) - sqrt(abs(66 - age)) * exp(-metres) + (66 - age) ** 3 / 1e4",
         "frail": "age > 70 and not (sex == 'F' or max(kg, 60) >= 80) or sex in ['X']",
         "band": "'old' if age > 60 else 'young' if present(sex) else 'other'",
     }
     columns = (
         Number(name="bmi", knots=(15, 40), levels=(-2, 2), gap=True),
         Number(name="age", knots=(20, 90), levels=(-2, 2), missing=("999",)),
+        Number(name="score", knots=(-3, 6), levels=(-2, 2), gap=True),
         Category(name="frail", categories=("0", "1")),
         Category(name="band", categories=("old", "young"), buckets=2),
     )

@@ -10,7 +10,7 @@ import pyarrow as pa
 from protocols.errors import InputError
 from protocols.records import cells
 
-SUBJECT, BIRTH, DEATH = "subject_id", "meds_birth", "meds_death"
+SUBJECT, BIRTH = "subject_id", "meds_birth"
 HELD_OUT = "held_out"
 USUAL_SPLITS = ("train", "tuning", HELD_OUT)
 

@@ -13,6 +13,9 @@ from protocols.sections import ColumnName, Flag, Section, Several, Text
 
 # Columns of a record that was made from events
 OUTCOME_TIME, DAYS_AT_RISK = "outcome_time", "days_at_risk"
+DEATHS = ("death", "meds_death")  # OMOP's code, and MEDS's
+#: The label of a patient who died before any outcome, in a time to an event.
+DIED_FIRST = 2
 Codes = Annotated[Several[Text], Flag("CODE")]
 
 

@@ -9,10 +9,9 @@ import pandas as pd
 from protocols.arrays import Bools, Floats
 from protocols.records.read.clock import SECONDS
 from protocols.records.read.times import Times, in_zone
+from protocols.records.select.cohort import DIED_FIRST
 
 DAY = SECONDS["days"]
-#: The label of a patient who died before any outcome, in a time to an event.
-DIED_FIRST = 2
 #: Labels mislead if their rate is this share, and so many standard errors, from the true risk.
 MOST_BIAS, STANDARD_ERRORS = 0.1, 3
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from protocols.arrays import Floats
 from protocols.errors import InputError
@@ -41,10 +42,17 @@ COMPARISONS: dict[type, Operation] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
 }
+#: NumPy's own exp, log and power may round an entry differently beside other neighbours.
+FUNCTIONS: dict[str, Callable[[Floats], Floats]] = {
+    "exp": partial(np.float_power, np.e),
+    "log": partial(special.xlogy, 1),
+    "sqrt": np.sqrt,
+    "abs": np.abs,
+}
 GRAMMAR = (
-    "Use columns (in `backticks` if they have spaces), numbers, 'text', + - * /, comparisons, "
+    "Use columns (in `backticks` if they have spaces), numbers, 'text', + - * / **, comparisons, "
     "in [...], and, or, not, A if TEST else B, present(column), left(column, 3), min(A, B), "
-    "max(A, B) and hours(later - earlier)."
+    "max(A, B), exp, log, sqrt, abs and hours(later - earlier)."
 )
 
 
@@ -126,6 +134,12 @@ class _Evaluation:
         match node:
             case ast.BinOp(left, op, right) if type(op) in ARITHMETIC:
                 return np.asarray(ARITHMETIC[type(op)](self._number(left), self._number(right)))
+            case ast.BinOp(left, ast.Pow(), right):
+                base, power = self._number(left), self._number(right)
+                known = ~(np.isnan(base) | np.isnan(power))
+                return cells.measured(np.where(known, np.float_power(base, power), np.nan))
+            case ast.Call(ast.Name(name), [argument], []) if name in FUNCTIONS:
+                return cells.measured(FUNCTIONS[name](self._number(argument)))
             case ast.UnaryOp(ast.USub(), operand):
                 return -self._number(operand)
             case ast.UnaryOp(ast.Not(), operand):

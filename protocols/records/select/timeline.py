@@ -35,7 +35,7 @@ from protocols.records.read.files import tables_in
 from protocols.records.read.headers import plain
 from protocols.records.read.times import BLANK, OFFSET, Times, as_column, parse_times
 from protocols.records.records import Records
-from protocols.records.select.cohort import DAYS_AT_RISK, OUTCOME_TIME
+from protocols.records.select.cohort import DAYS_AT_RISK, DEATHS, OUTCOME_TIME
 from protocols.records.select.follow_up import DAY, FollowUp, Periods
 from protocols.records.settings import Reading
 
@@ -97,7 +97,7 @@ def timeline_records(
     table[DAYS_AT_RISK] = np.maximum(followed.at_risk, 0) / DAY
     stops = list(_code_problems(codes, reading, cdm, path, len(table), observer))
     if reading.censored:
-        labels = followed.status(competing=False)
+        labels = followed.status(competing=reading.competing)
     else:
         labels = followed.yes_or_no()
         stops += _loss_problems(followed, path, observer)
@@ -131,7 +131,7 @@ def _code_sets(
         "entry": rules.entry_codes,
         "outcome": rules.outcome_codes,
         "birth": [meds.BIRTH],
-        "death": [omop.DEATH if cdm else meds.DEATH],
+        "death": DEATHS,
     }
     return {
         what: CodeSet({each: spread(each) for each in own}, reading.series)
