@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from aggregator.methods.method import methods_text
+from aggregator.results import design
 from aggregator.results.privacy_record import rounded_up
 from protocols.study.formatting import counted
-from protocols.study.study import Study
 from student.tasks.task import MAX_NAMED
 
 if TYPE_CHECKING:
@@ -89,6 +89,9 @@ def methods_paragraph(run: "Report") -> str:
         f"We developed a model of {_outcome(run)} with fedpate {version('fedpate')}. It describes "
         f"{run.population}",
         run.population_notes,
+        design.eligibility(study),
+        design.window(study),
+        design.follow_up(study),
         _model(run),
         f"This was a simulation of {counted(len(study.hospitals), 'hospital')} on one machine."
         if privacy.simulated
@@ -100,7 +103,7 @@ def methods_paragraph(run: "Report") -> str:
     ]
     if privacy.seeded:
         sentences.append("The noise was drawn from a known seed, so this run carries no guarantee.")
-    sentences += [*privacy.caveats, _encoding(study), _MISSING, _evaluation(run), _measures(run)]
+    sentences += [*privacy.caveats, _ENCODING, _MISSING, _evaluation(run), _measures(run)]
     if "effects" in run.figures:
         sentences.append(
             f"Each column's adjusted {run.student.task.effect_name} is that of an additive model, "
@@ -120,6 +123,10 @@ def checklist(run: "Report") -> list[Item]:
     ]
 
 
+_ENCODING = (
+    "Numbers were rescaled by a piecewise linear map and categories became indicators, both from "
+    "public information or noisy releases."
+)
 _MISSING = (
     "Records without an outcome were left out. A missing number was set to the column's centre, "
     "with an indicator where gaps were common in the unlabeled records, and a missing category "
@@ -128,7 +135,7 @@ _MISSING = (
 
 
 def _answers(run: "Report") -> dict[str, str]:
-    study, rules, scored = run.study, run.study.cohort, (*run.validation, *run.test)
+    study, scored = run.study, (*run.validation, *run.test)
     columns = [each.name for each in study.encoding.static.columns]
     if study.encoding.events:
         columns += [each.name for each in study.encoding.events.variables]
@@ -138,9 +145,6 @@ def _answers(run: "Report") -> dict[str, str]:
         columns.append("the image")
     named = (
         columns if len(columns) <= MAX_NAMED else [*columns[:MAX_NAMED], "and others in study.toml"]
-    )
-    eligible = (
-        [*rules.require, f"first stay by {rules.first_stay}"] if rules.first_stay else rules.require
     )
     groups = list(dict.fromkeys(each.group.partition(": ")[0] for each in scored if each.group))
     student, origin = run.student, run.student.description.provenance
@@ -158,17 +162,17 @@ def _answers(run: "Report") -> dict[str, str]:
         "5a": f"The records of {run.population} Unlabeled records set the encoding.",
         "6a": f"{counted(origin.hospitals, 'centre')}: see “The hospitals”."
         + (" They were simulated on one machine." if run.privacy.simulated else ""),
-        "6b": f"Every hospital applied these rules: {'; '.join(eligible)}." if eligible else "",
+        "6b": design.eligibility(study),
         "7": "Each hospital's data were checked locally against the study's columns, categories and "
         "ranges before approval, by rules that were the same for all patients.",
-        "8a": f"The outcome is {_outcome(run)}.",
+        "8a": f"The outcome is {_outcome(run)}. {design.follow_up(study)}".strip(),
         "9a": f"All {counted(len(columns), 'predictor')} were fixed before any outcome was released.",
-        "9b": f"{', '.join(named)}.",
+        "9b": f"{', '.join(named)}. {design.window(study)}".strip(),
         "10": f"There were {origin.population}. Privacy noise adds to the sampling error; "
         "`fedpate plan` forecasts its cost.",
         "11": _MISSING,
         "12a": _evaluation(run),
-        "12b": _encoding(study),
+        "12b": _ENCODING,
         "12c": f"{_model(run)} {_training(run)} State any settings that were tuned "
         "on real patients.",
         "12d": "One model was fitted for all hospitals. "
@@ -232,15 +236,6 @@ def _training(run: "Report") -> str:
     if run.privacy.trusted_aggregator:
         release = f"A trusted aggregator added the noise ({mechanism})."
     return f"{methods_text(run.study)} {release}"
-
-
-def _encoding(study: Study) -> str:
-    events = study.encoding.events
-    return (
-        "Numbers were rescaled by a piecewise linear map and categories became indicators, both from "
-        "public information or noisy releases."
-        + (f" Measurements were taken from a window of {events.window} hours." if events else "")
-    )
 
 
 def _evaluation(run: "Report") -> str:

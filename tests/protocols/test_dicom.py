@@ -2,7 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from pydicom import Dataset
-from pydicom.uid import RLELossless, SecondaryCaptureImageStorage
+from pydicom.pixels import get_decoder
+from pydicom.uid import JPEGLSLossless, RLELossless, SecondaryCaptureImageStorage
 
 from protocols.errors import InputError
 from protocols.records.images.pictures import ImageFiles
@@ -94,3 +95,24 @@ def test_a_series_and_a_cut_file_are_named_and_their_tags_are_not(tmp_path):
         with pytest.raises(InputError, match=f"{name}.*{cause}") as refused:
             read(tmp_path / name)
         assert "Made" not in str(refused.value)
+
+
+@pytest.mark.parametrize("limit", [None, -32000])
+def test_padding_is_black_and_does_not_set_the_range(tmp_path, limit):
+    pixels = whole(1023 * LEVEL, np.int16)
+    pixels[4, :2] = -32768, limit or -32768
+    file = write(tmp_path / "a.dcm", pixels, 16)
+    file.add_new("PixelPaddingValue", "SS", -32768)
+    if limit:
+        file.add_new("PixelPaddingRangeLimit", "SS", limit)
+    file.save_as(tmp_path / "a.dcm", enforce_file_format=True)
+    assert np.abs(read(tmp_path / "a.dcm").squeeze() - np.where(pixels < 0, 0.0, SHOWN)).max() <= 1
+
+
+@pytest.mark.skipif(get_decoder(JPEGLSLossless).is_available, reason="a decoder is installed")
+def test_a_missing_decoder_is_named(tmp_path):
+    file = write(tmp_path / "a.dcm", SHOWN, 8, compress=True)
+    file.file_meta.TransferSyntaxUID = JPEGLSLossless
+    file.save_as(tmp_path / "a.dcm", enforce_file_format=True)
+    with pytest.raises(InputError, match=r"JPEG-LS.*pip install pyjpegls"):
+        read(tmp_path / "a.dcm")

@@ -149,3 +149,73 @@ def test_a_table_past_a_limit_is_refused_before_its_end_is_read(tmp_path, monkey
     monkeypatch.setattr(files, *limit)
     with pytest.raises(InputError, match="too many rows"):
         read_table(written(tmp_path, "a,b\n" + "1,2\n" * 100_000 + "broken\n"))
+
+
+@pytest.mark.parametrize(
+    ("labels", "values", "expected"),
+    [
+        ({0: "No pain", 10: "Worst pain"}, [0, 4, 10], ["0", "4", "10"]),
+        ({1: "Never", 3: "Sometimes", 5: "Always"}, [1, 2, 5], ["1", "2", "5"]),
+        ({85: "85 or older", 99: "Refused"}, [40, 85, 99], ["40", "85", ""]),
+        ({-9: "Not asked", -8: "Don't know"}, [3, -8, 12], ["3", "", "12"]),
+        ({1: "Ward", 2: "Home", 9: "Unknown"}, [1, 2, 9], ["Ward", "Home", "Unknown"]),
+        ({110: "Leeds", 240: "York"}, [110, 240, 110], ["Leeds", "York", "Leeds"]),
+        ({1: "Yes", 5: "No"}, [1, 5, 5], ["Yes", "No", "No"]),
+    ],
+)
+def test_labels_that_mark_a_scale_leave_it_a_number(tmp_path, labels, values, expected):
+    table, path = pd.DataFrame({"x": values}), tmp_path / "a.sav"
+    pyreadstat.write_sav(table, str(path), variable_value_labels={"x": labels})
+    assert spelt(read_table(path).x) == expected
+
+
+def test_a_top_coded_value_is_its_number():
+    column = pd.Series(["85+", "90 or older", "65 and over", "+", "1+2"], dtype="str")
+    np.testing.assert_array_equal(cells.numbers(column), [85, 90, 65, np.nan, np.nan])
+
+
+def test_statas_dates_in_every_format(tmp_path):
+    forms = ["tc", "td", "tw", "tm", "tq", "th"]
+    table = pd.DataFrame({form: pd.to_datetime(["2021-01-01", None]) for form in forms})
+    table.to_stata(tmp_path / "a.dta", convert_dates={f: f for f in forms}, write_index=False)
+    shown = {"x": "%tdCCYY-NN-DD"}
+    pyreadstat.write_dta(
+        pd.DataFrame({"x": [22281, None]}), str(tmp_path / "b.dta"), variable_format=shown
+    )
+    for _, column in (
+        *read_table(tmp_path / "a.dta").items(),
+        *read_table(tmp_path / "b.dta").items(),
+    ):
+        seconds = parse_times(column, Clock(), "").seconds
+        np.testing.assert_array_equal(seconds, [pd.Timestamp("2021-01-01").timestamp(), np.nan])
+
+
+@pytest.mark.parametrize("name", ["a.sav", "a.xpt"])
+@pytest.mark.parametrize("encoding", ["latin-1", "cp1252"])
+def test_the_encoding_of_a_statistical_file_can_be_given(tmp_path, name, encoding):
+    write = pyreadstat.write_sav if name == "a.sav" else pyreadstat.write_xport
+    write(pd.DataFrame({"town": ["Z~rich", "Bern"]}), str(path := tmp_path / name))
+    path.write_bytes(path.read_bytes().replace(b"Z~rich", "Zürich".encode(encoding)))
+    assert spelt(read_table(path, FileFormat(encoding=encoding)).town) == ["Zürich", "Bern"]
+    with pytest.raises(InputError, match="--encoding"):
+        read_table(path)
+
+
+@pytest.mark.parametrize(("version", "lost"), [(5, 3), (5, 80), (8, 240), (8, 1001)])
+def test_a_transport_file_that_was_cut_short(tmp_path, version, lost):
+    table, path = pd.DataFrame(np.ones((100, 3)), columns=list("abc")), tmp_path / "a.xpt"
+    pyreadstat.write_xport(table, str(path), file_format_version=version)
+    path.write_bytes(path.read_bytes()[:-lost])
+    with pytest.raises(InputError, match="cut short"):
+        read_table(path)
+
+
+def test_a_databases_intervals_are_spans_of_time(tmp_path):
+    with duckdb.connect(tmp_path / "a.duckdb") as database:
+        database.execute(
+            "CREATE TABLE stays AS FROM (VALUES (INTERVAL '2 days 90 minutes'), (NULL)) t(waited)"
+        )
+        database.table("stays").to_parquet(str(tmp_path / "a.parquet"))
+    for name in ("a.duckdb/stays", "a.parquet"):
+        hours = parse_times(read_table(tmp_path / name).waited, Clock(), "").seconds / 3600
+        np.testing.assert_array_equal(hours, [49.5, np.nan])

@@ -22,7 +22,7 @@ def read_parquet(path: Path, _: FileFormat) -> Iterator[pa.Table]:
     file = parquet.ParquetFile(path, pre_buffer=False)
     described = (file.schema_arrow.pandas_metadata or {}).get("columns", ())
     categorical = {each["name"] for each in described if each["pandas_type"] == "categorical"}
-    spans = {each.name for each in file.schema if each.logical_type.type == "INTERVAL"}
+    spans = {each.name for each in file.schema if each.converted_type == "INTERVAL"}
     names = [name for name in file.schema_arrow.names if name != "__index_level_0__"]
     for batch in file.iter_batches(BATCH_ROWS, columns=names):
         # Parquet keeps a categorical of text as such, but one of numbers only in pandas's notes.
