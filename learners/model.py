@@ -12,6 +12,7 @@ from learners.linear.expansion import Expansion
 from learners.linear.fixed_point import snapped_weights
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Rows
+from protocols.batches import LEAST_ROWS_AT_ONCE
 from protocols.errors import InputError
 from protocols.study.request import nested, section
 from protocols.threads import threaded_map
@@ -104,9 +105,8 @@ class Model:
         """Return (records, outputs), without those of any `base`."""
         if self.is_linear:
             rows, design = snapped_weights(self.rows).T, self.expansion.design
-            parts = np.array_split(
-                np.arange(len(inputs)), len(inputs) * len(rows) // BATCH_VALUES + 1
-            )
+            height = max(LEAST_ROWS_AT_ONCE, BATCH_VALUES // len(rows))
+            parts = np.array_split(np.arange(len(inputs)), len(inputs) // height + 1)
             return np.concatenate(threaded_map(lambda part: design(inputs[part]) @ rows, parts))
         from learners.devices import choose_device
         from learners.prediction import predict_logits

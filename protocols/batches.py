@@ -7,6 +7,9 @@ import numpy as np
 
 from protocols.arrays import Floats, Ints, Rows
 
+#: A table's features are made a column at a time, which in fewer rows costs more than the cells do.
+LEAST_ROWS_AT_ONCE = 2**10
+
 
 def batches(rows: int, size: int) -> Iterator[Ints]:
     """Split range(rows) into consecutive batches of at most `size`."""

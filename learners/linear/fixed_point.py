@@ -28,5 +28,9 @@ def on_grid(features: Floats) -> Floats:
 
 
 def snapped_weights(weights: Floats) -> Floats:
-    clipped = np.asarray(weights, np.float64).clip(-LARGEST, LARGEST)
-    return np.asarray(np.rint(clipped * WEIGHT_STEPS) / WEIGHT_STEPS)
+    steps = np.array(weights, np.float64)  # the only copy, of what may be millions of weights
+    steps.clip(-LARGEST, LARGEST, out=steps)
+    steps *= WEIGHT_STEPS
+    np.rint(steps, out=steps)
+    steps *= 1 / WEIGHT_STEPS
+    return steps

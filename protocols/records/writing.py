@@ -25,7 +25,7 @@ def write_csv(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
                 csv.writer(header, lineterminator="\n").writerow(_inert(pa.array(names)).tolist())
                 stream.write(header.getvalue().encode())
             columns = [_column(cells) for _, cells in chunk.items()]
-            quoted = any(_is_text(cells) and _has(cells, '[",\r\n]') for cells in columns)
+            quoted = any(_is_text(cells) and _has(cells, '",\r\n') for cells in columns)
             options = arrow_csv.WriteOptions(
                 include_header=False, quoting_style="needed" if quoted else "none"
             )
@@ -46,9 +46,9 @@ def _column(cells: pd.Series) -> pa.Array:
 
 def _inert(text: pa.Array) -> pa.Array:
     """An apostrophe goes before whatever a spreadsheet would run as a formula."""
-    formula = pc.match_substring_regex(text, _FORMULA)
-    if not pc.any(formula).as_py():
+    if not _has(text, "-=+@\t\r"):
         return text
+    formula = pc.match_substring_regex(text, _FORMULA)
     formula = pc.and_not(formula, pc.match_substring_regex(text, PLAIN_NUMBER))
     return pc.if_else(formula, pc.utf8_replace_slice(text, 0, 0, "'"), text)
 
@@ -57,5 +57,9 @@ def _is_text(cells: pa.Array) -> bool:
     return bool(pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
 
 
-def _has(text: pa.Array, pattern: str) -> bool:
-    return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
+def _has(text: pa.Array, marks: str) -> bool:
+    """Whether any cell holds one of these ASCII `marks`. Most columns' bytes show that none does."""
+    stored = b"".join(each.buffers()[2] or b"" for each in pa.chunked_array(text).chunks)
+    return any(mark in stored for mark in marks.encode()) and bool(
+        pc.any(pc.match_substring_regex(text, f"[{marks}]")).as_py()
+    )

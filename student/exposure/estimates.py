@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+import scipy  # which loads `optimize` only when it is used, so not in other studies
+from scipy import special
 
 from protocols.arrays import Floats
 from protocols.outcomes import OutcomeKind
@@ -74,7 +75,7 @@ def between_deviation(effects: Floats, variances: Floats) -> Estimate:
             return 0
         if q(LARGEST_DEVIATION) >= target:
             return LARGEST_DEVIATION
-        return float(optimize.brentq(lambda each: q(each) - target, 0, LARGEST_DEVIATION))
+        return float(scipy.optimize.brentq(lambda each: q(each) - target, 0, LARGEST_DEVIATION))
 
     freedom = len(effects) - 1
     low, high = (root(special.chdtri(freedom, tail)) for tail in (0.025, 0.975))

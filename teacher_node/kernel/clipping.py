@@ -13,6 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from protocols.arrays import Bools, Floats, Ints, Matrix, namespace, on_host
+from protocols.batches import LEAST_ROWS_AT_ONCE
 from protocols.study.methods.ensemble import Training, Votes
 from protocols.study.steps import CLIP, ClippedStep, Step
 from protocols.threads import threaded_map
@@ -69,7 +70,7 @@ def _products(step: ClippedStep, parts: Products, rows: Ints, patient: Ints) -> 
         total = _sum_of_clipped([block], step.norm).reshape(heads, -1)
         return np.pad(total, ((0, 0), (0, width - right.shape[1])))
 
-    height = max(256, VALUES_AT_ONCE // (heads + width))
+    height = max(LEAST_ROWS_AT_ONCE, VALUES_AT_ONCE // (heads + width))
     batches = _whole_patients(rows, patient[rows], height, max(16, height // heads))
     return _sum_over(batches, summed, step.shape)
 

@@ -286,3 +286,13 @@ def test_a_very_wide_table_is_encoded_leanly_with_advice(monkeypatch):
     settings.popitem()
     assert len(fit_encoding(pool, settings, observer).names) == 12
     assert "--code-list" in observer.notices[0]
+
+
+def test_a_wide_table_keeps_its_gaps_and_has_no_bends(monkeypatch):
+    pool = pd.DataFrame(RNG.normal(size=(99, 3))).add_prefix("x")
+    pool.loc[:9, "x0"] = np.nan
+    settings = dict.fromkeys(pool, ColumnSetting())
+    assert len(fit_encoding(pool, settings, Observer()).names) == 7
+    monkeypatch.setattr(fitting, "MANY_COLUMNS", 2)
+    columns = fit_encoding(pool, settings, Observer()).columns
+    assert [(each.bend, each.gap) for each in columns] == [(False, True), *[(False, False)] * 2]

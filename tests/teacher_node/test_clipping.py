@@ -62,6 +62,7 @@ def test_short_votes_are_summed_as_they_are_in_any_batches(monkeypatch):
     whole = total(left, right, patient, rows)
     assert whole / CLIP == pytest.approx(left.T @ right, abs=0.01)
     monkeypatch.setattr(clipping, "VALUES_AT_ONCE", 1)
+    monkeypatch.setattr(clipping, "LEAST_ROWS_AT_ONCE", 256)
     assert (total(left, right, patient, rows) == whole).all()
 
 

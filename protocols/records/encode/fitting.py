@@ -57,6 +57,10 @@ def fit_encoding(
             f"The study has {len(columns):,} columns. They share one budget, so the few that "
             f"matter will be learnt less well. {FEWER_COLUMNS}"
         )
+        # The student has room for hardly more weights than columns, so bends would only cost time.
+        columns = [
+            c.model_copy(update={"bend": False}) if c.type == "number" else c for c in columns
+        ]
     if sum(len(column.kinds) for column in columns) > MAX_FEATURES:  # one feature a number
         lean = {"bend": False, "gap": False, "buckets": 0}
         columns = [c.model_copy(update=lean) if isinstance(c, Number) else c for c in columns]

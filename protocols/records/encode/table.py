@@ -9,7 +9,7 @@ import pandas as pd
 from pydantic import Field, model_validator
 
 from protocols.arrays import Floats, Ints
-from protocols.batches import batches
+from protocols.batches import LEAST_ROWS_AT_ONCE, batches
 from protocols.frozen import Frozen
 from protocols.records import cells
 from protocols.records.encode.features import (
@@ -239,6 +239,7 @@ class TableEncoding(Frozen):
     def encode(self, table: pd.DataFrame, source: str = "The table") -> Floats:
         parsed, features_of = self.parse(table, source), FeatureMap(self.columns)
         features = np.empty((len(table), features_of.size), np.float32)
-        for rows in batches(len(table), 1 + CELLS_AT_ONCE // max(len(self.columns), 16)):
+        height = max(LEAST_ROWS_AT_ONCE, CELLS_AT_ONCE // max(len(self.columns), 16))
+        for rows in batches(len(table), height):
             features[rows[0] : rows[-1] + 1] = features_of(parsed, rows)
         return features

@@ -23,6 +23,7 @@ from protocols.records.read.file_format import FileFormat
 OPENING_ROWS = 30
 OPENING_CHARACTERS = 1 << 20
 BLOCK_BYTES, BLOCKS_A_PIECE = 1 << 20, 16  # A row may be as long as a block.
+COLUMNS_FOR_A_BLOCK = 256  # Each column of each block has a fixed cost, so wider ones are larger.
 BLOCK_CELLS = 1 << 20
 _SIGN = r"^\s*[-+<>]?"
 _DECIMAL_COMMA = _SIGN + r"(\d*|\d{1,3}(\.\d{3})+),\d+([eE].\d+)?\s*$"
@@ -98,7 +99,7 @@ def _pieces(
             use_threads=False,
             skip_rows=skipped,
             column_names=places,
-            block_size=BLOCK_BYTES,
+            block_size=BLOCK_BYTES * min(1 + width // COLUMNS_FOR_A_BLOCK, 8),
             encoding=encoding,
         ),
         arrow_csv.ParseOptions(
@@ -112,9 +113,8 @@ def _pieces(
             strings_can_be_null=True,
         ),
     ) as reader:
-        for (
-            first
-        ) in reader:  # The blocks have no name, so they are freed before their piece is used.
+        # The blocks have no name, so they are freed before their piece is used.
+        for first in reader:
             yield pa.Table.from_batches(
                 [first, *islice(reader, BLOCKS_A_PIECE - 1)]
             ).combine_chunks()

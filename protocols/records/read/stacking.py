@@ -9,8 +9,10 @@ import pyarrow as pa
 from protocols.arrays import Ints
 from protocols.records import cells
 
-#: A column with more distinct cells is not packed. Each piece is hashed along with them all.
+#: A column with more distinct cells is not packed.
 MAX_PACKED = 1 << 17
+#: New rows are hashed along with all the distinct cells so far, so they wait until they outnumber those.
+ROWS_FOR_A_KNOWN_CELL = 4
 SAMPLED_CELLS = 1 << 12
 
 
@@ -37,31 +39,43 @@ class GrowingColumn:
     """A column that comes in pieces. While few of its cells are distinct, it is held `Packed`."""
 
     def __init__(self, *, pack: bool) -> None:
-        self.bytes, self._packing = 0, pack
+        self._unpacked, self._packing = 0, pack  # the bytes of `_pieces`, which follow `_places`
         self._distinct: list[pa.Array] = []
         self._places: list[Ints] = []
         self._pieces: list[pd.Series] = []
 
+    @property
+    def bytes(self) -> int:
+        return int(sum(each.nbytes for each in (*self._distinct, *self._places)) + self._unpacked)
+
     def add(self, piece: pd.Series) -> None:
         if self._packing and not self._fits(piece):
             self._unpack()
-        if not self._packing:
-            self._pieces.append(piece)
-            self.bytes += piece.nbytes
-            return
-        # Cells are numbered in the order of their first sight, so the known ones keep their places.
+        self._pieces.append(piece)
+        self._unpacked += piece.nbytes
         known = sum(map(len, self._distinct))
-        both = pa.chunked_array([*self._distinct, *pa.chunked_array(pa.array(piece.array)).chunks])
-        encoded = both.dictionary_encode(null_encoding="encode").chunks
-        self._distinct = [encoded[-1].dictionary]
-        places = np.concatenate([chunk.indices.to_numpy() for chunk in encoded])[known:]
-        self._places.append(places.astype(np.min_scalar_type(len(self._distinct[0]))))
-        self.bytes = sum(each.nbytes for each in (*self._distinct, *self._places))
+        if self._packing and sum(map(len, self._pieces)) >= ROWS_FOR_A_KNOWN_CELL * known:
+            self._pack()
 
     def whole(self) -> pd.Series:
-        if self._packing and 2 * len(self._distinct[0]) > sum(map(len, self._places)):
-            self._unpack()
+        if self._packing:
+            self._pack()
+            if 2 * len(self._distinct[0]) > sum(map(len, self._places)):
+                self._unpack()
         return self._packed() if self._packing else _joined(self._pieces)
+
+    def _pack(self) -> None:
+        """Number the waiting cells in the order of first sight, so known ones keep their places."""
+        if not self._pieces:
+            return
+        waiting = [
+            own for each in self._pieces for own in pa.chunked_array(pa.array(each.array)).chunks
+        ]
+        known, both = sum(map(len, self._distinct)), pa.chunked_array([*self._distinct, *waiting])
+        encoded = both.dictionary_encode(null_encoding="encode").chunks
+        self._distinct, self._pieces, self._unpacked = [encoded[-1].dictionary], [], 0
+        places = np.concatenate([chunk.indices.to_numpy() for chunk in encoded])[known:]
+        self._places.append(places.astype(np.min_scalar_type(len(self._distinct[0]))))
 
     def _fits(self, piece: pd.Series) -> bool:
         kind = getattr(piece.dtype, "pyarrow_dtype", None)
@@ -75,9 +89,9 @@ class GrowingColumn:
 
     def _unpack(self) -> None:
         pieces = [self._distinct[0].take(places) for places in self._places]
-        self._pieces = [pd.Series(pd.arrays.ArrowExtensionArray(each)) for each in pieces]
+        self._pieces[:0] = [pd.Series(pd.arrays.ArrowExtensionArray(each)) for each in pieces]
         self._packing, self._distinct, self._places = False, [], []
-        self.bytes = sum(each.nbytes for each in pieces)
+        self._unpacked += sum(each.nbytes for each in pieces)
 
     def _packed(self) -> pd.Series:
         distinct = pd.Series(pd.arrays.ArrowExtensionArray(self._distinct[0]))
