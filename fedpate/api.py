@@ -241,7 +241,8 @@ def export(
     student: Student,
     out: Path | str,
     *,
-    format: str,
+    format: str = "sql",
+    dialect: str | None = None,
     keep: Sequence[str] = (),
     check: Source | None = None,
     events: Events | None = None,
@@ -252,6 +253,7 @@ def export(
         student: The student. A hospital's mappings that it was loaded with are exported too.
         out: A new file.
         format: "sql", for one SELECT from a table named `records`, or "onnx".
+        dialect: The database, such as "postgres". By default, the SQL suits SQLite and DuckDB.
         keep: Columns for the SQL to copy, such as an id.
         check: Records to check it on, besides the made-up ones.
         events: Those records' measurements over time.
@@ -263,7 +265,9 @@ def export(
     from student.export import checked
 
     records = None if check is None else _unmapped(student, check, events)
-    return checked.export(student, Path(out), kind=format, keep=keep, records=records)
+    return checked.export(
+        student, Path(out), kind=format, dialect=dialect, keep=keep, records=records
+    )
 
 
 def onnx_inputs(

@@ -21,8 +21,16 @@ from fedpate.cli.terminal import say
 def export(
     student: StudentFolder,
     *,
-    kind: Annotated[str, Option("--format", metavar="sql|onnx", help="What to write.")],
     out: Annotated[Path, Option(metavar="FILE", help="A new file.")],
+    kind: Annotated[str, Option("--format", metavar="sql|onnx", help="What to write.")] = "sql",
+    dialect: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The database: sqlite, duckdb, postgres, mysql, tsql, oracle, snowflake or "
+            "bigquery. By default, the SQL suits the first two.",
+        ),
+    ] = None,
     keep: Annotated[
         list[str] | None,
         Option(metavar="COL", help="A column for the SQL to copy, such as an id. Repeatable."),
@@ -39,10 +47,11 @@ def export(
     from fedpate import api
 
     model = student_of(student, folder, as_given, study, options)
-    done = api.export(model, out, format=kind, keep=keep or (), check=check)
+    done = api.export(model, out, format=kind, dialect=dialect, keep=keep or (), check=check)
     say(
-        f"Wrote {out}, which gives {', '.join(done.outputs)}. On {done.records:,} records it "
-        f"differs from `fedpate predict` by at most {done.difference:.0e}."
+        f"Wrote {out}, which gives {', '.join(done.outputs)}. On {done.records:,} records"
+        f"{', in its form for DuckDB,' if dialect else ''} it differs from `fedpate predict` by at "
+        f"most {done.difference:.0e}."
     )
     if done.underived:
         say(f"It cannot compute these derived columns, so give them: {', '.join(done.underived)}.")

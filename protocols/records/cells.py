@@ -34,7 +34,7 @@ PROBED_CELLS = 256
 CELLS_COPIED_A_MISS = 16  # in about the time that one cache miss takes
 _RESPELLINGS = (
     (r"^[\s\pZ]*[<>≤≥]?=?[\s\pZ]*|[\s\pZ]*%?[\s\pZ]*$", ""),  # ">89" is read as 89
-    (r"(?i)(\d) ?(\+|(or|and) (older|over|more|above))$", r"\1"),
+    (r"(?i)(\d) ?(\+|(or|and) [a-z]+)$", r"\1"),  # "85+" and "85 or older"
     ("−", "-"),
     (r"(\d)[\pZ'’](\d{3})\b", r"\1\2"),
     (r"^([-+]?\d{1,3}),(\d{3})(\.\d+)$", r"\1\2\3"),

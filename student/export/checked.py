@@ -28,8 +28,9 @@ from student.export.computation import (
     computation,
     linear_part,
 )
+from student.export.dialects import DIALECTS, SHARED, TABLE
 from student.export.probes import made_up_records
-from student.export.sql import TABLE, to_sql
+from student.export.sql import to_sql
 from student.student import Student
 
 FORMATS = ("sql", "onnx")
@@ -61,18 +62,23 @@ def export(
     out: Path,
     *,
     kind: str,
+    dialect: str | None = None,
     keep: Sequence[str] = (),
     records: Records | None = None,
 ) -> Export:
     """Write the student to a new file, once it agrees with `predict` on made-up records.
 
-    `records` are checked as well. They are as this machine stores them, before any mapping.
+    `records` are checked as well. They are as this machine stores them, before any mapping. Whatever
+    the `dialect`, the check runs DuckDB's form of the query.
     """
-    _check_request(student, out, kind, keep)
+    _check_request(student, out, kind, dialect, keep)
     computed = computation(student)
     if clash := {name.casefold() for name in keep} & {name.casefold() for name in computed.outputs}:
         raise InputError(f"--keep {min(clash)} has the name of a column that the query computes.")
-    written = to_sql(computed, keep).encode() if kind == "sql" else _onnx(student, computed)
+    if kind == "sql":
+        written = to_sql(computed, DIALECTS[dialect] if dialect else SHARED, keep).encode()
+    else:
+        written = _onnx(student, computed)
     encoding = student.description.encoding
     most = MAX_CHECKED_IMAGES if encoding.images or encoding.arrays else MAX_CHECKED_ROWS
     checked = [made_up_records(computed.inputs)]
@@ -82,7 +88,7 @@ def export(
         read = in_terms_of(given, student.description.reading, student.columns)
         table = input_table(computed.inputs, given, read)
         if kind == "sql":
-            found = _run_sql(written.decode(), table, keep)
+            found = _run_sql(to_sql(computed, SHARED, keep), table, keep)
         else:
             found = _run_onnx(written, table, _tensors(student, read))
         largest = max(largest, _difference(found[list(computed.outputs)], student, read))
@@ -111,10 +117,16 @@ def input_table(inputs: Inputs, given: Records, read: Records) -> pd.DataFrame:
     return pd.concat([raw, rest], axis="columns")
 
 
-def _check_request(student: Student, out: Path, kind: str, keep: Sequence[str]) -> None:
+def _check_request(
+    student: Student, out: Path, kind: str, dialect: str | None, keep: Sequence[str]
+) -> None:
     description = student.description
     if kind not in FORMATS:
         raise InputError(f"There is no format {kind!r}. Choose {' or '.join(FORMATS)}.")
+    if dialect and kind != "sql":
+        raise InputError("--dialect is for --format sql.")
+    if dialect and dialect not in DIALECTS:
+        raise InputError(f"There is no dialect {dialect!r}. Choose from {', '.join(DIALECTS)}.")
     if out.exists():
         raise InputError(f"{out} already exists. Choose another --out; nothing was changed.")
     dense = description.encoding.images or description.encoding.arrays

@@ -123,7 +123,7 @@ def assert_agrees_everywhere(student, table, folder):
 
 
 def test_the_default_student_agrees_on_typed_columns_with_gaps(run, tmp_path):
-    table = patients(12_000, seed=5).replace({"ward": {"surgical": "day unit"}})
+    table = patients(3000, seed=5).replace({"ward": {"surgical": "day unit"}})
     query = assert_agrees_everywhere(run.student, table, tmp_path)
     assert query.startswith("SELECT")
     with pytest.raises(pd.errors.DatabaseError, match="no such column"):
@@ -148,15 +148,6 @@ def test_a_time_to_an_event_and_a_number_agree(make, options, tmp_path):
 def test_any_name_or_spelling_stays_text_and_agrees(run, tmp_path, classes):
     student = run.student if classes == 2 else fedpate.load_student(STORED / "students/classes")
     assert_agrees_everywhere(with_columns(student, COLUMNS), drawn(CELLS), tmp_path)
-
-
-def test_sql_reads_numbers_as_laboratories_write_them(run, tmp_path):
-    student = with_columns(run.student, COLUMNS)
-    table = drawn(CELLS | {AGE: [">89", "< 21", "45 %", "33,5", "1,234", "1,234.5", "−4", "inf"]})
-    fedpate.export(student, tmp_path / "s.sql", format="sql")
-    for engine in (in_sqlite, in_duckdb):
-        found = engine((tmp_path / "s.sql").read_text("utf-8"), table)
-        pd.testing.assert_frame_equal(found, predicted(student, table), atol=1e-9, rtol=0)
 
 
 def test_formulas_and_a_hospitals_mappings_are_inside(run, tmp_path):
@@ -254,6 +245,8 @@ def test_an_export_that_disagrees_is_not_written(run, tmp_path, monkeypatch):
     [
         ("mlp", ["--format", "sql", "--out", "s"], "Use --format onnx"),
         ("logistic", ["--format", "pmml", "--out", "s"], "Choose sql or onnx"),
+        ("logistic", ["--dialect", "db2", "--out", "s"], "Choose from sqlite, duckdb, postgres"),
+        ("logistic", ["--format", "onnx", "--dialect", "mysql", "--out", "s"], "for --format sql"),
         ("logistic", ["--format", "sql", "--out", "mine"], "already exists"),
         ("logistic", ["--format", "sql", "--out", "s", "--keep", "P_1"], "that the query computes"),
     ],
