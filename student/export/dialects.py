@@ -65,7 +65,7 @@ class Dialect:
         double: A constant as a double, where 1e0 is not one.
         step: One step's query, {0}, in a form that the planner will not merge into the next.
             Merging would double the size of the expressions at each step.
-        ordered: Whether to number the rows as they are read, and give them back in that order.
+        place: A row's number as it is read, where the steps would lose that order.
         wrapped: Whether the WITH clause is inside a SELECT.
         unicode: What goes before a string that is not ASCII.
         upper: Whether names that need no quotes are stored in upper case.
@@ -80,7 +80,7 @@ class Dialect:
     exact: str = ""
     double: str = "{0}"
     step: str = "({0})"
-    ordered: bool = False
+    place: str = ""
     wrapped: bool = False
     unicode: str = ""
     upper: bool = False
@@ -123,7 +123,7 @@ SHARED = Dialect(
     text="CAST({0} AS VARCHAR)",
     number=(NUMBER_BY_TRIMMING, FINITE),
     step="MATERIALIZED ({0})",
-    ordered=True,
+    place="ROW_NUMBER() OVER ()",
     wrapped=True,
 )
 DIALECTS = {
@@ -145,12 +145,14 @@ DIALECTS = {
     "mysql": Dialect(
         "mysql",
         most_columns=4_096,
-        text="CAST({0} AS CHAR CHARACTER SET utf8mb4) COLLATE utf8mb4_bin",
+        # A step allows a double's text 22 characters, and cuts off the rest. The spaces make room.
+        text=f"CONVERT(CONCAT({{0}}, '{' ' * 12}') USING utf8mb4) COLLATE utf8mb4_bin",
         number=(
             f"CASE WHEN {{0}} REGEXP {IN_RANGE} AND LENGTH({{0}}) < 200 THEN CAST({{0}} AS DOUBLE) END",
         ),
         step="({0}  LIMIT 9223372036854775807\n)",
-        ordered=True,
+        # MariaDB alone reads the comment. Without it, it would number the rows in any order.
+        place="ROW_NUMBER() OVER (/*M!100601 ORDER BY ROWNUM() */)",
         unicode="_utf8mb4",
     ),
     "tsql": Dialect(

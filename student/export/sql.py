@@ -217,7 +217,7 @@ def _query(outputs: dict[str, Sql], table: str, dialect: Dialect) -> str:
 
     A parallel engine mixes the rows between steps, so they are put back in order.
     """
-    order = [Sql("ROW_NUMBER() OVER ()")] if dialect.ordered else []
+    order = [Sql(dialect.place)] if dialect.place else []
     wanted = [*order, *outputs.values()]
     named = _named(graph := in_order(wanted), wanted)
     names = {each: f"v{at}" for at, each in enumerate((e for e in graph if e in named), 1)}

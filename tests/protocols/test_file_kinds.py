@@ -157,6 +157,7 @@ def test_a_table_past_a_limit_is_refused_before_its_end_is_read(tmp_path, monkey
         ({0: "No pain", 10: "Worst pain"}, [0, 4, 10], ["0", "4", "10"]),
         ({1: "Never", 3: "Sometimes", 5: "Always"}, [1, 2, 5], ["1", "2", "5"]),
         ({85: "85 or older", 99: "Refused"}, [40, 85, 99], ["40", "85", ""]),
+        ({0: "Infant", 1: "Toddler", 89: "89 or older"}, [1, 40, 89], ["1", "40", "89"]),
         ({-9: "Not asked", -8: "Don't know"}, [3, -8, 12], ["3", "", "12"]),
         ({1: "Ward", 2: "Home", 9: "Unknown"}, [1, 2, 9], ["Ward", "Home", "Unknown"]),
         ({110: "Leeds", 240: "York"}, [110, 240, 110], ["Leeds", "York", "Leeds"]),

@@ -69,6 +69,7 @@ def assert_agrees(found, student, table):
 def assert_agrees_in(server, dialect, student, table):
     server.load(table.assign(Place=np.arange(len(table))))
     found = server.query(query_of(student, dialect, ["Place"]))
+    assert found["Place"].tolist() == server.query("SELECT * FROM records")["Place"].tolist()
     assert_agrees(found.set_index("Place").sort_index(), student, table)
 
 
@@ -92,11 +93,12 @@ def test_a_time_to_an_event_in_each_server(servers):
 
 @pytest.mark.parametrize("dialect", SERVERS)
 def test_a_student_as_wide_as_that_of_icu_stays(servers, student, dialect):
-    shape = {"knots": tuple(range(15)), "levels": tuple(np.linspace(-0.3, 0.3, 15))}
+    shape = {"knots": tuple(range(-2, 13)), "levels": tuple(np.linspace(-0.3, 0.3, 15))}
     columns = tuple(Number(name=f"HR {at}", **shape, bend=True, gap=True) for at in range(185))
     wide, server = with_columns(student, columns), servers(dialect)
     values = np.random.default_rng(0).normal(7, 4, (100, 185))
     table = pd.DataFrame(values, columns=[each.name for each in columns])
+    table.iloc[0] *= -1e-100  # whose text is long
     assert_agrees_in(server, dialect, wide, table.mask(table > 12))
     if dialect == "postgres":
         grown = "INSERT INTO records SELECT records.* FROM records, generate_series(1, 119)"

@@ -141,7 +141,10 @@ def _marks_a_scale(labels: Mapping[str, str]) -> bool:
     either begin at its foot or name a limit.
     """
     codes = np.sort([float(code) for code in labels])
-    if len(codes) < 2 or any(code == label for code, label in labels.items() if float(code) > 1):
+    # "7" at 7 says that the codes are the values, and so does "89 or older" at 89.
+    stated = cells.numbers(pd.Series(list(labels.values()), dtype="str"))
+    own = [code for code, value in zip(map(float, labels), stated, strict=True) if code == value]
+    if len(codes) < 2 or max(own, default=0) > 1:
         return True
     if (np.diff(codes) == 1).any() or {"0", "1"} <= set(labels.values()):  # yes and no
         return False
