@@ -190,6 +190,17 @@ def test_a_table_may_be_in_shards(name):
     np.testing.assert_array_equal(load("cdm", **RECIPE)[0].table.bleed, [1, 0, 0, np.nan])
 
 
+def test_a_misnamed_or_absent_table_and_an_open_period_are_named():
+    write(Path("cdm"), **CDM, more=CDM["condition_occurrence"])
+    assert "more.csv looks like condition_occurrence" in load("cdm", **RECIPE)[1]
+    write(Path("cdm"), observation_period=CDM["observation_period"] + " 7,2021-06-01,")
+    with pytest.raises(InputError, match="start and end dates"):
+        load("cdm", **RECIPE)
+    Path("cdm/observation_period.csv").unlink()
+    with pytest.raises(InputError, match="no table observation_period"):
+        load("cdm", **RECIPE)
+
+
 def test_a_visits_details_may_be_the_outcome():
     details = "person_id,visit_detail_concept_id,visit_detail_start_date 2,32037,2010-02-01"
     write(Path("cdm"), **CDM, visit_detail=details)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -63,7 +64,9 @@ def tables_by_name(paths: Sequence[Path]) -> Tables:
     for path in paths:
         if name := _table_in(path.relative_to(root).parts):
             tables.setdefault(name, []).append(path)
-    if not {"person", "observation_period"} <= tables.keys():
+    if absent := {"person", "observation_period"} - tables.keys():
+        if len(absent) == 1 and tables.keys() & {"condition_occurrence", "drug_exposure"}:
+            raise InputError(f"{root} has no table {absent.pop()}, which every OMOP CDM needs.")
         return {}
     schemas = sorted({path.name.rpartition(".")[0] or "main" for path in tables["person"]})
     if root.is_file() and schemas[1:]:
@@ -72,6 +75,17 @@ def tables_by_name(paths: Sequence[Path]) -> Tables:
             f"{str(root / schemas[0])!r}."
         )
     return tables
+
+
+def notice_misnamed(
+    paths: Sequence[Path], tables: Tables, saved_as: FileFormat, observer: Observer
+) -> None:
+    """Tell of each file that has a clinical table's columns, but is not among the `tables`."""
+    for path in sorted(set(paths).difference(*tables.values())):
+        with suppress(InputError, StopIteration):
+            first = next(read_files([path], saved_as, source=path))
+            for name in (name for name, (_, date) in DOMAINS.items() if find(first, date)):
+                observer.notice(f"{path} looks like {name}, but is not named so, and is not read.")
 
 
 def events(

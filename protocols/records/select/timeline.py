@@ -35,13 +35,13 @@ from protocols.records.read.files import tables_in
 from protocols.records.read.headers import plain
 from protocols.records.read.times import BLANK, OFFSET, Times, as_column, parse_times
 from protocols.records.records import Records
-from protocols.records.select.cohort import DAYS_AT_RISK, DEATHS, OUTCOME_TIME
+from protocols.records.select.cohort import DAYS_AT_RISK, DEATHS, OUTCOME_TIME, CohortRules
 from protocols.records.select.follow_up import DAY, FollowUp, Periods
 from protocols.records.settings import Reading
 
 MAX_PARTS = 32  # summaries of chunks that are held before they are merged
 MAX_NAMED = 8
-ENOUGH_TO_EXPECT = 200  # patients, of whom at least one should have the outcome's codes
+ENOUGH_TO_EXPECT = 200  # patients, of whom at least one should have the study's codes
 #: How the times of one patient's events become theirs. `offered` is an entry event in any period.
 SUMMARIES = dict.fromkeys(("entry", "offered", "birth", "death", "least_kind"), "min")
 SUMMARIES |= {"last": "max", "kind": "max"}
@@ -61,7 +61,9 @@ def timeline_records(
 
     Without a `label`, the records have no outcome, and are only of the patients who enter.
     """
-    rules, series, cdm = reading.cohort, reading.series, omop.tables_by_name(tables_in(path))
+    rules, series, paths = reading.cohort, reading.series, tables_in(path)
+    if cdm := omop.tables_by_name(paths):
+        omop.notice_misnamed(paths, cdm, saved_as, observer)
     tables = event_tables(path, saved_as, id_column=patient, patient=patient, zone=series.timezone)
     codes, unread = _code_sets(reading, cdm, saved_as, observer), Unread()
     periods = _periods(cdm, series, saved_as, unread) if cdm else None
@@ -95,7 +97,7 @@ def timeline_records(
     followed = FollowUp(outcome, death, last, horizon, stated=bool(cdm))
     table[OUTCOME_TIME] = as_column(Times(_where(followed.observed, outcome + closes), kinds))
     table[DAYS_AT_RISK] = np.maximum(followed.at_risk, 0) / DAY
-    stops = list(_code_problems(codes, reading, cdm, path, len(table), observer))
+    stops = list(_code_problems(codes, rules, cdm, path, len(table), observer))
     if reading.censored:
         labels = followed.status(competing=reading.competing)
     else:
@@ -141,16 +143,16 @@ def _code_sets(
 
 def _code_problems(
     codes: Mapping[str, CodeSet],
-    reading: Reading,
+    rules: CohortRules,
     cdm: omop.Tables,
     path: Path,
     patients: int,
     observer: Observer,
 ) -> Iterator[str]:
-    """Yield a problem if no event is of the outcome. The `observer` hears of lesser doubts."""
+    """Yield a problem if no event is an entry, or none an outcome. Lesser doubts are notices."""
     read = ", ".join(name for name in omop.DOMAINS if name in cdm)
     advice = f" Codes are standard concept ids, and the tables that were found are {read}."
-    for what in ("entry", "outcome"):
+    for what, stated in (("entry", rules.entry_codes), ("outcome", rules.outcome_codes)):
         if unclear := sorted(codes[what].unclear):
             observer.notice(
                 f"{path}: {', '.join(unclear[:MAX_NAMED])} count as the {what}, whatever those "
@@ -160,8 +162,7 @@ def _code_problems(
             continue
         text = f"{path}: no event has the {what} code {', '.join(unmatched[:MAX_NAMED])}."
         text += advice if cdm else " Check how it is spelt."
-        none = what == "outcome" and set(unmatched) == set(reading.cohort.outcome_codes)
-        if none and patients >= ENOUGH_TO_EXPECT:
+        if set(unmatched) == set(stated) and patients >= ENOUGH_TO_EXPECT:
             yield text
         else:
             observer.notice(text)
@@ -293,6 +294,10 @@ def _periods(cdm: omop.Tables, clock: Clock, saved_as: FileFormat, unread: Unrea
         _times(omop.as_text(table[name], zoned=False), ids, local, "observation_period", unread)
         for name in omop.PERIOD
     )
+    if (blank := np.isnan(first.seconds + last.seconds)).any():
+        unread.append(
+            ("Every row of observation_period needs its start and end dates.", ids[blank])
+        )
     return Periods(ids, first, last, clock.timezone)
 
 
