@@ -1,15 +1,11 @@
 """Predictions, a bounded batch at a time."""
 
-import contextlib
-import warnings
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from learners.architecture import Architecture, Weights
-from learners.devices import upload
+from learners.devices import contained, upload
 from learners.estimators import Estimator
 from learners.examples import check_inputs
 from learners.networks.lookup import build
@@ -62,13 +58,6 @@ def separate_logits(
         found, _ = model.differentiated(upload(batch, device).clone()[None])
         logits[rows] = found[0].cpu().numpy()[filled]
     return logits
-
-
-@contextlib.contextmanager
-def contained() -> Iterator[None]:
-    """Whether a plug-in fails or warns can depend on a patient, so neither may show."""
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        yield
 
 
 def stack_logits(network: Network, stack: Tensor, inputs: Rows) -> Floats:

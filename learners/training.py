@@ -6,12 +6,14 @@ import numpy as np
 import torch
 
 from learners.architecture import Architecture, Weights
+from learners.devices import upload
 from learners.engine.loader import Loader
 from learners.engine.plain import train_stack
 from learners.engine.private import train_privately
 from learners.estimators import Estimator, training_set
 from learners.examples import Examples, made_up
 from learners.networks.lookup import build
+from learners.networks.modules import Wrapped
 from learners.plugins import check_new, failures_explained
 from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PlainTraining, PrivateTraining
@@ -117,6 +119,8 @@ def check_model(architecture: Architecture, *, private: bool, device: torch.devi
         return predict_logits(architecture, weights, examples.inputs, device=device)
 
     with failures_explained(architecture):
+        if isinstance(model := build(architecture, device), Wrapped):
+            model.check_gradients(upload(usual.inputs[np.arange(2)], device))
         if architecture.spec.built_in:
             answers(usual)
             return

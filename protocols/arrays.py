@@ -31,6 +31,13 @@ def namespace(values: Matrix) -> Any:
     return np if isinstance(values, np.ndarray) else array_namespace(values)
 
 
+def beside(values: NDArray[Any], matrix: Matrix) -> Matrix:
+    """Return the values where `matrix` is. A copy to a GPU does not wait for its work."""
+    if isinstance(matrix, np.ndarray):
+        return values
+    return namespace(matrix).asarray(values).to(matrix.device, non_blocking=True)
+
+
 def on_host(values: Matrix) -> Floats:
     return np.asarray(to_device(values, "cpu"))
 

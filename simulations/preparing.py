@@ -81,7 +81,8 @@ def prepare(
     )
     sizes = {name: share.patients for name, share in assigned.shares.items()}
     study = draft_for_sizes(settings, sizes, assigned.pool, entropy, observer)
-    check_models(study, study.running.device)
+    running = study.running.model_copy(update={"device": check_models(study, study.running.device)})
+    study = study.model_copy(update={"running": running})
     with observer.about_patients():
         _check_data(tables, assigned, study, observer)
     data = assigned.deal(tables)

@@ -128,7 +128,7 @@ def _curve(
         weights = risks * (1 - risks) + 1e-9
         tilt = weights * (centred - np.average(centred, weights=weights))
         risks += tilt * min(degrees_of_freedom / (sizes.sum() * (tilt * centred).mean() + 1e-9), 1)
-        return np.asarray(np.bincount(band, risks, len(counts)) / in_pool.clip(1))
+        return np.asarray(np.bincount(band, risks, len(counts)) / in_pool.clip(1)).clip(0, 1)
 
     def misfit(curve: Floats, deviations: Floats) -> Floats:
         errors = (positives - sizes * rates(curve)) / deviations * (in_pool > 0)

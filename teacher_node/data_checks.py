@@ -1,5 +1,6 @@
 """Faults in a hospital's records. They are found before approval, and stay at the hospital."""
 
+import logging
 from collections.abc import Iterable
 
 import numpy as np
@@ -19,8 +20,11 @@ from protocols.records.images.backbones import PRETRAINED
 from protocols.records.made_up import made_up_records
 from protocols.records.read.headers import matching, plain
 from protocols.records.records import Records
+from protocols.study.methods.networks import NetworkVotes
 from protocols.study.settings import Data
 from protocols.study.study import Study
+
+log = logging.getLogger(__name__)
 
 TRIAL_ROWS = 3
 
@@ -97,26 +101,37 @@ def check_encoding(study: Study) -> None:
         raise InputError(f"The study's encoding cannot be used: {error}") from None
 
 
-def check_models(study: Study, device: str) -> None:
-    """Try the study's models on made-up rows. After approval, one that fails must do so in silence."""
-    models = {
-        study.student_model: False,
-        study.method.teacher_model: study.method.teachers == "dp-sgd",
-    }
-    untried = [name for name in models if not model_spec(name).stacked]
-    images = study.encoding.images
+def check_models(study: Study, device: str, patients: int | None = None) -> str:
+    """Run the study's models on made-up rows, and return the device that the study is to use.
+
+    After approval, a model that fails must do so in silence. `patients` is this hospital's declared
+    size, which shapes its batches, and by default the largest one's.
+    """
+    teacher, images = study.method.teacher_model, study.encoding.images
+    models = {study.student_model: False, teacher: study.method.teachers == "dp-sgd"}
     pretrained = sorted({images.backbone, *images.pins} & set(PRETRAINED)) if images else []
-    if not (untried or pretrained or device == "cuda"):
-        return  # without importing torch
-    from learners.devices import choose_device
+    if not images and device != "cuda" and all(model_spec(name).linear for name in models):
+        return device  # without importing torch
+    from learners.devices import CPU, choose_device, device_name
     from learners.images.backbones import frozen_backbone
+    from learners.networks.lookup import device_for
+    from learners.teachers.networks import check_votes
     from learners.training import check_model
 
-    where, encoder = choose_device(device), Encoder(study.encoding)
+    encoder = Encoder(study.encoding)
+    built = {name: encoder.architecture(name, study.outcome) for name in models}
+    where = device_for(built.values(), device)
+    log.info("Study %.8s: its models run on %s.", study.id, device_name(where))
     for name in pretrained:
         frozen_backbone(name, images.pins.get(name) if images else None, where)
-    for name in untried:
-        check_model(encoder.architecture(name, study.outcome), private=models[name], device=where)
+    for name, private in models.items():
+        if where != CPU or not model_spec(name).stacked:
+            check_model(built[name], private=private, device=where)
+    if study.steps(NetworkVotes):
+        declared = patients or max(each.patients for each in study.hospitals)
+        most_rows = study.data.most_rows or 1
+        check_votes(built[teacher], declared=declared, most_rows=most_rows, device=where)
+    return device if where == choose_device(device) else "cpu"
 
 
 def leaking_columns(records: Records, study: Study) -> list[str]:

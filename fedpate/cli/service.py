@@ -38,7 +38,8 @@ def service() -> Iterator[None]:
     stay_offline()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    loggers = [logging.getLogger(n) for n in ("fedpate", "aggregator", "teacher_node", "protocols")]
+    packages = "fedpate", "aggregator", "teacher_node", "learners", "protocols"
+    loggers = list(map(logging.getLogger, packages))
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from learners.architecture import Architecture
-from learners.devices import upload
+from learners.devices import keep, upload
 from learners.examples import Examples, check_inputs
 from learners.networks.network import Batch
 from protocols.arrays import Bools, Ints
@@ -31,7 +31,7 @@ class Loader:
         inputs, self.resident = examples.inputs, None
         fits = isinstance(inputs, np.ndarray) and inputs.nbytes <= MAX_RESIDENT_BYTES
         if fits and examples.augment is None:
-            self.resident = upload(np.asarray(inputs), device)
+            self.resident = keep(np.asarray(inputs), device)
 
     def batch(
         self, rows: Ints, real: Bools, streams: Sequence[np.random.Generator], *, mean: bool

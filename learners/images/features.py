@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from learners.devices import full_precision
 from learners.neighbours import nearest_neighbours
 from protocols.arrays import Floats, Rows
 from protocols.batches import batches
@@ -50,6 +51,7 @@ def feature_axes(
     return np.ascontiguousarray((axes @ (shrinking @ turn * whitening)).numpy())
 
 
+@full_precision()
 @torch.no_grad()
 def each_alone(
     function: Callable[[Tensor], Tensor], images: Rows, width: int, device: torch.device

@@ -16,14 +16,14 @@ from learners.architecture import Architecture, Weights
 from learners.devices import CPU, full_precision, upload
 from learners.linear.fixed_point import FEATURE_STEPS, LARGEST, WEIGHT_STEPS
 from learners.networks.clipping import Activations, Part, patient_groups
-from learners.networks.network import WHOLE_VECTORS, Backward, Batch, Network
+from learners.networks.network import WHOLE_VECTORS, Backward, Batch, Network, Trial
 from learners.networks.tape import Tape
 from learners.specs import StackedSpec, check_weights
 from protocols.arrays import Floats
 
 ERROR_STEPS = 2**24  # 30 + 14 bits a product leaves 9 for the sum over a patient's rows
 MAX_EXACT_FEATURES = 2**15 - 1
-TRIALS = 3  # made-up patients on whom the places of a batch must agree
+TRIALS = 3  # orders of the made-up patients, in which their results must agree
 
 
 def identity(tape: Tape, rows: Tensor, architecture: Architecture) -> Tensor:
@@ -79,10 +79,12 @@ class BuiltIn(Network):
     def patient_gradients(self, stack: Tensor, batch: Batch) -> Iterable[list[Part]]:
         return patient_groups(self._layers(stack, batch), batch.inputs.shape[1] // batch.rows_each)
 
-    def rounds_alike(self, width: int, rows_each: int) -> bool:
-        """Only a CPU is tried: a GPU loses little on padding."""
-        on_cpu, threads = self.device == CPU, torch.get_num_threads()
-        return on_cpu and _rounds_alike(self.architecture, threads, width, rows_each)
+    def rounds_alike(self, width: int, rows_each: int, trial: Trial | None = None) -> bool:
+        """For DP-SGD only a CPU is tried: at its widths, a GPU loses little on padding."""
+        if not (trial or self.device == CPU):
+            return False
+        machine = self.device, torch.get_num_threads()
+        return _rounds_alike(trial or _clipped_parts, self.architecture, *machine, width, rows_each)
 
     def differentiated(self, inputs: Tensor) -> tuple[Tensor, Backward]:
         logits, tape = self._forward(self.start[None].clone(), inputs, recording=True)
@@ -130,34 +132,50 @@ class Linear(BuiltIn):
 @cache
 @full_precision()
 @torch.inference_mode()
-def _rounds_alike(architecture: Architecture, threads: int, width: int, rows_each: int) -> bool:
-    """Try batches that are filled with copies of one made-up patient, under random weights.
+def _rounds_alike(
+    trial: Trial,
+    architecture: Architecture,
+    device: torch.device,
+    threads: int,
+    width: int,
+    rows_each: int,
+) -> bool:
+    """Deal the same made-up patients to other places, under random weights, and compare their bits.
 
     A kernel picks its order of operations from shapes, addresses and `threads`, never from values.
-    So if a place has another order, some value there shows it. Whole vectors are required, since
-    the few values of a remainder could agree by chance.
+    So if a place has another order, some patient shows it. Later rounding can hide that, so the
+    logits are compared too. Whole vectors are required, since the few values of a remainder could
+    agree by chance.
     """
     if width % WHOLE_VECTORS:
         return False
-    network, generator = BuiltIn(architecture, CPU, 0, None), np.random.default_rng(0)
-
-    def copies(*shape: int) -> Tensor:
-        own = upload(generator.random((1, rows_each, *shape)), CPU)
-        return torch.cat([own] * (width // rows_each), 1)
-
+    network, generator = BuiltIn(architecture, device, 0, None), np.random.default_rng(0)
+    network.start = network.start + upload(generator.normal(0, 0.02, len(network.start)), device)
+    patients, first = width // rows_each, list[Tensor]()
+    shapes = architecture.input_shape, (architecture.outputs,), ()
+    made_up = [generator.random((patients, rows_each, *shape), np.float32) for shape in shapes]
     for _ in range(TRIALS):
-        stack = network.start + upload(generator.normal(0, 0.02, (1, len(network.start))), CPU)
-        inputs, targets = copies(*architecture.input_shape), copies(architecture.outputs)
-        layers = network._layers(stack, Batch(inputs, targets, copies(), rows_each))
-        patients = width // rows_each
-        found = [values for layer in layers for values in (layer.inputs, layer.errors)]
-        for parts in zip(*patient_groups(layers, patients), strict=True):
-            if isinstance(parts[0], Tensor):
-                found.append(torch.cat(parts, 1))
-        by_place = (values.reshape(patients, -1) for values in found)
-        if not all(torch.equal(values[1:], values[:-1]) for values in by_place):
+        order = generator.permutation(patients)
+        inputs, targets, weights = (upload(each[order], device).flatten(0, 1) for each in made_up)
+        batch = Batch(inputs[None].clone(), targets[None], weights[None], rows_each)
+        back = upload(order.argsort(), device, np.int64)
+        found = [values.reshape(patients, -1)[back] for values in trial(network, batch)]
+        if not all(map(torch.equal, first := first or found, found)):
             return False
     return True
+
+
+def _clipped_parts(network: Network, batch: Batch) -> list[Tensor]:
+    """Return all that DP-SGD clips."""
+    assert isinstance(network, BuiltIn)
+    logits, tape = network._forward(network.start[None].clone(), batch.inputs, recording=True)
+    layers = tape.backward(network.residuals(logits, batch))
+    found = [logits, *(values for layer in layers for values in (layer.inputs, layer.errors))]
+    patients = batch.inputs.shape[1] // batch.rows_each
+    for parts in zip(*patient_groups(layers, patients), strict=True):
+        if isinstance(parts[0], Tensor):
+            found.append(torch.cat(parts, 1))
+    return found
 
 
 def _on_grid(values: Floats, steps: int) -> Floats:

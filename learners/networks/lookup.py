@@ -1,5 +1,7 @@
 """Build the trainable model that an architecture describes."""
 
+import logging
+from collections.abc import Iterable
 from pkgutil import resolve_name
 
 import torch
@@ -7,13 +9,17 @@ from safetensors.torch import load
 from torch import nn
 
 from learners.architecture import Architecture, Weights
+from learners.devices import CPU, choose_device
 from learners.estimators import Estimator
 from learners.images.backbones import DenseNetBody
 from learners.networks.modules import Wrapped, seeded
 from learners.networks.network import Network
+from learners.networks.tracing import gpu_hazard
 from learners.plugins import failures_explained, plugin_factory
 from protocols.errors import InputError
 from protocols.records.images.backbones import PRETRAINED
+
+log = logging.getLogger(__name__)
 
 
 def build(
@@ -24,6 +30,20 @@ def build(
         architecture, device, seed, start
     )
     return model
+
+
+def device_for(architectures: Iterable[Architecture], name: str) -> torch.device:
+    """As `choose_device`, but a plug-in that a record could make fail on a GPU keeps to the CPU."""
+    device = choose_device(name)
+    for each in () if device == CPU else architectures:
+        model = None if each.spec.built_in else build(each, CPU)
+        if isinstance(model, Wrapped) and (hazard := gpu_hazard(model.module, each.input_shape)):
+            text = f"One record could make the model {each.name!r} fail on a GPU ({hazard})"
+            if name == "cuda":
+                raise InputError(f"{text}, and the coordinator would see that. Use --device cpu.")
+            log.warning("%s, so it runs on the CPU.", text)
+            return CPU
+    return device
 
 
 def build_densenet(

@@ -1,14 +1,14 @@
 """Any torch module as a network, one model at a time."""
 
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from learners.architecture import Architecture, Weights
+from learners.devices import contained, full_precision
 from learners.networks.clipping import Part
 from learners.networks.network import Backward, Batch, Network
 from learners.specs import check_weights
@@ -66,11 +66,13 @@ class Wrapped(Network):
                 f"but gave shape {tuple(shape)} for two rows."
             )
 
+    @full_precision()
     def logits(self, stack: Tensor, inputs: Tensor) -> Tensor:
         self._set_mode(training=False)
         with torch.no_grad():
             return self._logits(stack[0], inputs[0])[None]
 
+    @full_precision()
     def gradient(self, stack: Tensor, batch: Batch) -> Tensor:
         self._set_mode(training=True)
         weights = stack.detach().requires_grad_()
@@ -86,10 +88,9 @@ class Wrapped(Network):
 
     def patient_gradients(self, stack: Tensor, batch: Batch) -> list[list[Part]]:
         if batch.inputs.shape[1] == batch.rows_each:
-            try:
+            with contained():
                 return [[self.gradient(stack, batch)[None]]]
-            except Exception:  # Whether a module raises can turn on a patient, so it must not show.
-                return [[torch.full_like(stack, torch.nan)[None]]]
+            return [[torch.full_like(stack, torch.nan)[None]]]
         dropout = int(torch.randint(2**62, ()))
         logits, backward = self._separately(stack[0], batch.inputs, batch.rows_each, dropout)
         return [[backward(self.residuals(logits, batch))[None]]]
@@ -98,6 +99,16 @@ class Wrapped(Network):
         """The module sees one row at a time, without dropout. A row that fails gets NaN."""
         logits, backward = self._separately(self.start, inputs, 1, None)
         return logits, lambda errors: backward(errors).split_with_sizes(self.sizes, 1)
+
+    @full_precision()
+    def check_gradients(self, rows: Tensor) -> None:
+        """Raise whatever the module would raise unseen on real rows, with or without dropout."""
+        for training in (True, False):
+            self._set_mode(training=training)
+            weights = self.start.clone().requires_grad_()
+            (gradient,) = torch.autograd.grad(self._logits(weights, rows).sum(), weights)
+            if not gradient.isfinite().all():
+                raise ArithmeticError("its gradient is not finite")
 
     def export(self, weights: Tensor) -> Weights:
         trained = {name: each[0] for name, each in self.named(weights[None]).items()}
@@ -150,13 +161,13 @@ class Wrapped(Network):
         """Map a function over patients, so that one's result, of `shape`, never turns on another."""
         mapped, count = torch.vmap(function, randomness="different"), len(columns[0])
         if vectorises := self._vectorises(training=dropout is not None):
-            with suppress(Exception):
+            with contained():
                 return self._evaluated(mapped, dropout, *columns)
         found, padding = columns[0].new_full((count, *shape), torch.nan), None
         for at in range(count):
             own = [each[at].clone() for each in columns]
             blank = not any(each.any() for each in own)
-            with suppress(Exception):
+            with contained():
                 if vectorises:  # A batch of copies rounds as the whole batch would have.
                     copies = (each.expand(count, *each.shape).clone() for each in own)
                     found[at] = self._evaluated(mapped, dropout, *copies)[at]
@@ -167,15 +178,12 @@ class Wrapped(Network):
                     padding = found[at] if blank else padding
         return found
 
+    @full_precision()
     def _evaluated(
         self, function: Callable[..., Tensor], dropout: int | None, *arguments: Tensor
     ) -> Tensor:
         self._set_mode(training=dropout is not None)
-        with (
-            seeded(dropout or 0, self.device),
-            torch.no_grad(),
-            warnings.catch_warnings(action="ignore"),
-        ):
+        with seeded(dropout or 0, self.device), torch.no_grad():
             return function(*arguments)
 
     def _vectorises(self, *, training: bool) -> bool:
@@ -185,7 +193,7 @@ class Wrapped(Network):
             errors = self.start.new_ones(2, 1, self.architecture.outputs)
             mapped = torch.vmap(partial(self._gradient, self.start), randomness="different")
             self._vectorises_in[training] = False
-            with suppress(Exception):
+            with contained():
                 self._evaluated(mapped, 0 if training else None, rows, errors)
                 self._vectorises_in[training] = True
         return self._vectorises_in[training]

@@ -81,8 +81,11 @@ class Network(ABC):
         spec = self.architecture.spec
         return spec.physical_batch if self.device.type == "cuda" else spec.private_width
 
-    def rounds_alike(self, width: int, rows_each: int) -> bool:
-        """Return whether `patient_gradients` have the same bits in every place of `width` rows."""
+    def rounds_alike(self, width: int, rows_each: int, trial: "Trial | None" = None) -> bool:
+        """Return whether a `trial`'s results have the same bits in every place of `width` rows.
+
+        By default they are the `patient_gradients`.
+        """
         return False
 
     @property
@@ -111,3 +114,7 @@ class Network(ABC):
             logits = logits + batch.offsets
         errors = (batch.loss_gradient or self.link.loss_gradient)(logits, batch.targets)
         return errors.mul_(batch.weights.unsqueeze(-1))
+
+
+Trial = Callable[[Network, Batch], list[Tensor]]
+"""Some work on a batch at `start`. Each tensor holds one patient's values after another's."""

@@ -18,6 +18,8 @@ HAS_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-cal
 
 # A strided copy is slow if fewer values than this lie side by side.
 MIN_RUN = 32
+# With fewer outputs, a product rounds a row by its place, unless the rows lie along its last axis.
+MIN_OUTPUTS = 16
 
 
 class Tape:
@@ -40,6 +42,8 @@ class Tape:
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
         if inputs.ndim > 3:
             return _correlate(inputs[:, :, None], weight[:, :, None, None], bias)[:, :, 0]
+        if len(weight) == 1 and weight.shape[1] < MIN_OUTPUTS:
+            return torch.baddbmm(bias.unsqueeze(2), weight, inputs.mT).mT.contiguous()
         return torch.baddbmm(bias.unsqueeze(1), inputs, weight.mT)
 
     def layer(self, name: str, inputs: Tensor) -> Tensor:

@@ -1,94 +1,175 @@
-"""Each patient's whitened gradient of a network.
+"""Each patient's graded votes for a network: their whitened gradient, or their verdict on it.
 
-A network's arithmetic is not exact. But batches have a public shape, and a patient's own key gives
-their place in one, so their gradient has the same bits whoever else is there. Crafted weights then
-have no rounding to magnify.
+A network's arithmetic is not exact. But batches have a public shape, and either every place in one
+is known to round alike or a patient's own key gives their place. So their votes have the same bits
+whoever else is there, and crafted weights have no rounding to magnify. What is summed after the
+network is whole numbers. With the cross-entropy as the loss, nothing here waits for the device.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from learners.architecture import Architecture
 from learners.devices import full_precision, upload
-from learners.networks.network import Network
-from learners.networks.places import MAX_ROWS_EACH, Places
+from learners.engine.loader import Loader
+from learners.examples import Examples, made_up
+from learners.networks.lookup import build
+from learners.networks.network import WHOLE_VECTORS, Batch, Network
+from learners.networks.places import MAX_ROWS_EACH, SLOTS, Places
 from learners.networks.whitening import Gradient, Whitening, by_matrix, by_patient
-from protocols.arrays import Floats, Ints, Rows
+from learners.plugins import failures_explained
+from protocols.arrays import Bools, Ints
+from protocols.errors import InputError
+from protocols.study.methods.networks import CHECKS, MAX_RANK
 
 TINY = 1e-30
-PATIENTS_A_PLACE = 20  # With fewer, the places fill unevenly and most of a batch is padding.
+PATIENTS_A_PLACE = 20  # With fewer, keyed places fill unevenly and most of a batch is padding.
+#: A packed batch has up to this many rows, and times the `physical_batch`, unless that is larger.
+PACKED_ROWS, PACKED_BATCHES = 640, 4
+SPARE_ROWS = 1.05  # for a hospital that is a little larger than it declares
+LENGTH_STEPS, VERDICT_STEPS, LARGEST_TERM = 2**10, 2**24, 2**10
 
-Errors = Callable[[Floats, Ints], Floats]
-"""Returns the gradient at the (rows, outputs) logits of some rows, each from that row alone."""
+
+class Queries(NamedTuple):
+    """The `whitening` of each weight matrix, and what a judge's two votes are multiplied by."""
+
+    whitening: Sequence[Whitening]
+    judging: Tensor
 
 
-def patient_gradients(
-    network: Network,
-    whitening: Sequence[Whitening],
-    inputs: Rows,
-    errors_of: Errors,
-    *,
-    rows: Ints,
-    patient: Ints,
-    keys: Ints,
-    declared: int,
-) -> Iterator[tuple[Ints, list[Gradient]]]:
-    """Yield each batch's (patients, rows each) rows, with −1 for padding, and their gradients.
+@dataclass(frozen=True, kw_only=True)
+class Voters:
+    """The `rows` that vote, with each one's `patient` and a keyed hash of that patient.
 
-    Args:
-        rows: The rows to vote on. A patient's first `MAX_ROWS_EACH` count.
-        patient: The patient of each of `rows`.
-        keys: A keyed hash of each one's patient.
-        declared: About how many patients there are. It must be public.
+    `judges` marks, among all the examples, those who judge the network and do not teach it.
+    `declared` is about how many patients there are, and `most_rows` about how many rows one has.
+    Both must be public.
     """
-    width = min(declared // PATIENTS_A_PLACE, network.architecture.physical_batch)
-    for places in Places(patient, keys, max(width, MAX_ROWS_EACH)).batches():
-        filled = np.flatnonzero(places >= 0)
-        own = rows[places.flat[filled]]
-        batch = np.zeros((1, places.size, *network.architecture.input_shape), np.float32)
-        batch[0, filled] = inputs[own]
 
-        def errors(logits: Tensor, filled: Ints = filled, own: Ints = own) -> Tensor:
-            found = np.zeros(logits.shape, np.float32)
-            found[0, filled] = errors_of(logits.cpu().numpy()[0, filled], own)
-            return upload(found, network.device).clone()
+    rows: Ints
+    patient: Ints
+    keys: Ints
+    judges: Bools
+    declared: int
+    most_rows: int = 1
 
-        # The copy is aligned in memory alike every time, which some kernels' rounding turns on.
-        aligned = upload(batch, network.device).clone()
-        gradients = batch_gradients(network, whitening, aligned, errors, patients=len(places))
-        yield np.where(places < 0, -1, rows[places]), gradients
+
+def patient_votes(
+    network: Network, queries: Queries, examples: Examples, voters: Voters
+) -> Iterator[tuple[Ints, list[Gradient]]]:
+    """Yield one row of each patient in a batch, with −1 for padding, and their float64 votes.
+
+    The last block holds the verdicts. A patient's first `MAX_ROWS_EACH` rows count.
+    """
+    model, rows = network.architecture, np.append(voters.rows, -1)
+    narrow = max(MAX_ROWS_EACH, min(voters.declared // PATIENTS_A_PLACE, model.physical_batch))
+    wide = _packed_width(voters.declared, model.physical_batch)
+    trial = _Trial(tuple((each.left.shape[1], each.right.shape[1]) for each in queries.whitening))
+    usual = (slots for slots in SLOTS if slots < 2 * voters.most_rows)
+    packed = {slots: wide for slots in usual if network.rounds_alike(wide, slots, trial)}
+    loader, unused = Loader(model, examples, network.device), np.random.default_rng(0)
+    for places in Places(voters.patient, voters.keys, narrow, packed).batches():
+        own = rows[places]
+        judges = upload(voters.judges[own[:, :1]], network.device, np.bool_)
+        yield own[:, 0], _votes(network, queries, loader.by_patient(own, unused), judges)[1]
 
 
 @full_precision()
-def batch_gradients(
-    network: Network,
-    whitening: Sequence[Whitening],
-    inputs: Tensor,
-    errors: Callable[[Tensor], Tensor],
-    *,
-    patients: int,
-) -> list[Gradient]:
-    """Return the float64 gradients for one batch, whose `patients` each have as many rows."""
-    logits, backward = network.differentiated(inputs)
-    gradients = by_matrix(backward(errors(logits)), network.matrices, inputs.shape[1])
-    parts = (whiten(each) for whiten, each in zip(whitening, gradients, strict=True))
-    return _shortened([_length_first(*by_patient(part, patients)) for part in parts])
+def _votes(
+    network: Network, queries: Queries, batch: Batch, judges: Tensor
+) -> tuple[Tensor, list[Gradient]]:
+    """Return a batch's logits and its patients' votes. `judges` is a (patients, 1) mask."""
+    patients, size = len(judges), batch.inputs.shape[1]
+    # The copy is aligned in memory alike every time, which some kernels' rounding turns on.
+    logits, backward = network.differentiated(batch.inputs.clone())
+    correction = logits.nan_to_num()
+    before, after = (-network.residuals(each, batch) for each in (0 * correction, correction))
+    terms = torch.stack([before, before - after], 3) * correction[..., None] * queries.judging
+    whole = (terms.double().nan_to_num().clamp(-LARGEST_TERM, LARGEST_TERM) * VERDICT_STEPS).round()
+    by_row = (whole.sum(2) / VERDICT_STEPS).clamp(-1, 1)
+    verdicts = by_row.view(patients, -1, CHECKS).sum(1) * judges
+    errors = after.reshape(patients, -1).masked_fill(judges, 0).view(logits.shape)
+    gradients = by_matrix(backward(errors), network.matrices, size)
+    parts = (whiten(each) for whiten, each in zip(queries.whitening, gradients, strict=True))
+    blocks = _shortened([_length_first(*by_patient(own, patients)) for own in parts])
+    return logits, [*blocks, (verdicts,)]
+
+
+def check_votes(
+    architecture: Architecture, *, declared: int, most_rows: int, device: torch.device
+) -> None:
+    """Cast votes on made-up rows, in the batches of a hospital of that size, and explain a failure."""
+    examples = made_up(architecture, 1)
+    rows = np.arange(len(examples.inputs))
+    voters = Voters(
+        rows=rows, patient=rows, keys=rows, judges=rows < 0, declared=declared, most_rows=most_rows
+    )
+    with failures_explained(architecture):
+        network = build(architecture, device)
+        assert isinstance(network, Network)
+        ranks = [(min(MAX_RANK, o - 1), min(MAX_RANK, i - 1)) for o, i in network.matrices]
+        for own, blocks in patient_votes(
+            network, _random_queries(network, ranks), examples, voters
+        ):
+            votes = torch.cat([first for first, *_ in blocks], 1).cpu().numpy()[own >= 0]
+            if not np.isfinite(votes).all():
+                raise InputError(
+                    f"The model {architecture.name!r} gives no finite gradient for one made-up row "
+                    "at a time, so it would learn nothing. It must work under torch.func.grad."
+                )
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """All of a batch's votes, under random queries with these `ranks`."""
+
+    ranks: tuple[tuple[int, int], ...]
+
+    def __call__(self, network: Network, batch: Batch) -> list[Tensor]:
+        teachers = batch.weights.new_zeros(batch.inputs.shape[1] // batch.rows_each, 1).bool()
+        logits, blocks = _votes(network, _random_queries(network, self.ranks), batch, teachers)
+        return [logits, *(factor for block in blocks for factor in block)]
+
+
+def _random_queries(network: Network, ranks: Sequence[tuple[int, int]]) -> Queries:
+    generator = np.random.default_rng(0)
+
+    def drawn(*shape: int) -> Tensor:
+        return upload(generator.normal(0, shape[0] ** -0.5, shape), network.device).clone()
+
+    whitening = [
+        Whitening(drawn(outputs, left), drawn(inputs, right), drawn(inputs))
+        for (outputs, inputs), (left, right) in zip(network.matrices, ranks, strict=True)
+    ]
+    return Queries(whitening, drawn(CHECKS))
+
+
+def _packed_width(declared: int, physical_batch: int) -> int:
+    """Return the width of the fewest equal batches that hold the patients, at a row each."""
+    most = max(physical_batch, min(PACKED_BATCHES * physical_batch, PACKED_ROWS))
+    room, step = SPARE_ROWS * declared, 2 * WHOLE_VECTORS  # Each distinct width costs a trial.
+    return step * math.ceil(room / math.ceil(room / most) / step)
 
 
 def _length_first(first: Tensor, second: Tensor | None = None) -> Gradient:
-    """Return the gradient with all of its length in its first factor."""
+    """Return the gradient with nearly all of its length in its first factor."""
     if second is None:
         return (first,)
-    length = second.norm(dim=1, keepdim=True).clamp_min(TINY)
-    return first * length, second / length
+    step = second.abs().amax(1, keepdim=True).clamp_min(TINY) / LENGTH_STEPS
+    length = step * (second / step).round().square().sum(1, keepdim=True).sqrt().round()
+    return first * length, second / length.clamp_min(TINY)
 
 
 def _shortened(gradients: list[Gradient]) -> list[Gradient]:
-    """Scale each patient's gradient down to length 1, so that it keeps its direction when rounded."""
-    lengths = torch.cat([first.norm(dim=1, keepdim=True) for first, *_ in gradients], 1)
-    scale = 1 / lengths.norm(dim=1, keepdim=True).clamp_min(1)
+    """Scale each patient's entries down to 1, so that they keep their direction when rounded."""
+    ends = [end(1, keepdim=True) for first, *_ in gradients for end in (first.amin, first.amax)]
+    scale = 1 / torch.cat(ends, 1).abs().amax(1, keepdim=True).clamp_min(1)
     for first, *_ in gradients:
         first *= scale
     return gradients

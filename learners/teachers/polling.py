@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from learners.architecture import Architecture, Weights
+from learners.devices import contained
 from learners.engine.loader import Loader
 from learners.engine.plain import train_stack
 from learners.estimators import Estimator, training_set
 from learners.examples import Examples, check_inputs
 from learners.networks.lookup import build
 from learners.networks.network import Network
-from learners.prediction import contained, stack_logits
+from learners.prediction import stack_logits
 from learners.settings import PlainTraining
 from protocols.arrays import Floats, Ints, Rows
 

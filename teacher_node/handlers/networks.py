@@ -1,23 +1,18 @@
 """Each patient's graded votes for a network: their gradient, or else their verdict on it."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from learners.examples import Examples
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
 from protocols.batches import Subset
 from protocols.outcomes import outcome_kind
-from protocols.study.methods.networks import (
-    CHECKS,
-    JUDGES,
-    NetworkRequest,
-    NetworkVotes,
-    judge_votes,
-)
+from protocols.study.methods.networks import JUDGES, NetworkRequest, NetworkVotes
 from protocols.study.request import Refusal, RefusedError, Request
 from teacher_node.handlers.checks import checked_encoder, checked_student
-from teacher_node.kernel.parts import Block, Vectors
+from teacher_node.kernel.parts import Vectors
 from teacher_node.kernel.work import Context, Work
 
 
@@ -26,7 +21,7 @@ def network_votes(step: NetworkVotes, request: Request, context: Context) -> Wor
     from learners.networks.lookup import build
     from learners.networks.network import Network
     from learners.networks.whitening import Whitening
-    from learners.teachers.networks import patient_gradients
+    from learners.teachers.networks import Queries, Voters, patient_votes
 
     study, cohort, encoder = context.study, context.cohort, checked_encoder(request, context)
     name, kind = study.method.teacher_model, outcome_kind(study.outcome)
@@ -39,33 +34,32 @@ def network_votes(step: NetworkVotes, request: Request, context: Context) -> Wor
     whitening = [
         Whitening(*(upload(side, network.device).clone() for side in own)) for own in asked.queries
     ]
+    queries = Queries(whitening, upload(asked.judging, network.device))
     baseline = asked.baseline.astype(float)
 
-    def batches() -> Iterator[tuple[Ints, list[Block]]]:
+    def residuals(rows: Ints, logits: Floats) -> Floats:
+        own = kind.residuals(link.head_logits(logits), cohort.truth[rows], baseline)
+        return link.output_errors(own)
+
+    def work() -> Vectors:
         rows = cohort.asked(step)
         keys, lot = np.divmod(cohort.teacher(2**62), JUDGES)
-        linear = np.zeros((len(cohort), heads))
-        linear[rows] = link.head_logits(base.logits(Subset(cohort.inputs(LINEAR, encoder), rows)))
-        verdicts = np.zeros((len(cohort) + 1, CHECKS))  # The last is for padding.
-
-        def errors(logits: Floats, own: Ints) -> Floats:
-            correction = np.nan_to_num(link.head_logits(logits)).astype(float)
-            truth, judges = cohort.truth[own], lot[own, None] == 0
-            votes = judge_votes(kind, linear[own], correction, truth, baseline) * asked.judging
-            verdicts[own] = np.nan_to_num(votes).clip(-1, 1).cumsum(axis=1)[:, -1] * judges
-            residuals = kind.residuals(linear[own] + correction, truth, baseline)
-            return link.output_errors(np.where(judges, 0, residuals))
-
-        for places, blocks in patient_gradients(
-            network,
-            whitening,
-            cohort.inputs(name, encoder),
-            errors,
+        linear = np.zeros((len(cohort), link.outputs), np.float32)
+        linear[rows] = base.logits(Subset(cohort.inputs(LINEAR, encoder), rows))
+        examples = Examples(inputs=cohort.inputs(name, encoder), offsets=linear)
+        if kind.has_classes:
+            targets = link.class_probabilities(cohort.truth.astype(np.float32))
+            examples = replace(examples, targets=targets)
+        else:
+            examples = replace(examples, residuals=residuals)
+        voters = Voters(
             rows=rows,
             patient=cohort.patient[rows],
             keys=keys[rows],
+            judges=lot == 0,
             declared=context.hospital.patients,
-        ):
-            yield places[:, 0], [*blocks, (verdicts[places].sum(axis=1),)]
+            most_rows=study.data.most_rows or 1,
+        )
+        return Vectors(patient_votes(network, queries, examples, voters))
 
-    return lambda: Vectors(batches())
+    return work

@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 from scipy import sparse
 
-from protocols.arrays import Bools, Floats, Ints, Matrix, namespace, on_host
+from protocols.arrays import Bools, Floats, Ints, Matrix, beside, namespace, on_host
 from protocols.batches import LEAST_ROWS_AT_ONCE
 from protocols.study.methods.ensemble import Training, Votes
 from protocols.study.steps import CLIP, ClippedStep, Step
@@ -67,7 +67,8 @@ def _products(step: ClippedStep, parts: Products, rows: Ints, patient: Ints) -> 
         block = _whole((left, right))
         if owners is not None:
             block = (_by_patient(on_host(left), on_host(right), owners),)
-        total = _sum_of_clipped([block], step.norm).reshape(heads, -1)
+        total = on_host(_sum_of_clipped([block], step.norm, np.ones(len(block[0]), bool)))
+        total = total.astype(np.int64).reshape(heads, -1)
         return np.pad(total, ((0, 0), (0, width - right.shape[1])))
 
     height = max(LEAST_ROWS_AT_ONCE, VALUES_AT_ONCE // (heads + width))
@@ -95,15 +96,18 @@ def _table(step: ClippedStep, parts: Table, rows: Ints, patient: Ints) -> Ints:
 
 
 def _vectors(step: ClippedStep, parts: Vectors, rows: Ints, patient: Ints) -> Ints:
-    total, waiting = np.zeros(step.shape, np.int64), np.zeros(len(patient) + 1, bool)
+    """The sum stays on the vectors' device, and is read once."""
+    total: Matrix = None
+    waiting = np.zeros(len(patient) + 1, bool)
     waiting[patient[rows]] = True
     for own, blocks in parts.batches:
         if any(len(factor) != len(own) for block in blocks for factor in block):
             raise ValueError(WRONG_SHAPE)
         counted = _first_turns(np.where(own < 0, -1, patient[own]), waiting)
-        whole = [_whole(block) for block in blocks]
-        total += _sum_of_clipped(whole, step.norm, counted).reshape(step.shape)
-    return total
+        summed = _sum_of_clipped([_whole(block) for block in blocks], step.norm, counted)
+        summed = summed.reshape(step.shape)
+        total = summed if total is None else total + summed
+    return np.zeros(step.shape, np.int64) if total is None else on_host(total).astype(np.int64)
 
 
 def _ballots(step: Votes, parts: Ballots) -> Ints:
@@ -189,38 +193,40 @@ def _by_patient(left: Floats, right: Floats, patient: Ints) -> Floats:
     return np.asarray((gather @ right).reshape(patients, -1).clip(-largest, largest))
 
 
-def _sum_of_clipped(blocks: Sequence[Block], norm: int, counted: Bools | bool = True) -> Ints:
+def _sum_of_clipped(blocks: Sequence[Block], norm: int, counted: Bools) -> Matrix:
     """Return the flat sum of the `counted` vectors, each scaled down to an L`norm` norm of `CLIP`.
 
     The norm of an outer product is the product of the norms. Truncating a scaled factor towards 0
     cannot lengthen it. A vector whose norm is not known exactly, as with a NaN, is left out.
     """
-    powers = np.zeros(len(blocks[0][0]))
+    xp, kept = namespace(blocks[0][0]), beside(counted, blocks[0][0])
+    powers: Matrix = 0
     for block in blocks:
         own = [_powers(factor, norm) for factor in block]
-        counted = counted & np.all(np.less(own, LARGEST_EXACT), axis=0)
-        powers += np.prod(own, axis=0)
-    left_out, sums = np.flatnonzero(np.logical_not(counted)), []
-    shrinkage = np.where(counted, _shrinkage(powers, norm), 0)[:, None]
-    for block in blocks:
-        first, xp = block[0], namespace(block[0])
-        for factor in block:
+        for each in own:
+            kept = kept & (each < LARGEST_EXACT)
+        powers = powers + math.prod(own)
+    left_out, sums = ~kept, []
+    shrinkage = xp.where(kept, _shrinkage(powers, norm), 0)[:, None]
+    for first, *second in blocks:
+        for factor in (first, *second):
             factor[left_out] = 0
-        first *= xp.asarray(shrinkage, device=first.device)
-        first = xp.trunc(first, out=first)
-        sums.append(on_host(first.T @ block[1] if len(block) == 2 else xp.sum(first, axis=0)))
-    return np.concatenate([each.ravel() for each in sums]).astype(np.int64)
+        first *= shrinkage
+        xp.trunc(first, out=first)
+        sums.append((first.T @ second[0] if second else xp.sum(first, axis=0)).reshape(-1))
+    return xp.astype(xp.concat(sums), xp.int64)
 
 
-def _powers(whole: Matrix, norm: int) -> Floats:
+def _powers(whole: Matrix, norm: int) -> Matrix:
     """Return each row's L`norm` norm, to the power of `norm`."""
     xp = namespace(whole)
-    if norm == 1:
-        return on_host(xp.sum(xp.abs(whole), axis=1))
-    return on_host(xp.einsum("ij,ij->i", whole, whole))
+    return xp.sum(xp.abs(whole), axis=1) if norm == 1 else xp.einsum("ij,ij->i", whole, whole)
 
 
-def _shrinkage(powers: Floats, norm: int) -> Floats:
-    """Roots are taken on the host, where they are rounded correctly whatever a row's place."""
-    norms = powers if norm == 1 else np.sqrt(powers)
-    return np.asarray(np.minimum(1, INSIDE * CLIP / np.maximum(norms, 1)))
+def _shrinkage(powers: Matrix, norm: int) -> Matrix:
+    """A root is rounded up to a whole number, which no library's last bit can change."""
+    xp, norms = namespace(powers), powers
+    if norm == 2:
+        norms = xp.round(xp.sqrt(powers))
+        norms += norms * norms < powers
+    return xp.clip(INSIDE * CLIP * (1 / xp.clip(norms, 1, None)), None, 1)

@@ -215,7 +215,7 @@ def _study_problems(site: Site, study: Study, device: str) -> list[str]:
     for check in (
         lambda: listed and Masks(site.sum_key, keys, study.fingerprint),
         lambda: study.coordinator and client_context(study.coordinator.authority),
-        lambda: check_models(study, device),
+        lambda: check_models(study, device, card.patients),
     ):
         try:
             check()

@@ -18,6 +18,7 @@ from protocols.transport.fleet import Fleet
 from protocols.transport.health import health_endpoint
 from protocols.transport.node import run_node
 from teacher_node.app import client_app
+from teacher_node.data_checks import check_models
 from teacher_node.handlers import handle
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
@@ -109,7 +110,7 @@ def responder_for(site: Site, approved: Approved, ledger: Ledger, device: str) -
         key=site.sum_key,
         ledger=ledger,
         entropy=site.secret.child("noise", study.fingerprint.hex(), approved.approval.data.hex()),
-        device=device,
+        device=check_models(study, device, site.config.patients),
         rows=site.config.rows,
         nonce=approved.approval.nonce,
     )

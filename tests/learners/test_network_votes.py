@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -6,11 +7,13 @@ import torch
 from scipy import special
 from torch import nn
 
+from learners.architecture import Architecture
+from learners.networks.built_in import mlp
 from learners.networks.lookup import build
 from learners.networks.network import Batch
 from learners.networks.whitening import Whitening
 from learners.plugins import register_model
-from learners.teachers.networks import batch_gradients, patient_gradients
+from learners.teachers.networks import Queries, Voters, patient_votes
 from protocols.study.steps import CLIP
 from teacher_node.kernel.clipping import exact_sum
 from teacher_node.kernel.parts import Vectors
@@ -32,21 +35,56 @@ def random_whitening(network, size=1.0):
     return [Whitening(drawn(o, 2), drawn(i, 2), drawn(i)) for o, i in network.matrices]
 
 
-def votes(network, whitening, examples, rows):
+def batches(network, whitening, examples, rows, *, judges=(), most_rows=4, on_host=False):
     """Every row pulls its first logit up."""
-    rows = np.asarray(rows, int)
-    batches = patient_gradients(
-        network,
-        whitening,
-        examples.inputs,
-        lambda logits, own: np.eye(3)[0] - special.expit(logits),
+    rows, targets = np.asarray(rows, int), np.eye(3)[np.zeros(len(PATIENT), int)]
+    voters = Voters(
         rows=rows,
         patient=PATIENT[rows],
         keys=KEYS[rows],
+        judges=np.isin(PATIENT, judges),
         declared=40,
+        most_rows=most_rows,
     )
-    parts = Vectors((places[:, 0], blocks) for places, blocks in batches)
-    return exact_sum(AnyShape(sizes=network.start.shape), parts, rows, PATIENT)
+    examples = replace(examples, targets=targets)
+    if on_host:
+        examples = replace(examples, residuals=lambda own, z: targets[own] - special.expit(z))
+    queries = Queries(whitening, torch.tensor([0.5, 0.25], device=network.device))
+    return patient_votes(network, queries, examples, voters)
+
+
+def votes(network, whitening, examples, rows, **options):
+    parts = Vectors(batches(network, whitening, examples, rows, **options))
+    step = AnyShape(sizes=(len(network.start) + 2,))
+    return exact_sum(step, parts, np.asarray(rows, int), PATIENT)
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_a_judge_gives_a_verdict_and_no_gradient(task, on_host):
+    model, examples = task("mlp", rows=len(PATIENT), offsets=np.full((len(PATIENT), 3), 0.3))
+    network = build(model.model_copy(update={"multi_label": True}), CPU)
+    rows = np.flatnonzero(PATIENT == 31)
+    found = votes(network, random_whitening(network), examples, rows, judges=[31], on_host=on_host)
+    own = network.logits(network.start[None], torch.tensor(examples.inputs[None, rows]))[0].numpy()
+    before, after = (np.eye(3)[0] - special.expit(0.3 + each) for each in (0, own))
+    assert not found[:-2].any()
+    expected = (before * own).sum() / 2, ((before - after) * own).sum() / 4
+    np.testing.assert_allclose(found[-2:] / CLIP, expected, atol=1e-5)
+
+
+def test_patients_are_packed_only_where_every_place_rounds_alike(task, monkeypatch):
+    def count():
+        return len(list(batches(network, random_whitening(network), examples, range(30))))
+
+    def by_place(tape, rows, architecture):
+        return mlp(tape, rows * (1 + 1e-6 * torch.arange(rows.shape[1])[:, None]), architecture)
+
+    model, examples = task("mlp", rows=len(PATIENT))
+    network = build(model, CPU)
+    assert count() == 1
+    monkeypatch.setattr("learners.networks.built_in.mlp", by_place)
+    network = build(model.model_copy(update={"hidden": 7}), CPU)
+    assert count() == np.bincount(KEYS[:30] % 16).max()
 
 
 @pytest.mark.parametrize("name", ["mlp", "grud", "cnn1d", "cnn", "normalised", "recurrent"])
@@ -74,7 +112,7 @@ def test_the_sum_is_of_each_patients_own_whitened_and_clipped_gradient(task, nam
         )
         clipped += vote.norm() > 1
         expected += vote * min(1, 1 / vote.norm())
-    found = votes(network, whitening, examples, range(26, len(PATIENT)))
+    found = votes(network, whitening, examples, range(26, len(PATIENT)))[:-2]
     assert clipped
     # Each of the 8 patients' two factors is rounded, to steps of 1 / 1,024 and 1 / 512.
     np.testing.assert_allclose(found / CLIP, expected, atol=8 / 512)
@@ -123,16 +161,17 @@ def test_a_row_on_which_a_module_fails_adds_nothing_and_spoils_no_other(task, mo
     assert rest.any() and (whole == rest).all()
 
 
-@pytest.mark.parametrize("patients", [4, 2])
 @pytest.mark.parametrize("name", ["mlp", "grud", "cnn1d", "cnn", "normalised"])
-def test_a_batch_of_votes_stays_on_the_device(task, name, patients):
-    model, _ = task(name)
-    network, inputs = build(model, META), torch.zeros(1, 4, *model.input_shape, device=META)
-    whitening = random_whitening(network)
+def test_a_round_waits_for_the_device_once(task, name, monkeypatch):
+    model, examples = task(name, rows=len(PATIENT))
+    network, reads = build(model, META), []
+    monkeypatch.setattr(network, "rounds_alike", lambda *_: True)
+    monkeypatch.setattr(
+        "teacher_node.kernel.clipping.on_host", lambda own: reads.append(own) or np.zeros(own.shape)
+    )
     with OneDevice():
-        blocks = batch_gradients(network, whitening, inputs, torch.sigmoid, patients=patients)
-    assert {factor.device for block in blocks for factor in block} == {META}
-    assert sum(np.prod([each.shape[1] for each in block]) for block in blocks) == len(network.start)
+        votes(network, random_whitening(network), examples, range(27, 36), judges=[28])
+    assert [each.device for each in reads] == [META]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -147,3 +186,12 @@ def test_cuda_votes_agree_with_the_cpu_and_keep_patients_apart(task, name):
     assert (whole - rest == alone).all()
     expected = votes(on_cpu, random_whitening(on_cpu), examples, everyone)
     np.testing.assert_allclose(whole / CLIP, expected / CLIP, atol=1e-2)
+
+
+@pytest.mark.parametrize("outputs", [2, 5])
+def test_where_patients_are_packed_their_logits_do_not_turn_on_their_place(outputs):
+    """Some libraries' products of this shape do, by a bit that the softmax mostly hides."""
+    model = Architecture(name="grud", input_shape=(3, 6), variables=2, outputs=outputs)
+    network, rows = build(model, CPU), torch.rand(1, 64, 3, 6, generator=torch.Generator())
+    logits, moved = (network.differentiated(each)[0] for each in (rows, rows.roll(2, 1)))
+    assert network.rounds_alike(64, 1) == torch.equal(logits.roll(2, 1), moved)
