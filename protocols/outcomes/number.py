@@ -73,12 +73,17 @@ class Number(OutcomeKind):
         return ~np.isnan(values), np.nan_to_num(values).clip(self.low, self.high)[:, None]
 
     def faults(self, records: Records, label: str) -> list[Fault]:
-        return dates_in(records, label)
+        worded = self.doubts(records, label)[:1] if not self.read(records, label)[0].any() else []
+        nobody = np.zeros(len(records), bool)
+        return dates_in(records, label) or [Fault(f"{records.source}: {t}", nobody) for t in worded]
 
     def doubts(self, records: Records, label: str) -> list[str]:
         values, found = quantities(records.column(label)), []
         if words := cells.unread(records.column(label), values):
-            found.append(f"{label!r} holds {next(iter(words))!r}, which is not a number.")
+            found.append(
+                f"{label!r} holds {next(iter(words))!r}, which is not a number. If that is a value "
+                "label of SAS, Stata or SPSS, use --no-value-labels."
+            )
         if (outside := values[(values < self.low) | (values > self.high)]).size:
             found.append(
                 f"{label!r} is outside its bounds in {outside.size:,} rows, such as {outside[0]:g}. "

@@ -12,6 +12,7 @@ import pyarrow.parquet as parquet
 import pyreadstat
 import pytest
 
+import fedpate
 from protocols.errors import InputError
 from protocols.records import cells
 from protocols.records.read import files, grids
@@ -220,3 +221,11 @@ def test_a_databases_intervals_are_spans_of_time(tmp_path):
     for name in ("a.duckdb/stays", "a.parquet"):
         hours = parse_times(read_table(tmp_path / name).waited, Clock(), "").seconds / 3600
         np.testing.assert_array_equal(hours, [49.5, np.nan])
+
+
+def test_a_numeric_outcome_whose_values_all_have_labels_names_the_option(tmp_path):
+    table = pd.DataFrame({"id": range(600), "age": np.arange(600) % 70, "grade": [1, 2, 3] * 200})
+    labels = {"grade": {1: "Poor", 2: "Fair", 3: "Good"}}
+    pyreadstat.write_sav(table, str(tmp_path / "a.sav"), variable_value_labels=labels)
+    with pytest.raises(InputError, match="--no-value-labels"):
+        fedpate.simulate(tmp_path / "a.sav", label="grade", bounds=(1, 3), patient="id")

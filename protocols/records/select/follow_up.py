@@ -73,7 +73,7 @@ class FollowUp:
     def at_risk(self) -> Floats:
         """The time to the outcome, death, or the end of observation or of the horizon."""
         until = np.select([self.happened, self.died], [self.outcome, self.death], self.end)
-        return np.minimum(until, self.horizon)
+        return np.asarray(np.minimum(until, self.horizon))
 
     @cached_property
     def began(self) -> Bools:
