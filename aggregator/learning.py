@@ -107,8 +107,10 @@ class Learning:
         queries: Returns the queries of those rows, unless they are pool records.
         count_tables: The overall counts and then those by band, as far as they were released.
             Each is scaled up for any hospitals that were away, or patients who were not asked.
-        validation: The student's quality on the held-out patients, overall and in each group.
+        validation: The student's quality in a private validation, overall and in each group.
         by_hospital: The same at each hospital.
+        counted: With `--validate`, the hospitals that were away, and the others' patients.
+        points: It named a column that holds no risks, so its predictions are the recalibrated ones.
         warnings: What the releases show to have gone wrong, or not to have been learnt.
     """
 
@@ -132,6 +134,8 @@ class Learning:
     exposure: ExposureFindings | None = None
     validation: list[Quality] = field(default_factory=list)
     by_hospital: list[Quality] = field(default_factory=list)
+    counted: tuple[tuple[int, ...], Estimate] | None = None
+    points: bool = False
     warnings: list[str] = field(default_factory=list)
 
     def add_round(self, total: NoisyTotal[Step], labels: pd.DataFrame) -> None:

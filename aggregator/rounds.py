@@ -79,7 +79,8 @@ def run_study(
     simulated: bool,
 ) -> Run:
     """Run a study on the pool's `records`. Without an `exchange`, only the journal is replayed."""
-    pool = Pool.open(study, records, journal)
+    # What a validation scores was made elsewhere, so a pool gave it only the groups' categories.
+    pool = Pool.open(study, None if study.method.validate else records, journal)
     releases = SecureSums(study, journal, exchange)
     learning = run_rounds(study, pool, releases)
     learning.warnings += releases.warnings

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from aggregator.planning.drafting import draft_study
+from aggregator.planning.drafting import RAREST_GROUP, draft_study
 from aggregator.planning.features import feature_columns
+from aggregator.planning.validated import resolved_subject
 from aggregator.results.privacy_record import rounded_up
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
@@ -20,6 +21,7 @@ from protocols.privacy.secure_sum import public_key
 from protocols.records import cells
 from protocols.records.archives import FINDINGS_MARK, LABELS, PATIENT
 from protocols.records.check.mistakes import MAX_ROWS_EXAMINED, MIN_PER_CLASS, against_the_rest
+from protocols.records.encode.fitting import fit_category
 from protocols.records.encode.study import Encoding
 from protocols.records.events.encoding import STATISTICS
 from protocols.records.loading import Events
@@ -63,7 +65,7 @@ def prepare(
     events: Events | None = None,
 ) -> Simulation:
     """Tables that are not given are read from the settings' files."""
-    settings = settings.with_death_competing()
+    settings = resolved_subject(settings).with_death_competing()
     with observer.about_patients():
         tables, pool_records, test_records = load_simulation(
             settings, observer, records=records, pool=pool, test=test, events=events
@@ -75,6 +77,8 @@ def prepare(
         settings = _with_classes(settings, tables, observer)
     settings = settings.model_copy(update={"files": settings.files.with_paths(Path.resolve)})
     _check_names(tables, pool_records, settings, observer)
+    if settings.method.validate and not pool_records:
+        settings = _with_groups(settings, tables)
     entropy = Entropy.for_simulation(settings.running.seed)
     assigned = assign(
         tables, settings, entropy.stream("split"), pool=pool_records, test=test_records
@@ -140,6 +144,19 @@ def _with_classes(settings: Settings, tables: dict[str, Records], observer: Obse
             "with --class."
         )
     return settings.with_options(classes=settings.data.classes or _class_names(spellings))
+
+
+def _with_groups(settings: Settings, tables: dict[str, Records]) -> Settings:
+    """Return the settings with each group's common categories, where no pool can show them."""
+    columns = dict(settings.data.columns)
+    for name in settings.method.groups:
+        column, own = (
+            pd.concat(each.column(name) for each in tables.values()),
+            settings.data.setting(name),
+        )
+        if not own.categories and (group := fit_category(name, column, own, RAREST_GROUP)):
+            columns[name] = own.model_copy(update={"categories": group.categories})
+    return settings.with_options(columns=columns)
 
 
 def _class_names(spellings: list[str]) -> list[str]:

@@ -136,7 +136,10 @@ def assign(
     pool: Records | None,
     test: Records | None,
 ) -> Assignment:
-    """Without a pool, patients are set aside for one, and for a test set if there is none."""
+    """Without a pool, patients are set aside for one, and for a test set if there is none.
+
+    A validation needs neither.
+    """
     data, dealt = settings.data, settings.running.hospitals
     if data.site and len(tables) > 1:
         raise InputError("Several files are one hospital each, so --site does not apply.")
@@ -146,7 +149,7 @@ def assign(
     patients = _patients(tables, data.patient)
     count = max(int(each.max()) for each in patients.values()) + 1
     place, held_by = generator.permutation(count), np.zeros(count, np.int16)
-    wanted = 0 if pool else round(SET_ASIDE * count)
+    wanted = 0 if pool or settings.method.validate else round(SET_ASIDE * count)
     aside = min(wanted, MAX_POOL)
     tested = aside if test else aside + min(wanted, MAX_TESTED)
     if dealt and dealt > count - tested:

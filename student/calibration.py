@@ -10,10 +10,10 @@ from scipy import special
 from protocols.arrays import Floats, Ints
 from protocols.frozen import Frozen
 from protocols.outcomes.kind import band_of
+from protocols.outcomes.scoring import bent_line
 from student.counts import CountTable
 from student.least_squares import least_squares
 
-BEND_WIDTH = 3.0
 # The prior of a curve: its intercept about the prevalence, its log slope, and its bend before tanh.
 # Risk usually rises more slowly at the top of a linear score than at the bottom.
 USUAL_CURVE = np.array([0.0, 0.0, 0.35])
@@ -47,7 +47,7 @@ class Calibration(Frozen):
     def of(cls, curves: Floats, scores: Floats) -> Self:
         """From a fitted curve for each head, and the scores of typical records."""
         centre, (intercept, slope, bend) = scores.mean(axis=0), _unpacked(curves.T)
-        threshold = special.expit(_log_odds(scores - centre, intercept, slope, bend)).mean(axis=0)
+        threshold = special.expit(bent_line(scores - centre, intercept, slope, bend)).mean(axis=0)
         return cls(
             centre=centre.tolist(),
             intercept=intercept.tolist(),
@@ -64,11 +64,11 @@ class Calibration(Frozen):
     def curve(self, head: int, scores: Floats) -> Floats:
         """Return one head's calibrated scores, such as log odds. It can be exported."""
         curve = (np.array(each[head]) for each in (self.intercept, self.slope, self.bend))
-        return _log_odds(scores - self.centre[head], *curve)
+        return bent_line(scores - self.centre[head], *curve)
 
     def risks(self, scores: Floats) -> Floats:
         curve = map(np.array, (self.intercept, self.slope, self.bend))
-        return np.asarray(special.expit(_log_odds(scores - np.array(self.centre), *curve)))
+        return np.asarray(special.expit(bent_line(scores - np.array(self.centre), *curve)))
 
 
 def calibrate(scores: Floats, table: CountTable, *, fitted: bool) -> Calibration:
@@ -85,7 +85,7 @@ def calibrate_on(scores: Floats, truth: Floats) -> Calibration:
 
     def fit(centred: Floats, outcome: Floats) -> Floats:
         def loss(curve: Floats) -> float:
-            logits = _log_odds(centred, *_unpacked(curve))
+            logits = bent_line(centred, *_unpacked(curve))
             prior = np.square((curve - USUAL_CURVE) / CURVE_DEVIATIONS).sum() / 2
             return float((np.logaddexp(0, logits) - outcome * logits).sum() + prior) / len(logits)
 
@@ -122,7 +122,7 @@ def _curve(
     curve = usual = prior + np.array([special.logit(overall), 0, 0])
 
     def rates(curve: Floats) -> Floats:
-        risks = special.expit(_log_odds(centred, *_unpacked(curve)))
+        risks = special.expit(bent_line(centred, *_unpacked(curve)))
         # A model seems steeper on the rows that it was fitted to: by Stein's lemma, each degree of
         # freedom adds 1 to the sum of residual times score.
         weights = risks * (1 - risks) + 1e-9
@@ -143,12 +143,6 @@ def _curve(
 def _unpacked(curve: Floats) -> tuple[Floats, Floats, Floats]:
     """The intercept, a positive slope and a bounded bend, from three free numbers."""
     return curve[0], np.exp(curve[1]), 0.9 * np.tanh(curve[2])
-
-
-def _log_odds(centred: Floats, intercept: Floats, slope: Floats, bend: Floats) -> Floats:
-    scaled = slope * centred
-    bent: Floats = intercept + scaled - bend * (np.hypot(scaled, BEND_WIDTH) - BEND_WIDTH)
-    return bent
 
 
 def _variance(sizes: Floats, rates: Floats, noise: Floats) -> Floats:

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from aggregator.deployment.state import State
 from aggregator.planning.drafting import draft_study
+from aggregator.planning.validated import resolved_subject
 from protocols.disk.atomic import replacing
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
@@ -83,6 +84,7 @@ def propose(
 ) -> Study:
     """Write a new study, under a new id, to `out`."""
     host_and_port(coordinator.address)
+    settings = resolved_subject(settings)
     raise_problems(simulation_only(settings))
     settings = settings.with_death_competing()
     competing = settings.data.censored and settings.data.positive

@@ -1,4 +1,4 @@
-"""The stages that count patients: the prevalence, the cohort table, calibration and validation."""
+"""The stages that count patients: the prevalence, the cohort table and calibration."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,17 +12,13 @@ from aggregator.describing import CohortShares, cohort_request
 from aggregator.learning import Learning, Taught, UnprovenWarning
 from aggregator.methods.stage import Released, Stage
 from protocols.arrays import Floats
-from protocols.errors import InputError
-from protocols.records.encode.table import Category
 from protocols.study.cohort_counts import MAX_DESCRIBED, CohortCounts
 from protocols.study.steps import Counts, CountsRequest, Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 from student.counts import CountTable, equal_edges, matched_to_bands, rows_in
-from student.quality.quality import Quality, group_names
 from student.tasks.tables import exact_table
 
-BY_HOSPITAL_SHARE = 0.6  # of the held-out patients' budget
 CLEAR_TREND = 2.0  # standard errors
 CHANGED_REACH = 1.4  # A hospital that joined late may lie in the pool's tails, unsurveyed.
 IMPLIED_ROWS = 20_000
@@ -45,7 +41,7 @@ class Prevalence(Stage):
     def run(self, learning: Learning, released: Released) -> None:
         task = learning.task
         for total in _released(learning, released, "prevalence"):
-            (table,) = _tables(total)
+            table = _table(total)
             # The count is believed as far as it stands clear of its noise.
             counted = rows_in(table.counts.sum(axis=1)) / total.coverage
             noise = np.sqrt(2 * rows_in(table.variance)) / total.coverage
@@ -111,7 +107,7 @@ class Calibrating(Stage):
         scores, tables, trend, banded = student.scores, learning.count_tables, None, None
         learning.taught = _on_counted_patients(learning)
         for total in _released(learning, released, "calibration"):
-            (banded,) = _tables(total)
+            banded = _table(total)
             scores, trend = _matched(learning, banded), task.trend(banded)
             same = [each for each in tables if each.absent == banded.absent]
             tables = [*same, _with_unasked(banded, total)]
@@ -136,45 +132,6 @@ class Calibrating(Stage):
         return "The model was calibrated on noisy counts of the outcome."
 
 
-class Validation(Stage):
-    """Counts over the held-out patients score the student: overall, by group and by hospital."""
-
-    def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
-        method, groups = facts.settings.method, facts.groups
-        hospitals_add_noise = method.mechanism in ("laplace", "skellam")
-        if method.by_hospital and not (method.validation and hospitals_add_noise):
-            raise InputError(
-                "--by-hospital scores the student on each hospital's held-out patients. Hold some "
-                "out, as with --validation 0.2, and let the hospitals add the noise."
-            )
-        if not (patients := sum(facts.sizes) * method.validation):
-            return []
-
-        def table(what: str, share: float, parts: int, group: Category | None = None) -> Shared:
-            # Coarse bands understate the AUROC, and fine ones gather more noise.
-            signal = patients * facts.mu * math.sqrt(share) / (facts.settings.data.most_rows or 1)
-            signal /= parts * math.sqrt(facts.heads * facts.task.kind.cells / 2)
-            bands = min(max(round(1.5 * signal ** (1 / 3)), 5), 100)
-            return [(_counts(facts, what=what, bands=bands, group=group), share)]
-
-        summed = 1 - BY_HOSPITAL_SHARE if method.by_hospital else 1
-        tables = table("validation", summed / 2 if groups else summed, 1)
-        for group in groups:
-            tables += table("validation", summed / 2 / len(groups), len(group.categories), group)
-        if method.by_hospital:
-            tables += table("validation by hospital", BY_HOSPITAL_SHARE, len(facts.sizes))
-        return tables
-
-    def run(self, learning: Learning, released: Released) -> None:
-        for total in _released(learning, released, "validation"):
-            names = group_names(total.step.group) if total.step.group else [""]
-            learning.validation += _qualities(learning, names, _tables(total))
-        for total in _released(learning, released, "validation by hospital"):
-            names = [each.name for each in learning.study.taking_part(total.request.absent)]
-            tables = [_tables(replace(total, values=own))[0] for own in total.values]
-            learning.by_hospital += _qualities(learning, names, tables)
-
-
 def _counts(facts: Facts, **fields: Any) -> Step:
     norm = {} if facts.delta else {"norm": 1}
     return facts.copied(Counts(heads=facts.heads, cells=facts.task.kind.cells, **fields | norm))
@@ -195,7 +152,7 @@ def _request(learning: Learning, step: Counts) -> CountsRequest:
     if step.bands == 1:
         return CountsRequest(weights, np.zeros((step.heads, 0)), {})
     student = learning.student
-    if step.held_out or baseline is None:
+    if baseline is None:
         edges = equal_edges(student.scores, step.bands)
     else:
         edges = task.calibration_edges(student.scores, step.bands, baseline)
@@ -203,16 +160,13 @@ def _request(learning: Learning, step: Counts) -> CountsRequest:
     return CountsRequest(weights, edges, student.model.weights, known)
 
 
-def _tables(total: NoisyTotal[Counts]) -> list[CountTable]:
-    """Return a table of counts for each group."""
+def _table(total: NoisyTotal[Counts]) -> CountTable:
     asked = CountsRequest.read(total.request, total.step)
     weights = asked.weights.astype(float)
-    counts = total.values.swapaxes(0, 1) / weights[:, None]
+    counts = total.values[:, 0] / weights[:, None]
     baseline = None if asked.baseline is None else asked.baseline.astype(float)
     variance, absent = total.variance / weights**2, total.request.absent
-    return [
-        CountTable(own, variance, asked.edges, baseline=baseline, absent=absent) for own in counts
-    ]
+    return CountTable(counts, variance, asked.edges, baseline=baseline, absent=absent)
 
 
 def _with_unasked(table: CountTable, total: NoisyTotal[Counts]) -> CountTable:
@@ -276,12 +230,3 @@ def _chance_warnings(trend: float | None, votes_show_signal: bool | None) -> lis
     else:
         return []
     return [UnprovenWarning(f"{found} {advice}")]
-
-
-def _qualities(learning: Learning, groups: list[str], tables: list[CountTable]) -> list[Quality]:
-    scores, calibration = learning.student.scores, learning.calibration
-    return [
-        each.model_copy(update={"group": name, "absent": table.absent})
-        for name, table in zip(groups, tables, strict=True)
-        for each in learning.task.validate(table, scores, calibration, learning.generator)
-    ]

@@ -2,11 +2,12 @@
 
 from aggregator.budget import Facts, Shared, noised
 from aggregator.methods import ensemble, graded, networks
-from aggregator.methods.counting import Calibrating, CohortTable, Prevalence, Validation
+from aggregator.methods.counting import Calibrating, CohortTable, Prevalence
 from aggregator.methods.exposure import Exposure
 from aggregator.methods.stage import Stage
 from aggregator.methods.students import Distillation
 from aggregator.methods.synthetic import SyntheticPool
+from aggregator.methods.validation import Validation
 from learners.specs import LINEAR, model_spec
 from protocols.errors import InputError, raise_problems
 from protocols.study.settings import MethodSettings
@@ -18,6 +19,8 @@ VOTES = ("graded", "class", "rank")
 
 def stages_of(method: MethodSettings) -> list[Stage]:
     """Return the stages of resolved settings, in order. Those without a step in a plan do nothing."""
+    if method.validate:
+        return [Validation()]
     teaching: list[Stage] = []
     if method.votes == "graded":
         assert method.rounds
@@ -39,6 +42,8 @@ def with_defaults(facts: Facts) -> MethodSettings:
     A study of graded votes has any network that they teach as its `teacher_model`.
     """
     method = facts.settings.method
+    if method.validate:
+        return method
     if method.votes not in ("auto", *VOTES):
         raise InputError(
             f"--votes must be auto or one of {', '.join(VOTES)}, not {method.votes!r}."
@@ -63,7 +68,7 @@ def plan_of(facts: Facts) -> list[Step]:
         own = stage.steps(facts, [step for step, _, _ in planned])
         planned += [(step, share, stage.teaches) for step, share in own]
     left = 1 - sum(share for step, share, teaches in planned if not (teaches or step.held_out))
-    scale = left / sum(share for _, share, teaches in planned if teaches)
+    scale = left / (sum(share for _, share, teaches in planned if teaches) or 1)
     taught: Shared = []
     held_out: Shared = []
     for step, share, teaches in planned:

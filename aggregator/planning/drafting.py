@@ -8,6 +8,7 @@ import numpy as np
 from aggregator.budget import Facts, patient_weight
 from aggregator.methods.method import plan_of, stages_of, with_defaults
 from aggregator.planning.features import study_encoding
+from aggregator.planning.validated import subject_of
 from aggregator.pool import patient_column, pool_patients
 from learners.encoder import Encoder
 from learners.plugins import model_names, plugin_factory
@@ -45,6 +46,8 @@ def draft_study(
     method, outcome = settings.method, settings.declared_outcome()
     for model in {method.teacher_model, method.student_model or LINEAR} - set(model_names()):
         plugin_factory(model)
+    if method.validate:
+        outcome, encoding = subject_of(settings)
     data, encoding = (
         (settings.data, encoding) if encoding else study_encoding(settings, pool, observer)
     )
@@ -54,6 +57,7 @@ def draft_study(
     if (delta := settings.privacy.delta or 0) > 1 / sum(sizes):
         observer.notice(f"δ = {delta:g} is above one over the patients, which is a weak guarantee.")
     patients = pool_patients(pool, patient_column(data, outcome)) if pool else None
+    validates = method.validation or method.validate
     facts, plan = make_plan(
         Facts(
             settings=settings,
@@ -62,7 +66,7 @@ def draft_study(
             sizes=sizes,
             pool_rows=len(pool) if pool else 0,
             visits=None if patients is None else np.bincount(patients),
-            groups=[_group(name, data, pool) for name in method.groups if method.validation],
+            groups=[_group(name, data, pool) for name in method.groups if validates],
         )
     )
     derived = {
@@ -95,7 +99,8 @@ def make_plan(facts: Facts) -> tuple[Facts, Plan]:
     if not facts.delta and (settings.method.teachers == "dp-sgd" or facts.noise == "skellam"):
         raise InputError("δ = 0 needs plain teachers and Laplace noise.")
     resolved = with_defaults(facts).model_copy(update={"student_model": student})
-    if not (facts.task.kind.has_classes or student in (LINEAR, resolved.teacher_model)):
+    suited = facts.task.kind.has_classes or student in (LINEAR, resolved.teacher_model)
+    if not (suited or resolved.validate):
         raise InputError(
             "This outcome needs the linear student, or a network that learns from graded votes. "
             "Leave out --student-model."
@@ -113,4 +118,6 @@ def _group(name: str, data: Data, pool: Records | None) -> Category:
         return Category(name=name, categories=setting.categories, missing=setting.missing)
     if pool and (group := fit_category(name, pool.column(name), setting, RAREST_GROUP)):
         return group.model_copy(update={"measured": None, "listed": None})
-    raise InputError(f"Group {name!r} has no common categories. List them under [data.columns].")
+    raise InputError(
+        f"Group {name!r} has no common categories in the pool. List them under [data.columns]."
+    )

@@ -43,7 +43,7 @@ def calibration_plot(quality: Quality) -> str:
 
 def decision_curve(risks: RiskTable, chosen: Sequence[float]) -> str:
     """Return net benefit against the threshold, up to where the student flags almost nobody."""
-    highest = max(float(np.quantile(risks.risk, 0.99)), 1.5 * risks.prevalence, *chosen)
+    highest = max(risks.quantile(0.99), 1.5 * risks.prevalence, *chosen)
     x = Axis.linear("Threshold", [0, min(highest, 1)], charts.percent)
     thresholds, rate = np.linspace(0, min(x.high, 0.99), CURVE_POINTS + 1), risks.prevalence
     own, everyone = risks.net_benefit(thresholds), rate - (1 - rate) * thresholds / (1 - thresholds)
@@ -51,7 +51,7 @@ def decision_curve(risks: RiskTable, chosen: Sequence[float]) -> str:
     series = [Series.level(0, Style("Flag nobody", charts.QUIET, marker=""))]
     for style, values in (
         (Style("Flag everyone", "#b26a00", marker="", line="dashed"), everyone),
-        (Style("The student", marker=""), own),
+        (Style("The model", marker=""), own),
     ):
         shown = np.flatnonzero(values >= y.low).max() + 2
         series.append(Series(style, thresholds[:shown], values[:shown]))

@@ -34,6 +34,8 @@ class StatedPopulation:
     @classmethod
     def of(cls, learning: Learning) -> Self:
         """Return that of the outcome's counts. Failing those, it is that of the last round."""
+        if learning.counted:
+            return cls(learning.study, *learning.counted)
         tables, shares = learning.count_tables, learning.cohort_shares
         last = [total.request.absent for total in learning.rounds[-1:]] or [()]
         absent, size = tables[-1].absent if tables else last[0], None

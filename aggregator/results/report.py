@@ -13,11 +13,13 @@ import numpy as np
 import pandas as pd
 
 from aggregator.methods.method import labels_text
+from aggregator.planning.validated import subject_text
 from aggregator.results import figures, manuscript
 from aggregator.results.charts import number_text
 from aggregator.results.exposure import ExposureResults
 from aggregator.results.page import Rows, render
 from aggregator.results.privacy_record import PrivacyRecord, rounded_up
+from aggregator.results.validation_table import validation_source, validation_table
 from protocols.records.encode.table import Number
 from protocols.study.study import Study
 from student.quality.quality import Quality, quality_table
@@ -30,7 +32,6 @@ MAX_COLUMNS = 12
 MAX_HEADS = 4
 MAX_EFFECTS = 60
 ROUND_THRESHOLDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)
-VALIDATED = "From noisy counts over patients whom no teacher saw. The intervals include the noise."
 TESTED = "Scored without noise, so these figures are not private."
 
 
@@ -65,7 +66,8 @@ class Report:
 
     `validation` is the private score on held-out patients, if the study has one, and `by_hospital`
     is the same at each hospital. `test` is the score on a simulation's test records, which is not
-    private. `effects` and `cohort` are the tables of effects.csv and cohort.csv.
+    private. `effects` and `cohort` are the tables of effects.csv and cohort.csv. `points` says that a
+    validated column holds no risks.
     """
 
     study: Study
@@ -80,6 +82,24 @@ class Report:
     cohort: pd.DataFrame | None = None
     exposure: ExposureResults | None = None
     notices: tuple[str, ...] = ()
+    points: bool = False
+
+    @property
+    def subject(self) -> str:
+        """What `--validate` named, in words. It is empty if the study trained its student."""
+        return subject_text(self.study)
+
+    @property
+    def validation_table(self) -> pd.DataFrame | None:
+        """The table of validation.csv, if the run has a private validation."""
+        if not self.validation:
+            return None
+        named = (
+            own.model_copy(update={"group": f"hospital: {own.group}"}) for own in self.by_hospital
+        )
+        thresholds = self._thresholds([each for each in self.validation if not each.group])
+        qualities = [*self.validation, *named]
+        return validation_table(qualities, thresholds, self.student.task, points=self.points)
 
     @property
     def population(self) -> str:
@@ -102,7 +122,18 @@ class Report:
         overall = [each for each in self.test or self.validation if each.judged and not each.group]
         if not overall:
             return None
+        if self.subject and self.validation:
+            return self._validated_headline
         return f"On {overall[0].rows:,} {where}, {self.student.task.headline(overall)}"
+
+    @property
+    def _validated_headline(self) -> str | None:
+        overall = [each for each in self.validation if each.judged and not each.group]
+        if not overall:
+            return None
+        text = self.student.task.headline(overall).replace("the student's", "the model's", 1)
+        text = f"{text.partition(', and its risks')[0]}." if self.points else text
+        return f"On {overall[0].rows:,} records (a private estimate), {text}"
 
     @property
     def operating_point(self) -> str:
@@ -149,7 +180,7 @@ class Report:
         ]
         return render(
             Path(__file__).with_suffix(".html"),
-            title=f"A private model of {study.label}",
+            title=f"A private {'validation' if self.subject else 'model'} of {study.label}",
             figures=self.figures,
             epsilon=rounded_up(self.privacy.epsilon),
             run=self,
@@ -172,16 +203,27 @@ class Report:
     @property
     def _scored(self) -> list[Scored]:
         sections = (
-            Scored("validation", "Private validation", VALIDATED, self.validation),
+            Scored(
+                "validation",
+                "Private validation",
+                validation_source(self.study, self.points),
+                self.validation,
+            ),
             Scored("test", "On the test records", TESTED, self.test),
         )
         return [each for each in sections if each.qualities]
+
+    def _thresholds(self, qualities: Sequence[Quality]) -> list[float]:
+        """Return the study's, or else round ones that suit any of the qualities."""
+        tables = (each.risks for each in qualities if each.risks)
+        round_ones = {each for risks in tables for each in _telling(risks, ROUND_THRESHOLDS)}
+        return sorted(set(self.study.method.thresholds) or round_ones)
 
     def _head(self, ending: str, quality: Quality) -> Head:
         calibration, risks = f"calibration-{ending}", quality.risks
         if not risks:
             return Head(quality.head, calibration, "", [], [])
-        chosen = sorted(set(self.study.method.thresholds)) or _telling(risks, ROUND_THRESHOLDS)
+        chosen = self._thresholds([quality])
         # Held-out patients cannot be scored again, so their table also has every whole per cent.
         every = _telling(risks, np.arange(1, 100) / 100) if ending.startswith("validation") else []
         tables = (decision_rows([risks.decision(t) for t in own]) for own in (chosen, every))
@@ -229,11 +271,8 @@ class Report:
     def _roster(self) -> Rows:
         study = self.study
         return [
-            {
-                "Hospital": each.name,
-                f"Declared {study.unit}s": f"{each.patients:,}",
-                "Teachers": f"{study.teachers_at(each):,}",
-            }
+            {"Hospital": each.name, f"Declared {study.unit}s": f"{each.patients:,}"}
+            | ({} if self.subject else {"Teachers": f"{study.teachers_at(each):,}"})
             for each in study.hospitals
         ]
 
@@ -281,7 +320,7 @@ def cohort_rows(cohort: pd.DataFrame) -> Rows:
 
 def _telling(risks: RiskTable, thresholds: Sequence[float] | np.ndarray) -> list[float]:
     """Return the thresholds that flag neither almost everyone nor almost nobody."""
-    low, high = np.quantile(risks.risk, [0.05, 0.995])
+    low, high = risks.quantile(0.05), risks.quantile(0.995)
     return [float(each) for each in thresholds if low < each < high] or [round(float(high), 3)]
 
 

@@ -12,7 +12,8 @@ from aggregator.results.effects import effects_table
 from aggregator.results.exposure import ExposureResults
 from aggregator.results.populations import StatedPopulation, population_notes
 from aggregator.results.privacy_record import PrivacyRecord
-from aggregator.results.report import VALIDATED, Report
+from aggregator.results.report import Report
+from aggregator.results.validation_table import validation_source
 from protocols.disk.atomic import new_folder
 from protocols.observer import Observer
 from protocols.records.attachments import POOL_ATTACHMENTS, save_attachments
@@ -65,6 +66,8 @@ class Run(Report):
                 save_attachments(draft / POOL_ATTACHMENTS, self.pool)
             if self.queries is not None:
                 self.queries.to_parquet(draft / "queries.parquet", use_dictionary=False)
+            if (scores := self.validation_table) is not None:
+                write_csv(draft / "validation.csv", [scores])
             if self.by_hospital:
                 scores = pd.DataFrame([each.flat() for each in self.by_hospital])
                 write_csv(draft / "by_hospital.csv", [scores.rename(columns={"group": "hospital"})])
@@ -95,7 +98,7 @@ def student_of(learning: Learning, guarantee: str = "") -> Student:
         guarantee=guarantee,
         notes=learning.warnings,
         quality=validation,
-        quality_source=VALIDATED if validation else "",
+        quality_source=validation_source(study, learning.points) if validation else "",
     )
     description = Description(
         label=study.label,
@@ -123,7 +126,8 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
             student.task.predictions(scores, learning.calibration),
         )
     with one_blas_thread():
-        effects, strongest = effects_table(learning), strongest_columns(student, pool.inputs)
+        effects = effects_table(learning)
+        strongest = [] if study.method.validate else strongest_columns(student, pool.inputs)
     exposure = ExposureResults.of(learning)
     return Run(
         study=study,
@@ -140,6 +144,7 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
         validation=provenance.quality,
         by_hospital=tuple(learning.by_hospital),
         notices=tuple(observer.notices),
+        points=learning.points,
     )
 
 
@@ -152,4 +157,6 @@ def _label_table(learning: Learning) -> pd.DataFrame:
         table.insert(0, "round", number)
         tables.append(table)
         asked += len(table) if total.answered is None else len(total.answered)
-    return pd.concat(tables, ignore_index=True)
+    return pd.concat(
+        tables or [pd.DataFrame(columns=["round", "query", "label"])], ignore_index=True
+    )

@@ -77,7 +77,10 @@ def summarise(run: "Run", out: Path) -> None:
     if run.exposure:
         say(f"{run.exposure.headline}\n")
     found = run.population, run.headline or "It has not been scored.", run.population_notes
+    what = (
+        f"The student is {run.subject}, recalibrated to" if run.subject else "The student describes"
+    )
     say(
-        f"The student describes {' '.join(filter(None, found))}\n\n"
+        f"{what} {' '.join(filter(None, found))}\n\n"
         f"{run.privacy.guarantee}\n\nStudent: {out / 'student'}\nReport:  {out / 'report.html'}"
     )

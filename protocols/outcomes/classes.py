@@ -5,7 +5,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -97,6 +97,11 @@ class Classes(OutcomeKind):
                 f"whose risk you want: --positive {names[0]!r} or --positive {names[1]!r}."
             )
         return Outcome(classes=tuple(names), separator=separator)
+
+    def options(self) -> dict[str, Any]:
+        outcome, only = self.outcome, len(self.outcome.heads) == 1
+        positive = outcome.heads[0] if only else None
+        return {"classes": outcome.classes, "positive": positive, "findings": outcome.separator}
 
     def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
         return self.read_column(records.column(label))

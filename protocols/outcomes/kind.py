@@ -58,6 +58,10 @@ class OutcomeKind(ABC):
     def declare(cls, label: str, options: Any) -> Outcome:
         """Return the outcome that its `Options` describe, with every public number that it needs."""
 
+    def options(self) -> dict[str, Any]:
+        """Return `Options` that `declare` an outcome like this one, for validating its student."""
+        return {}
+
     # The columns
 
     @abstractmethod

@@ -68,6 +68,9 @@ class Number(OutcomeKind):
     def declare(cls, label: str, options: NumberOptions) -> Outcome:
         return Outcome(classes=(label,), task=cls.name, parameters={"bounds": options.bounds})
 
+    def options(self) -> dict[str, Any]:
+        return {"bounds": (self.low, self.high)}
+
     def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
         values = quantities(records.column(label))
         return ~np.isnan(values), np.nan_to_num(values).clip(self.low, self.high)[:, None]

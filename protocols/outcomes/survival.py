@@ -15,7 +15,7 @@ in the residuals alike, however it was cut.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -133,6 +133,17 @@ class Survival(OutcomeKind):
         return declare_status(label, options).model_copy(
             update={"task": cls.name, "columns": columns, "parameters": parameters}
         )
+
+    def options(self) -> dict[str, Any]:
+        outcome = self.outcome
+        return {
+            "classes": () if outcome.competing else outcome.classes,
+            "positive": outcome.heads[0],
+            "censored": outcome.censored or outcome.classes[:1],
+            "duration": self.duration,
+            "entry": self.entry,
+            "horizons": self.horizons,
+        }
 
     @cached_property
     def single(self) -> "Survival":

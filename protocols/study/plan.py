@@ -20,6 +20,7 @@ from protocols.study.methods.exposure import (
 from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histograms, Means
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.methods.networks import NetworkVotes
+from protocols.study.methods.validation import Survey, ValidationSums
 from protocols.study.steps import Counts, Moments, Step
 
 STEPS: dict[str, type[Step]] = {
@@ -42,6 +43,8 @@ STEPS: dict[str, type[Step]] = {
         NetworkVotes,
         Training,
         Votes,
+        Survey,
+        ValidationSums,
     )
 }
 """Every kind of step that a plan may hold."""

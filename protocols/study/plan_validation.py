@@ -34,7 +34,7 @@ def simulation_only(study: Settings) -> list[str]:
     privacy, found = study.privacy, []
     if study.running.seed is not None:
         found.append("The study has a seed. Only a simulation may have one.")
-    if study.method.queries == "pool" and not privacy.pool_shareable:
+    if study.method.queries == "pool" and not (privacy.pool_shareable or study.method.validate):
         found.append(
             "The study must either set pool_shareable = true, since the pool's values reach the "
             'hospitals, or set queries = "synthetic". The options are --pool-shareable and '

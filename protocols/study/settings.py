@@ -1,10 +1,11 @@
 """Everything that a user can set. Each option has one name, here, in study.toml and in the API."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 
-from pydantic import ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
 from protocols.errors import InputError, raise_problems
@@ -25,6 +26,7 @@ from protocols.records.settings import Reading, Sources
 from protocols.sections import (
     ColumnName,
     Flag,
+    Folder,
     Globs,
     Section,
     Several,
@@ -39,10 +41,14 @@ OPTIONAL_SECTIONS = ("series", "cohort", "images")
 MAX_THRESHOLDS = 100
 
 Model = TypeVar("Model", bound=Frozen)
+PathText = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
+
+# The setting hides a method that pydantic has deprecated.
+warnings.filterwarnings("ignore", 'Field name "validate" in "MethodSettings"')
 
 
 class Files(Sources):
-    PATHS: ClassVar[tuple[str, ...]] = (*Sources.PATHS, "records", "pool", "test")
+    PATHS: ClassVar[tuple[str, ...]] = (*Sources.PATHS, "records", "pool", "test", "student")
 
     records: Several[Path] = ()
     """The labelled records: one file a hospital, or one file for all."""
@@ -50,6 +56,8 @@ class Files(Sources):
     """The unlabeled records. Without them, a simulation sets some patients aside."""
     test: Path | None = None
     """Labelled records to score the student on."""
+    student: Folder = None
+    """Where the student lies that `validate` named, if it has moved since."""
 
 
 class Label(Section):
@@ -190,10 +198,13 @@ class MethodSettings(Section):
     """The size of a teacher's shard."""
     validation: Annotated[float, Flag("SHARE")] = Field(default=0.0, ge=0, le=0.5)
     """The share of patients that no teacher sees, on whom the student is scored privately."""
+    validate: Annotated[PathText | None, Flag("STUDENT|COL")] = None  # type: ignore[assignment]
+    """Train nothing. Score this student's folder, or this column or formula of risks or points, on
+    all the patients."""
     groups: Annotated[Several[str], Flag("COL", "group")] = ()
     """Columns for each of whose categories the results are also given."""
     by_hospital: bool = False
-    """Also publish each hospital's own score on its held-out patients, with its own noise."""
+    """Also publish each hospital's own score in a validation, with its own noise."""
     thresholds: Annotated[
         Several[Annotated[float, Field(gt=0, lt=1)]], Flag("RISK", "threshold")
     ] = Field(default=(), max_length=MAX_THRESHOLDS)

@@ -195,9 +195,10 @@ class SampledStep(ClippedStep):
 
 
 class Counts(SampledStep):
-    """For each head, the task's `cells` of outcome counts, by group and band of the student's score.
+    """For each head, the task's `cells` of outcome counts, by band of the student's score.
 
-    A patient's weight is spread over all their rows. Validation counts held-out patients only.
+    A patient's weight is spread over all their rows. Only the studies of release 0.2 validate
+    with it, by `group` and on held-out patients. They open and stay charged, but are not asked.
     """
 
     kind: Literal["counts"] = "counts"

@@ -18,6 +18,7 @@ from protocols.records.encode.table import Category
 from protocols.records.outcome import Outcome
 from protocols.records.settings import Reading
 from protocols.study.fingerprint import fingerprint
+from protocols.study.methods.validation import ValidationSums
 from protocols.study.plan import Plan
 from protocols.study.settings import Settings
 from protocols.study.steps import AnyStep, Counts, Step, of_kind
@@ -139,7 +140,8 @@ class Study(Settings):
     @property
     def groups(self) -> list[Category]:
         """The groupings that private validation counts by."""
-        return [step.group for step in self.steps(Counts).values() if step.group]
+        steps = (each for each in self.plan if isinstance(each, Counts | ValidationSums))
+        return [step.group for step in steps if step.group]
 
     @property
     def teachers(self) -> int:

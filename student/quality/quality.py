@@ -14,6 +14,7 @@ from protocols.records.encode.table import Category
 from student.quality.estimate import Estimate, Limits
 from student.quality.risk_table import RiskTable
 
+EVERYONE = "Everyone"
 AT_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv")
 
 
@@ -127,7 +128,7 @@ def quality_table(qualities: Sequence[Quality]) -> list[dict[str, str]]:
             "Specificity": each.specificity,
         }
         rows.append(
-            {"Group": each.group or "Everyone", "Outcome": each.head if several else ""}
+            {"Group": each.group or EVERYONE, "Outcome": each.head if several else ""}
             | {"Records": f"{each.rows:,}"}
             | {name: shown(value) for name, value in figures.items()}
             | {"Note": "" if each.judged else "too few to judge"}

@@ -6,7 +6,6 @@ sums of cases and controls, so its interval follows from the variance of such a 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -17,9 +16,8 @@ from protocols.arrays import Bools, Floats, Ints
 from student.quality.estimate import Z95, Estimate, variance_by_patient
 from student.quality.metrics import BANDS, ranks, tenths, weighted_auroc
 
-CALIBRATION_BINS = 5
+CASES_FOR_TENTHS = 500
 LARGEST_LOGIT = 15.0
-MAX_TYPICAL = 2_000
 NEWTON_STEPS = 50
 
 
@@ -73,6 +71,14 @@ class RiskTable(ABC):
         value = float(of_cases @ self.cases + of_controls @ self.controls) / rows
         variance = self.variance((of_cases - value) / rows, (of_controls - value) / rows)
         return Estimate.normal(value, variance)
+
+    def brier_score(self) -> Estimate:
+        return self.mean((1 - self.risk) ** 2, self.risk**2)
+
+    def quantile(self, level: float) -> float:
+        """Return the risk that this share of the records stay below."""
+        sizes = self.cases + self.controls
+        return float(np.quantile(self.risk, level, weights=sizes, method="inverted_cdf"))
 
     def decision(self, threshold: float) -> Decision:
         """Return the sensitivity, specificity, predictive values and net benefit.
@@ -183,59 +189,46 @@ class RecordRisks(RiskTable):
 
 @dataclass(frozen=True, eq=False)
 class BandRisks(RiskTable):
-    """Noisy counts by band of the score, each spread over the typical records in its band.
+    """Noisy counts by band of the score, each spread over as many entries.
 
     Within a band, cases are taken to lie as the predicted risks say.
 
     Attributes:
-        band: Each entry's band.
-        parts: (2, entries), the share that each has of its band's cases and of its controls.
+        parts: (2, bands, entries), the share that each has of its band's cases and of its controls.
         covariance: Of the bands' cases and then their controls, from sampling and from noise.
     """
 
-    band: Ints
     parts: Floats
     covariance: Floats
 
     @classmethod
-    def of(
-        cls, risk: Floats, band: Ints, counts: Sequence[Floats], redrawn: Sequence[Floats]
-    ) -> Self:
-        """Return it from typical records' `risk` and `band`.
-
-        Args:
-            counts: The (bands,) cases, and the controls.
-            redrawn: The same as (tables, bands), with both the sampling and the noise redrawn.
-        """
-        bands, kept = len(counts[0]), np.argsort(risk)[:: 1 + len(risk) // MAX_TYPICAL]
-        risk, band = risk[kept], band[kept]
-        # Equal scores leave a band without typical records. It borrows the nearest one below.
-        empty, order = np.setdiff1d(np.arange(bands), band), np.lexsort((risk, band))
-        nearest = order[(np.searchsorted(band[order], empty) - 1).clip(0)]
-        risk, band = np.r_[risk, risk[nearest]].clip(1e-9, 1 - 1e-9), np.r_[band, empty]
-        parts = np.array([own / np.bincount(band, own)[band] for own in (risk, 1 - risk)])
-        even = np.add(*counts)[band] / np.bincount(band)[band]
-        cases = counts[0][band] * parts[0]
-        return cls(risk, cases, even - cases, band, parts, np.cov(np.hstack(redrawn).T))
+    def of(cls, risk: Floats, counts: Floats, covariance: Floats) -> Self:
+        """Return it from (bands, entries) risks, and the bands' cases and then their controls."""
+        risk = risk.clip(1e-9, 1 - 1e-9)
+        parts = np.array([own / own.sum(axis=1, keepdims=True) for own in (risk, 1 - risk)])
+        cases, controls = (counts.reshape(2, -1, 1) * parts).reshape(2, -1)
+        return cls(risk.ravel(), cases, controls, parts, covariance)
 
     def variance(self, of_cases: Floats, of_controls: Floats) -> float:
-        weights = self._by_band(of_cases, of_controls)
-        return max(float(weights @ self.covariance @ weights), 0)
+        weights = np.reshape([of_cases, of_controls], self.parts.shape)
+        by_band = (weights * self.parts).sum(axis=2).ravel()
+        return max(float(by_band @ self.covariance @ by_band), 0)
 
     def noise(self, of_cases: Floats, of_controls: Floats) -> float:
         sampling = of_cases**2 @ self.cases + of_controls**2 @ self.controls
-        return max(self.variance(of_cases, of_controls) - max(float(sampling), 0), 0)
+        return max(self.variance(of_cases, of_controls) - float(sampling), 0)
 
     def bins(self) -> Ints:
-        bands = int(self.band.max()) + 1
-        return self.band * min(bands, CALIBRATION_BINS if bands < 2 * BANDS else BANDS) // bands
+        """Whole bands make up tenths of the rows, or fifths if there are few cases."""
+        sizes, bins = self.known(self.cases + self.controls), BANDS
+        if self.cases.sum() < CASES_FOR_TENTHS:
+            bins //= 2
+        place = self.known(sizes.cumsum() - sizes / 2) / sizes.sum()
+        return ranks(np.minimum(bins * place, bins - 1).astype(int))
 
     def known(self, values: Floats) -> Floats:
-        return np.asarray((np.bincount(self.band, values) / np.bincount(self.band))[self.band])
-
-    def _by_band(self, *weights: Floats) -> Floats:
-        pairs = zip(weights, self.parts, strict=True)
-        return np.concatenate([np.bincount(self.band, own * part) for own, part in pairs])
+        bands, entries = self.parts.shape[1:]
+        return np.asarray(values.reshape(bands, entries).mean(axis=1).repeat(entries))
 
 
 def decision_rows(decisions: list[Decision]) -> list[dict[str, str]]:

@@ -13,14 +13,14 @@ from scipy import special
 from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
 from protocols.outcomes.classes import Classes, Findings, SeveralClasses, TwoClasses
-from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets, band_of
+from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets
 from student import calibration as curves
 from student.calibration import Calibration
 from student.counts import CountTable, equal_edges
-from student.quality.estimate import redrawn, renoised, resampled_estimate
+from student.quality.estimate import renoised, resampled_estimate
 from student.quality.metrics import risk_scores
 from student.quality.quality import Measure, Quality, enough
-from student.quality.risk_table import BandRisks, RecordRisks
+from student.quality.risk_table import RecordRisks
 from student.quality.signals import RankSignal
 from student.tasks.tables import Statistic, pooled_table
 from student.tasks.task import MAX_NAMED, Evidence, OutcomeModel, Outputs, Task
@@ -75,7 +75,7 @@ class ClassTask(Task):
     def count_weights(self, baseline: Floats | None, *, repeated: bool) -> tuple[Floats, Floats]:
         """A rate depends less on its commoner count, so that gets less of a patient's weight."""
         if (heads := len(self.outcome.heads)) > 1:
-            present = np.arange(heads) < self._most_present(baseline)
+            present = np.arange(heads) < self.most_present(baseline)
             return np.tile([LEAST_WEIGHT, 1], (heads, 1)), self.kind.counts(present[None])[0]
         if not repeated or baseline is None:
             return np.ones((1, 2)), np.array([[0.0, 1.0]])
@@ -174,28 +174,6 @@ class ClassTask(Task):
             scores |= {"best_auroc": each["auroc"].max(), "worst_auroc": each["auroc"].min()}
         return scores
 
-    def validate(
-        self,
-        table: CountTable,
-        scores: Floats,
-        calibration: Calibration,
-        generator: np.random.Generator,
-    ) -> list[Quality]:
-        risks, bands, found = calibration.risks(scores), band_of(scores, table.edges), []
-        for at, head in enumerate(self.outcome.heads):
-            counts, noise = table.counts[at], table.variance[at]
-            rows = max(0, round(counts.sum()))
-            if not enough(counts.sum(axis=0), len(counts) * noise):
-                found.append(Quality(head=head, rows=rows))
-                continue
-            both = (
-                (own[..., 1], own[..., 0]) for own in (counts, redrawn(counts, noise, generator))
-            )
-            found.append(
-                Quality.of_risks(head, rows, BandRisks.of(risks[:, at], bands[:, at], *both))
-            )
-        return found
-
     def outcome_model(self, evidence: Evidence) -> OutcomeModel:
         targets = np.tile([[False], [True]], (len(evidence.scores), 1, 1))
         return lambda logits, _: (targets, special.expit(np.outer(logits, [-1, 1])))
@@ -229,7 +207,7 @@ class ClassTask(Task):
         truth = self.kind.probabilities(targets.astype(float)).argmax(axis=1)
         return float((probabilities.argmax(axis=1) == truth).mean())
 
-    def _most_present(self, baseline: Floats | None) -> int:
+    def most_present(self, baseline: Floats | None) -> int:
         """Return how many of its heads the largest usual row has."""
         return 1
 
@@ -258,7 +236,7 @@ class FindingsTask(ClassTask):
     def _accuracy(self, targets: Targets, probabilities: Floats) -> float:
         return float(((probabilities > 0.5) == targets).mean())
 
-    def _most_present(self, baseline: Floats | None) -> int:
+    def most_present(self, baseline: Floats | None) -> int:
         if baseline is None:
             return len(self.outcome.heads)
         return math.ceil(2 * float(baseline[:, 1].sum()) + 3)

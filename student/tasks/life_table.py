@@ -112,37 +112,6 @@ def ending(kind: Survival, counts: Floats) -> Bools:
     return np.asarray(counts[kind.censoring][:-1] > 1.5 * through)
 
 
-def _losses(kind: Survival, counts: Floats) -> Floats:
-    lost = counts[..., kind.censoring][..., :-1]
-    return np.asarray(lost / (lost + kind.at_risk(counts)).clip(1e-12)).clip(0, 1)
-
-
-def status(kind: Survival, counts: Floats, last: int) -> tuple[Floats, Floats]:
-    """Return each score band's rows with and without an event by the end of a band of time.
-
-    `counts` is (..., score bands, cells). Events are weighted up for censoring.
-    """
-    followed = np.cumprod(1 - _losses(kind, counts.sum(axis=-2)), axis=-1).clip(0.01)
-    cases = (counts[..., : last + 1] / followed[..., None, : last + 1]).sum(axis=-1)
-    return cases, counts.sum(axis=-1) - cases
-
-
-def concordance(kind: Survival, counts: Floats) -> Floats:
-    """Return Harrell's C from (..., score bands, cells).
-
-    Two events in one band of time are a pair too. Under constant hazards there, the chance that
-    one comes first is a half, plus about a twelfth of the difference in cumulative hazard.
-    """
-    events, at_risk = counts[..., : kind.bands], kind.at_risk(counts)
-    later, happened = at_risk - events, events.sum(axis=-2)
-    across = (events * (np.cumsum(later, axis=-2) - later / 2)).sum(axis=-2)
-    hazards = -np.log1p(-(events / at_risk.clip(1)).clip(0, 0.95))
-    lower_less_higher = 2 * np.cumsum(events, axis=-2) - events - happened[..., None, :]
-    within = happened**2 / 4 + (events * hazards * lower_less_higher).sum(axis=-2) / 12
-    pairs = happened * (later.sum(axis=-2) + happened / 2)
-    return np.asarray((across + within).sum(axis=-1) / pairs.sum(axis=-1).clip(1))
-
-
 def typical_rows(scores: Floats, most: int) -> Floats:
     """Return at most so many of the (rows, heads) scores, at even quantiles of the first head's."""
     size = min(len(scores), most)

@@ -21,7 +21,7 @@ from student.quality.metrics import tenths
 from student.quality.quality import Measure, Quality, calibration_figures
 from student.quality.signals import VarianceSignal
 from student.tasks.errors import Errors, fitted_lines, interactions, occupied
-from student.tasks.tables import Statistic, band_means, exact_table, quartiles
+from student.tasks.tables import Statistic, exact_table, quartiles
 from student.tasks.task import Evidence, OutcomeModel, Outputs, Task
 
 LOOSE = 3.0  # Effects widen the calibration's priors by this much, since shrinkage would bias them.
@@ -74,14 +74,17 @@ class Scored(NamedTuple):
         value = float(np.average(values, weights=self.rows))
         return Estimate.normal(value, self.variance((values - value) / self.rows.sum()), limits)
 
-    def r2(self) -> Estimate:
+    def unexplained(self) -> tuple[float, Floats]:
+        """Return one less R², and its derivatives by `rows`."""
         errors = (self.truth - self.predicted) ** 2
         spreads = (self.truth - np.average(self.truth, weights=self.rows)) ** 2 + self.within
         total = max(float(self.rows @ spreads), 1e-12)
         left = float(self.rows @ errors) / total
-        return Estimate.normal(
-            1 - left, self.variance((errors - left * spreads) / total), R2.limits
-        )
+        return left, (errors - left * spreads) / total
+
+    def r2(self) -> Estimate:
+        left, derivatives = self.unexplained()
+        return Estimate.normal(1 - left, self.variance(derivatives), R2.limits)
 
 
 class NumberTask(Task):
@@ -158,36 +161,7 @@ class NumberTask(Task):
         scored = Scored(
             np.ones(len(truth)), tenths(predicted), truth, predicted, inside, 0, variance
         )
-        return [self._quality(scored)]
-
-    def validate(
-        self,
-        table: CountTable,
-        scores: Floats,
-        calibration: Calibration,
-        generator: np.random.Generator,
-    ) -> list[Quality]:
-        found, (centre, scale) = Errors.read(table), calibration.baseline[:2]
-        # A long tail can hide in the next bins, so the intervals carry their noise too.
-        counts, noise = found.counts, scipy.ndimage.maximum_filter1d(found.noise, 5)
-        if counts.sum() < LEAST_TO_JUDGE + 6 * math.sqrt(len(counts) * noise.sum()):
-            return [Quality(head=self.outcome.heads[0], rows=max(0, round(counts.sum())))]
-        outputs = self.outputs([scores[:, 0]], calibration).values()
-        middles, squares, predicted, lower, upper = (
-            band_means(scores, table, each) for each in (scores[:, 0], scores[:, 0] ** 2, *outputs)
-        )
-        below = found.below((np.array([lower, upper]) - centre) / scale - middles)
-        band, variances = np.arange(len(counts)).repeat(CELLS), (counts.clip(0) + noise).ravel()
-        scored = Scored(
-            rows=counts.ravel(),
-            bins=band,
-            truth=(centre + scale * (middles[:, None] + MIDDLES)).ravel(),
-            predicted=predicted[band],
-            inside=(below[1] - below[0]).ravel(),
-            within=scale**2 * (squares - middles**2)[band],
-            variance=lambda weights: float(weights**2 @ variances),
-        )
-        return [self._quality(scored)]
+        return [self.quality(scored)]
 
     def outcome_model(self, evidence: Evidence) -> OutcomeModel:
         """Errors have the shape of their histogram, and grow with the score as the range does.
@@ -248,7 +222,7 @@ class NumberTask(Task):
         counts = self.kind.counts(values.clip(self.kind.low, self.kind.high).reshape(-1, 1))
         return np.asarray(counts.reshape(*values.shape, CELLS).mean(axis=2))
 
-    def _quality(self, scored: Scored) -> Quality:
+    def quality(self, scored: Scored) -> Quality:
         rows, truth, predicted = scored.rows, scored.truth, scored.predicted
         bounds = self.kind.low, self.kind.high
         return Quality(

@@ -8,25 +8,22 @@ import numpy as np
 
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
-from protocols.outcomes.kind import ENOUGH_TO_JUDGE, Targets, band_of
+from protocols.outcomes.kind import ENOUGH_TO_JUDGE, Targets
 from protocols.outcomes.life_table import LARGEST_LOG_RATIO, incidence
 from protocols.outcomes.survival import Survival, time_text
 from student.calibration import Calibration
 from student.counts import CountTable, equal_edges
 from student.quality import metrics
-from student.quality.estimate import Estimate, redrawn, resampled_estimate
+from student.quality.estimate import Estimate
 from student.quality.quality import Quality, calibration_figures, enough
-from student.quality.risk_table import BandRisks, RecordRisks, RiskTable
+from student.quality.risk_table import RecordRisks, RiskTable
 from student.quality.signals import ConcordanceSignal
 from student.tasks import curves
 from student.tasks.classes import AUROC, BRIER, CALIBRATION_ERROR
 from student.tasks.life_table import (
     LifeCounts,
-    believed,
-    concordance,
     ending,
     fitted_hazards,
-    status,
     typical_rows,
 )
 from student.tasks.tables import Statistic, exact_table, pooled_table
@@ -143,7 +140,7 @@ class SurvivalTask(Task):
             case = rows.event & (rows.time <= horizon)
             weights = metrics.censoring_weights(rows.time, ended, horizon, rows.entry)
             if not enough(np.array([case.sum(), np.count_nonzero(weights[~case])])):
-                found.append(Quality(head=self._head(horizon), rows=len(risk)))
+                found.append(Quality(head=self.head(horizon), rows=len(risk)))
                 continue
             # Each tenth has its own weights here, which makes its rate its Aalen-Johansen estimate.
             tenth, observed = metrics.tenths(risk), case.astype(float)
@@ -156,33 +153,7 @@ class SurvivalTask(Task):
             c_index = Estimate.of(
                 *metrics.concordance(until, rows.event, risk, rows.entry), patients
             )
-            found.append(self._quality(horizon, len(risk), table, c_index, **figures))
-        return found
-
-    def validate(
-        self,
-        table: CountTable,
-        scores: Floats,
-        calibration: Calibration,
-        generator: np.random.Generator,
-    ) -> list[Quality]:
-        if self.kind.entry or self.outcome.competing:
-            return []
-        counts, noise, band = table.counts[0], table.variance[0], band_of(scores, table.edges)[:, 0]
-        counts = counts * believed(self.kind, counts.sum(axis=0)[None], len(counts) * noise)
-        tables = counts, redrawn(counts, noise * counts.any(axis=0), generator)
-        c_index = resampled_estimate(*(concordance(self.kind, each) for each in tables))
-        rows, found = max(0, round(counts.sum())), []
-        risks = self.outputs([scores[:, 0]], calibration).values()
-        for horizon, last, risk in zip(self.kind.horizons, self._at_horizons, risks, strict=True):
-            sizes = np.array(
-                [counts[:, : last + 1].sum(), self.kind.at_risk(counts)[:, last].sum()]
-            )
-            if enough(sizes, len(counts) * noise[: last + 1].sum()):
-                banded = BandRisks.of(risk, band, *(status(self.kind, own, last) for own in tables))
-                found.append(self._quality(horizon, rows, banded, c_index))
-            else:
-                found.append(Quality(head=self._head(horizon), rows=rows))
+            found.append(self.quality(horizon, len(risk), table, c_index, **figures))
         return found
 
     def outcome_model(self, evidence: Evidence) -> OutcomeModel:
@@ -229,7 +200,7 @@ class SurvivalTask(Task):
 
     def headline(self, overall: Sequence[Quality]) -> str:
         last = overall[-1]
-        when = [each for each in self.kind.horizons if self._head(each) == last.head]
+        when = [each for each in self.kind.horizons if self.head(each) == last.head]
         return (
             f"the student's Harrell's C is {last.estimates['c_index']:.3f}, and its risks of the event "
             f"by {self._times(when)} are off by {last.calibration_error:.3f} on average."
@@ -241,14 +212,14 @@ class SurvivalTask(Task):
         logits = (calibration.curve(head, own) for head, own in enumerate(scores))
         return incidence([np.exp(np.minimum(each, LARGEST_LOG_RATIO)) for each in logits], hazards)
 
-    def _quality(
+    def quality(
         self, horizon: float, rows: int, risks: RiskTable, c_index: Estimate, **figures: Any
     ) -> Quality:
         measures = {
             "C index": c_index,
-            "Brier score": risks.mean((1 - risks.risk) ** 2, risks.risk**2),
+            "Brier score": risks.brier_score(),
         }
-        return Quality.of_risks(self._head(horizon), rows, risks, measures=measures, **figures)
+        return Quality.of_risks(self.head(horizon), rows, risks, measures=measures, **figures)
 
     @property
     def _at_horizons(self) -> list[int]:
@@ -258,5 +229,5 @@ class SurvivalTask(Task):
     def _times(self, horizons: Sequence[float]) -> str:
         return f"“{self.kind.duration}” = {' and '.join(map(time_text, horizons))}"
 
-    def _head(self, horizon: float) -> str:
+    def head(self, horizon: float) -> str:
         return f"event by {time_text(horizon)}"

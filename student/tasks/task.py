@@ -185,7 +185,10 @@ class Task(ABC):
         calibration: Calibration,
         generator: np.random.Generator,
     ) -> list[Quality]:
-        """Return each head's quality, from held-out counts and typical records' `scores`."""
+        """Return each head's quality, from noisy counts and typical records' `scores`.
+
+        The built-in outcomes have a `Validator` of their own instead.
+        """
         return []
 
     # Effects

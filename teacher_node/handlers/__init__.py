@@ -16,9 +16,10 @@ from protocols.study.methods.exposure import (
 from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histograms, Means
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.methods.networks import NetworkVotes
+from protocols.study.methods.validation import Survey, ValidationSums
 from protocols.study.request import Refusal, RefusedError, Request
 from protocols.study.steps import Counts, Moments, Step
-from teacher_node.handlers import counting, ensemble, exposure, graded, networks
+from teacher_node.handlers import counting, ensemble, exposure, graded, networks, validation
 from teacher_node.kernel.work import Context, Work
 
 HANDLERS: dict[type[Step], Callable[[Any, Request, Context], Work]] = {
@@ -39,6 +40,8 @@ HANDLERS: dict[type[Step], Callable[[Any, Request, Context], Work]] = {
     NetworkVotes: networks.network_votes,
     Training: ensemble.training,
     Votes: ensemble.votes,
+    Survey: validation.survey,
+    ValidationSums: validation.validation_sums,
 }
 
 

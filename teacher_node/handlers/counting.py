@@ -22,18 +22,16 @@ from teacher_node.kernel.work import Context, Work
 def counts(step: Counts, request: Request, context: Context) -> Work:
     study, cohort, kind = context.study, context.cohort, outcome_kind(context.study.outcome)
     asked, encoder = CountsRequest.read(request, step), checked_encoder(request, context)
-    require(step.cells == kind.cells)
+    require(step.cells == kind.cells and not (step.held_out or step.group))
     model = None
     if step.bands > 1:
         model = checked_student(asked.student, study.student_model, encoder, study.outcome)
 
     def work() -> Table:
-        scores, group = np.zeros((len(cohort), step.heads)), np.zeros(len(cohort), int)
+        scores = np.zeros((len(cohort), step.heads))
         if model:
             rows = cohort.asked(step)
-            scores[rows] = _scores(model, encoder, rows, context)
-        if step.group:
-            group[:] = step.group.places(cohort.records.column(step.group.name))
+            scores[rows] = student_scores(model, encoder, rows, context)
 
         def entries(rows: Ints) -> tuple[Ints, Ints, Floats]:
             truth, band = cohort.truth[rows], band_of(scores[rows], asked.edges)
@@ -41,7 +39,7 @@ def counts(step: Counts, request: Request, context: Context) -> Work:
                 added = kind.counts(truth)
             else:
                 added = kind.banded_counts(truth, scores[rows], asked.baseline.astype(float))
-            place = np.arange(step.heads), group[rows, None], band, 0
+            place = np.arange(step.heads), 0, band, 0
             cell = np.ravel_multi_index(place, step.shape)[..., None] + np.arange(step.cells)
             return np.arange(len(rows))[:, None, None], cell, added * asked.weights
 
@@ -100,7 +98,7 @@ def moments(step: Moments, request: Request, context: Context) -> Work:
     return work
 
 
-def _scores(model: Model, encoder: Encoder, rows: Ints, context: Context) -> Floats:
+def student_scores(model: Model, encoder: Encoder, rows: Ints, context: Context) -> Floats:
     """Return each row's scores, from that row alone. A linear model's are exact sums."""
 
     def logits(part: Model) -> Floats:

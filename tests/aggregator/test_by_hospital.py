@@ -33,8 +33,8 @@ def test_it_is_on_the_approval_screen_and_paid_for_by_the_held_out_patients():
     study, without = simulation(**PLANNED).study, simulation(validation=0.4).study
     assert "name the hospital" in "".join(release_lines(study))
     held_out = tuple(step for step in study.plan if step.held_out)
-    assert cost(held_out[:1], study.delta) < 2 < 2.9 < cost(held_out, study.delta) <= 3
-    assert study.plan[:-2] == without.plan[:-1]
+    assert cost(held_out[:-1], study.delta) < 2.2 < 2.9 < cost(held_out, study.delta) <= 3
+    assert study.plan[:-5] == without.plan[:-4]
 
 
 def test_each_hospital_gets_its_own_figures(tmp_path):

@@ -109,7 +109,7 @@ def test_dp_sgd_teachers_state_both_bounds_and_charge_the_smaller():
 def test_held_out_patients_have_a_budget_of_their_own_which_is_enforced():
     study = drafted(validation=0.2, groups=["sex"])
     record = privacy_record(study, simulated=True)
-    assert len(record.held_out_releases) == 2
+    assert len(record.held_out_releases) == 5
     assert gaussian_limit(record.held_out_releases, 1e-5) <= 3.001
     weakened = (
         *study.plan[:-1],

@@ -204,7 +204,9 @@ def finished(name):
 @pytest.mark.parametrize(("version", "name"), [(2, "study.toml"), (2, "begun.toml")])
 def test_a_study_that_hospitals_approved_runs_to_its_end_at_no_further_cost(hospital, name):
     before, run = json.loads(Path("ledger.json").read_text()), finished(name)
-    assert [each.lost for each in run.privacy.participation] == [False] * len(run.study.plan)
+    asked = [step for step in run.study.plan if not step.held_out]
+    assert [each.lost for each in run.privacy.participation] == [False] * len(asked)
+    assert any("--validate" in each for each in run.notices)
     assert run.privacy.epsilon <= run.study.privacy.epsilon
     unseen = patients(2000, seed=50)
     assert roc_auc_score(unseen.died, run.student.predict_proba(unseen)[:, 1]) > 0.65

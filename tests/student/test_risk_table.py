@@ -6,8 +6,7 @@ from scipy import special
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import confusion_matrix
 
-from student.quality.estimate import redrawn
-from student.quality.risk_table import BandRisks, RecordRisks
+from student.quality.risk_table import RecordRisks
 
 SLOPE, THRESHOLD, BANDS = 0.7, 0.25, 8
 
@@ -47,23 +46,3 @@ def test_what_nothing_lies_behind_is_not_given():
     table = RecordRisks.of(np.full(50, 0.2), np.arange(50) < 10, np.arange(50))
     assert (table.slope(), table.decision(0.5).ppv) == (None, None)
     assert table.decision(0.5).sensitivity.high > 0.2
-
-
-def test_intervals_from_noisy_counts_cover_the_truth():
-    generator, noise = np.random.default_rng(2), np.full(2, 12.0**2)
-    truth = RecordRisks.of(*drawn(200_000, generator), np.arange(200_000))
-    wanted = [SLOPE, truth.intercept().value, *(e.value for e in truth.decision(THRESHOLD)[2:6])]
-    covered = []
-    for _ in range(100):
-        pool, (risk, died) = drawn(500, generator)[0], drawn(1500, generator)
-        edges = np.quantile(pool, np.arange(1, BANDS) / BANDS)
-        band = np.searchsorted(edges, risk)
-        counts = np.column_stack([np.bincount(band, own, BANDS) for own in (~died, died)])
-        counts = counts + generator.normal(0, np.sqrt(noise), counts.shape)
-        again = np.moveaxis(redrawn(counts, noise, generator), -1, 0)
-        table = BandRisks.of(pool, np.searchsorted(edges, pool), counts.T[::-1], again[::-1])
-        found = [table.slope(), table.intercept(), *table.decision(THRESHOLD)[2:6]]
-        covered.append([e.low <= w <= e.high for e, w in zip(found, wanted, strict=True)])
-    rates = np.mean(covered, axis=0)
-    assert rates.min() >= 0.88, rates
-    assert rates.mean() < 0.99

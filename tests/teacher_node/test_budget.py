@@ -109,7 +109,7 @@ def test_a_study_may_be_added_plainly_only_before_the_filter_has_begun():
 
 def test_a_patient_pays_for_the_dearer_of_teaching_and_being_held_out():
     study = simulation(validation=0.2).study
-    *taught, held_out = study.plan
+    taught, held_out = [step for step in study.plan if not step.held_out], study.plan[-1]
 
     def cost(*steps):
         return divergence(study.model_copy(update={"plan": steps}), 3.0)

@@ -61,6 +61,7 @@ STUDIES = {
     "dp-sgd": {"teachers": "dp-sgd", "rounds": 1, "warm_rounds": 1},
     "synthetic": {"queries": "synthetic"},
     "validation": {"validation": 0.4, "groups": ["sex"], "by_hospital": True},
+    "a column": {"validate": "lactate", "rounds": None, "groups": ["sex"]},
     "a number": {"bounds": (0, 1), "validation": 0.4},
     "a time to an event": {"duration": "pressure", "horizons": 110, "validation": 0.4},
     "an exposure": {"exposure": "sex", "validation": 0.2},
@@ -79,6 +80,7 @@ STUDIES = {
         "duration": "pressure",
         "horizons": 110,
         "exposure": "sex",
+        "validation": 0.5,
     },
     "three classes": {"relabel": three_classes},
     "graded findings": {"relabel": findings, "findings": "|"},
@@ -117,7 +119,7 @@ def test_one_patient_moves_no_release_by_more_than_is_charged(options):
             sides.add(step.held_out)
             assert (moved == moved[0]).all(), "every copy moves alike"
             assert_charged(step.release, moved)
-            votes_moved += step.is_round
+            votes_moved += step.is_round or "validate" in options
         assert len(sides) <= 1, "a patient is either held out or taught on, never both"
     assert votes_moved
 
@@ -157,8 +159,8 @@ def test_without_ids_one_row_moves_one_count_of_a_group_that_is_no_feature():
         with_table(prepared, "A", table.iloc[np.arange(400) != row]) for row in range(0, 400, 16)
     )
     moves = [(Federation(each).total(request) - total)[0] for each in others]
-    assert max(map(np.count_nonzero, moves)) == 1
-    assert 0.99 * CLIP < max(np.abs(move).sum() for move in moves) <= CLIP
+    assert max(move.reshape(3, -1).any(axis=1).sum() for move in moves) == 1
+    assert 0.9 * CLIP < max(np.linalg.norm(move) for move in moves) <= CLIP
 
 
 def test_without_ids_removing_a_twin_row_leaves_the_others_in_their_order():

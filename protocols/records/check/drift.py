@@ -93,6 +93,8 @@ def _unread(column: Number, own: pd.Series, stored: Stored) -> CheckResult:
 def _number_doubts(column: Number, own: pd.Series, stored: Stored) -> list[str]:
     values = np.asarray(stored[:: 1 + len(own) // MAX_ROWS_EXAMINED], float)
     read, found = values[~np.isnan(values)], []
+    if column.open and column.measured is None:  # No pool has shown what is usual in it.
+        return [sentinel_problem(column.name, value) for value in cells.sentinels(read)]
     if column.open and len(own) >= MIN_TO_COMPARE:
         found += _unlike_the_pool(column, own)
     if column.buckets:

@@ -1,0 +1,192 @@
+"""Private validation against the noise-free figures of the same patients, and of their population.
+
+Each run has new patients and new noise. The hospitals' own code sums the patients, and each sum
+carries the noise of ten hospitals' shares. Only the messages and the masks are left out.
+"""
+
+import argparse
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from aggregator.learning import Learning, Taught
+from aggregator.methods.stage import Released, Stage
+from aggregator.methods.validation import Validation
+from aggregator.pool import Pool
+from aggregator.rounds import run_rounds
+from benchmarks.manual import add_write_option, publish
+from protocols.observer import Observer
+from protocols.privacy.noise import Entropy
+from protocols.records.records import Records
+from protocols.study.request import Request
+from protocols.study.settings import Settings
+from protocols.study.steps import Step
+from protocols.study.study import Study
+from protocols.study.totals import NoisyTotal, Payload
+from simulations.preparing import prepare
+from simulations.running import run_simulation
+from student.evaluation import evaluate
+from student.quality.quality import Quality
+from student.student import Student
+from student.tasks import task_of
+from teacher_node.handlers import handle
+from teacher_node.kernel.cohort import Cohort
+from teacher_node.kernel.work import Context, bounded_work
+
+FIRST_SEED = 1_000  # apart from the seeds that the method's constants were chosen on
+POPULATION = 300_000
+TIMED = {"duration": "years", "horizons": 5}
+COMPETING = TIMED | {"positive": "1", "censored": "0"}
+
+
+@dataclass(frozen=True)
+class Case:
+    """`patients` are validated, of whom the share `rate` has the event."""
+
+    name: str
+    patients: int
+    rate: float
+    epsilon: float
+    options: dict[str, object] = field(default_factory=dict)
+
+    def table(self, count: int, seed: int) -> pd.DataFrame:
+        """A skewed and a normal column act on the outcome, and `risk` is a miscalibrated model."""
+        rng = np.random.default_rng(seed)
+        age, marker = rng.normal(65, 12, count).round(), rng.lognormal(0, 0.6, count).round(2)
+        score = (age - 65) / 14 + 1.4 * np.log(marker) + np.log(self.rate) - 0.55
+        table = pd.DataFrame({"age": age, "marker": marker, "sex": rng.choice(["F", "M"], count)})
+        table["risk"] = special.expit(0.8 * score + rng.normal(0, 0.3, count))
+        table["points"] = (2 * score + 10).round().clip(0, 12)
+        if "duration" not in self.options:
+            return table.assign(died=1 * (rng.random(count) < special.expit(score + 0.1)))
+        ends = [rng.uniform(1, 10, count), 5.2 * rng.exponential(np.exp(-score))]
+        if "censored" in self.options:
+            ends.append(rng.exponential(20 * np.exp((65 - age) / 15)))
+        table = table.assign(died=np.argmin(ends, axis=0), years=np.min(ends, axis=0))
+        if "entry" in self.options:
+            table["since"] = rng.uniform(-2, 2, count).clip(0)
+            table = table[table["since"] < table["years"]].reset_index(drop=True)
+        return table
+
+
+ALL = {"patients": 15_000, "rate": 1 / 15, "epsilon": 1}
+HELD_OUT = {"patients": 2_000, "rate": 0.1, "epsilon": 3}
+CASES = [
+    Case("A column of risks", **ALL, options={"validate": "risk"}),
+    Case("A column of points", **ALL, options={"validate": "points"}),
+    Case("Risks, with `--group`", **ALL, options={"validate": "risk", "groups": "sex"}),
+    Case("A time to an event", **ALL, options={"validate": "risk"} | TIMED),
+    Case("Competing events", **ALL, options={"validate": "risk"} | COMPETING),
+    Case("Delayed entry", **ALL, options={"validate": "risk", "entry": "since"} | TIMED),
+    Case("Held out", **HELD_OUT, options={"validation": 0.2}),
+    Case("Held out, a time to an event", **HELD_OUT, options={"validation": 0.2} | TIMED),
+    Case("Held out, competing events", **HELD_OUT, options={"validation": 0.2} | COMPETING),
+]
+
+
+class Sums:
+    """The releases of a study over one table of patients, all of whom are validated."""
+
+    def __init__(self, study: Study, table: pd.DataFrame, seed: int) -> None:
+        self._study, self._entropy = study, Entropy.for_simulation(seed)
+        cohort = Cohort(Records.load(table), study, self._entropy)
+        cohort.held_out = np.full(len(cohort), not study.method.validate)
+        self._context = Context(study, study.hospitals[0], cohort, "cpu", self._entropy)
+
+    def obtain(self, place: int, ask: Callable[[], Payload]) -> NoisyTotal[Step]:
+        study, step = self._study, self._study.plan[place]
+        request = Request(study.fingerprint, place, ask().content)
+        hospitals, shares = len(study.hospitals), study.honest_hospitals
+        exact = bounded_work(handle, step, request, self._context)().total
+        noisy = step.noised(exact, shares / hospitals, self._entropy.stream("noise", place))
+        return NoisyTotal(step, request, *step.estimate(noisy, hospitals, shares))
+
+
+@dataclass
+class Trained(Stage):
+    """It stands in for the stages that taught a student."""
+
+    student: Student
+
+    def run(self, learning: Learning, released: Released) -> None:
+        learning.taught = Taught(self.student.model, np.zeros((0, 0)), np.zeros(0, int))
+        learning.calibration = self.student.description.calibration
+
+
+def figures(quality: Quality) -> dict[str, tuple[float, float, float]]:
+    found = {"AUROC": quality.auroc, "C": quality.estimates.get("c_index")}
+    if risks := quality.risks:
+        found |= {"slope": risks.slope(), "sensitivity": risks.decision(0.1).sensitivity}
+    return {name: (each.value, each.low, each.high) for name, each in found.items() if each}
+
+
+def measured(case: Case, runs: int, first_seed: int = FIRST_SEED) -> pd.DataFrame:
+    """Return each figure's error against the same patients', and how often its interval covers."""
+    named, share = case.options.get("validate"), case.options.get("validation", 1)
+    ignored = {} if named else {"ignore": ["risk", "points"]}
+    settings = Settings().with_options(
+        label="died", epsilon=case.epsilon, seed=first_seed, **case.options | ignored
+    )
+    records = case.table(round(case.patients / share), first_seed)
+    pool = None if named else case.table(1_000, 0)[["age", "marker", "sex", "risk", "points"]]
+    simulation = prepare(settings, Observer(), records=records, pool=pool)
+    study, task = simulation.study, task_of(simulation.study.outcome)
+    student, stages = None, [Validation()]
+    if not named:
+        student = run_simulation(simulation, Observer()).student
+        study = study.model_copy(update={"encoding": student.description.encoding})
+        stages.insert(0, Trained(student))
+
+    def exact(table: pd.DataFrame) -> dict[str, tuple[float, float, float]]:
+        if student:
+            return figures(evaluate(student, Records.load(table))[-1])
+        risk = table[named].to_numpy() / (13 if named == "points" else 1)
+        outputs = {"p_0": 1 - risk, "p_1": risk} if task.kind.has_classes else {"risk": risk}
+        targets = task.kind.read(Records.load(table), study.label)[1]
+        found = figures(task.evaluate(targets, outputs, np.arange(len(table)), None)[-1])
+        return {"AUROC": found["AUROC"]} if named == "points" else found
+
+    truth, rows = exact(case.table(POPULATION, 0)), []
+    for seed in range(first_seed + 1, first_seed + 1 + runs):
+        table = case.table(case.patients, seed)
+        learning = run_rounds(
+            study, Pool.open(study, None), Sums(study, table, seed), stages=stages
+        )
+        private, events = figures(learning.validation[0]), (table["died"] == 1).sum()
+        for name, (value, *_) in exact(table).items():
+            estimate, low, high = private[name]
+            covers = (low <= each <= high for each in (value, truth[name][0]))
+            rows.append((name, events, estimate - value, *covers))
+    return pd.DataFrame(rows, columns=["figure", "events", "error", "same", "population"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=100)
+    add_write_option(parser)
+    args, rows = parser.parse_args(), []
+    warnings.simplefilter("ignore", UserWarning)
+    for case in CASES:
+        found = measured(case, args.runs)
+        errors = np.sqrt(np.square(found["error"]).groupby(found["figure"]).mean())
+        headline = found[found["figure"].isin(["AUROC", "C"])]
+        rows.append(
+            {"Case": case.name, "ε": case.epsilon, "Events": f"{found['events'].mean():,.0f}"}
+            | {name: f"{errors[name]:.4f}" for name in ("AUROC", "C") if name in errors}
+            | {
+                name.title(): f"{errors[name]:.3f}"
+                for name in ("slope", "sensitivity")
+                if name in errors
+            }
+            | {"Covers": f"{headline['same'].mean():.0%}, {headline['population'].mean():.0%}"}
+        )
+    columns = ["Case", "ε", "Events", "AUROC", "C", "Slope", "Sensitivity", "Covers"]
+    publish(pd.DataFrame(rows, columns=columns), "validation.md", "accuracy", write=args.write)
+
+
+if __name__ == "__main__":
+    main()
