@@ -24,7 +24,7 @@ MAX_ROWS = 3_000
 RAKINGS = 3
 RAREST = 0.001
 CLEAR = 2.5  # deviations of the noise
-CLEAR_AMONG_MANY = 3.5  # the same for buckets, since each column has several
+CLEAR_AMONG_MANY = 4.3  # the same for what the pool lacks, of which a table has about 100 kinds
 
 
 def cohort_request(
@@ -94,13 +94,14 @@ class CohortShares:
         sizes = total.values / math.sqrt(total.variance)
         for own, at, cuts, size in zip(possible, asked.columns, asked.cuts, sizes, strict=True):
             # A gap or an unlisted value that the pool lacks is believed only if it stands clear.
-            column, expected = encoding.columns[at], pool.marginal(at).shares(cuts) > RAREST
-            own[-1] = expected[-1] or size[-1] > CLEAR
+            column, shares = encoding.columns[at], pool.marginal(at).shares(cuts)
+            believed = (shares > RAREST) | (size > CLEAR_AMONG_MANY)
+            own[-1] = believed[-1]
             if isinstance(column, Number):
                 own[:-1] = np.r_[True, np.diff(cuts[:-1]) > 0, True]
             else:
-                believed = (expected | (size > CLEAR_AMONG_MANY))[:-1]
-                own[:-1] = (cuts >= 0) & ((cuts < len(column.categories)) | believed)
+                listed = (cuts < len(column.categories)) & (shares[:-1] > 0)  # and not ruled out
+                own[:-1] = (cuts >= 0) & (listed | believed[:-1])
         counts = total.values * math.sqrt(step.columns) * possible
         noise, cells = total.variance * step.columns, possible.sum(axis=1)
         deviation = math.sqrt(noise / (1 / cells).sum())

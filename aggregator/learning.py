@@ -23,6 +23,7 @@ from student.effects.correlations import Products
 from student.quality.estimate import Estimate
 from student.quality.quality import Quality
 from student.tasks import Task
+from student.tasks.residuals import Trends
 from student.tuning import Tuning
 
 
@@ -107,6 +108,7 @@ class Learning:
         queries: Returns the queries of those rows, unless they are pool records.
         count_tables: The overall counts and then those by band, as far as they were released.
             Each is scaled up for any hospitals that were away, or patients who were not asked.
+        trends: How hazard ratios change over time.
         validation: The student's quality in a private validation, overall and in each group.
         by_hospital: The same at each hospital.
         counted: With `--validate`, the hospitals that were away, and the others' patients.
@@ -132,6 +134,7 @@ class Learning:
     count_tables: list[CountTable] = field(default_factory=list)
     cohort_shares: CohortShares | None = None
     exposure: ExposureFindings | None = None
+    trends: Trends | None = None
     validation: list[Quality] = field(default_factory=list)
     by_hospital: list[Quality] = field(default_factory=list)
     counted: tuple[tuple[int, ...], Estimate] | None = None

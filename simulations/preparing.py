@@ -35,6 +35,7 @@ from teacher_node.data_checks import (
     check_models,
     check_records,
     leaking_columns,
+    outcome_mistakes,
     unnamed_patient_ids,
 )
 
@@ -208,6 +209,7 @@ def _check_data(
     given = list(tables.values())
     findings = [check_records(each, study) for each in [*given, assigned.test] if each]
     raise_problems([fault for each in findings for fault in each.faults][:20])
+    raise_problems(list(dict.fromkeys(m for each in given for m in outcome_mistakes(each, study))))
     kind = outcome_kind(study.outcome)
     labelled = [np.flatnonzero(kind.read(each, study.label)[0]) for each in given]
     stride = max(1, math.ceil(sum(map(len, labelled)) / MAX_ROWS_EXAMINED))
@@ -226,7 +228,7 @@ def _check_data(
 
 def _flipped_labels(tables: dict[str, Records], assigned: Assignment, study: Study) -> list[str]:
     """Hospitals that seem to code the label the other way round."""
-    if not (study.outcome.binary and study.encoding.columns):
+    if not ((kind := outcome_kind(study.outcome)).single and study.encoding.columns):
         return []
     samples, most = {}, min(ROWS_COMPARED, ALL_ROWS_COMPARED // len(assigned.shares))
     for name, records in tables.items():
@@ -237,7 +239,8 @@ def _flipped_labels(tables: dict[str, Records], assigned: Assignment, study: Stu
         }
         if chosen:
             sample = records.take(np.concatenate(list(chosen.values())))
-            labelled, truth = outcome_kind(study.outcome).read(sample, study.label)
+            labelled, targets = kind.read(sample, study.label)
+            truth = kind.events(targets)
             features = study.encoding.encode(study.encoding.table(sample))
             ends = np.cumsum([len(rows) for rows in chosen.values()])
             for site, own in zip(chosen, np.split(np.arange(ends[-1]), ends[:-1]), strict=True):

@@ -77,6 +77,8 @@ def _scored(
 ) -> tuple[Records, Targets, Floats]:
     kind, label = student.task.kind, label or student.description.label
     raise_faults(kind.faults(records, label))
+    for mistake in kind.mistakes(records, label, (), None).values():
+        observer.notice(f"{records.source}: {mistake}")
     labelled, targets = kind.read(records, label)
     if not labelled.any():
         raise InputError(f"{records.source} has no row with a label.")

@@ -20,6 +20,7 @@ LEVELS = (np.arange(2_000) + 0.5) / 2_000
 CUT_SCORES = np.array([-1.75, -1.1, -0.6, -0.2, 0.2, 0.6, 1.1, 1.75])
 MIN_MEASURED = 10
 FEW_VALUES = 12
+TOPS = np.array([1, 100, np.inf])  # of a share, a percentage and anything else
 LEAST_RATIO = 0.05  # of a cell's share in the pool, that noisy counts can lower it to
 
 
@@ -49,9 +50,11 @@ class Marginal:
             values = known[np.ceil(LEVELS * len(known)).astype(int) - 1]
         else:  # Tails go on beyond the pool's extremes, as far as they are from their neighbours.
             ends = np.r_[2 * known[0] - known[3], known, 2 * known[-1] - known[-4]]
-            ends = ends.clip(0 if known[0] >= 0 else None)
+            ends = ends.clip(0 if known[0] >= 0 else None, min(TOPS[known[-1] <= TOPS]))
             # np.quantile would partition the sorted values again for each of the levels.
             values = np.interp(LEVELS, np.linspace(0, 1, len(ends)), ends)
+        if len(known) >= MIN_MEASURED and np.array_equal(known, known.round()):
+            values = values.round()
         missing = (len(seen) - len(known) + 0.01) / (len(seen) + 1) if len(known) else 0.01
         weights = np.r_[np.full(len(values), (1 - missing) / len(values)), missing]
         return cls(column, np.r_[values, np.nan], weights, len(known))

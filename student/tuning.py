@@ -33,6 +33,10 @@ class Tuning:
     """How many bands they have."""
     band_signal: float = 36
     """The patients times μ that b bands need, over b³."""
+    residuals_shares: tuple[float, float] = (0.01, 0.06)
+    """For a time to an event's observed less expected events."""
+    residuals_signal: float = 1_200
+    """The patients times μ at which those would need the whole budget."""
     most_copies: int = 64
     """How often one sum may be sent, each time under its own noise."""
     most_noise_draws: int = 160_000

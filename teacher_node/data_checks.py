@@ -139,6 +139,13 @@ def leaking_columns(records: Records, study: Study) -> list[str]:
     return leaks(*_suspects(records, study)) if len(records) else []
 
 
+def outcome_mistakes(records: Records, study: Study) -> list[str]:
+    """Return a message for each mistake in the outcome's columns that is not confirmed."""
+    features = [each.name for each in study.encoding.static.columns]
+    found = outcome_kind(study.outcome).mistakes(records, study.label, features, study.data.patient)
+    return [text for name, text in found.items() if not matching([name], study.data.confirm)]
+
+
 def leak_faults(records: Records, study: Study, shares: Floats) -> Iterable[Fault]:
     """Return `plain_leaks`. Only classes have them: other events may depend on everyone's label."""
     if not (len(records) and outcome_kind(study.outcome).has_classes):

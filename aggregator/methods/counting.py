@@ -108,7 +108,7 @@ class Calibrating(Stage):
         learning.taught = _on_counted_patients(learning)
         for total in _released(learning, released, "calibration"):
             banded = _table(total)
-            scores, trend = _matched(learning, banded), task.trend(banded)
+            scores, trend = matched_scores(learning, banded), task.trend(banded)
             same = [each for each in tables if each.absent == banded.absent]
             tables = [*same, _with_unasked(banded, total)]
         implied = []
@@ -189,7 +189,10 @@ def _on_counted_patients(learning: Learning) -> Taught:
         return student
     rows = shares.typical_rows(pool)
     return replace(
-        student, scores=Taught.scored_on(pool, student.model).scores[rows], pool_rows=rows
+        student,
+        scores=Taught.scored_on(pool, student.model).scores[rows],
+        pool_rows=rows,
+        features=None,
     )
 
 
@@ -207,7 +210,7 @@ def _implied_tables(learning: Learning) -> list[CountTable]:
     return [replace(table, baseline=baseline)]
 
 
-def _matched(learning: Learning, table: CountTable) -> Floats:
+def matched_scores(learning: Learning, table: CountTable) -> Floats:
     """Return the student's scores, spread as the counts by band show the hospitals' to be."""
     matched = []
     heads = zip(learning.student.scores.T, table.edges, table.counts, table.variance, strict=True)

@@ -25,6 +25,7 @@ from protocols.study.methods.graded import (
     Means,
     Queries,
 )
+from protocols.study.methods.hazards import HazardResiduals
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.request import Request
 from protocols.study.totals import NoisyTotal, Payload
@@ -136,7 +137,7 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
         degrees_of_freedom=np.array([head.degrees_of_freedom for head in fit.heads]),
         shows_signal=any(h.log_bayes_factor() > tuning.least_log_bayes_factor for h in fit.heads),
         features=shifted(repaired.features, repaired.shift, encoder.encoding)
-        if study.method.exposure
+        if study.method.exposure or study.steps(HazardResiduals)
         else None,
     )
 

@@ -149,7 +149,7 @@ class Hospitals:
         learning, tuning = self._learning, self._learning.tuning
         baselines = self.baselines(logits)
         case_mix = baselines.means @ student[:, 1:].T
-        usual = float(np.median(baselines.offsets - case_mix))
+        usual = float(np.median((baselines.offsets - case_mix)[:, 0]))
         shifts = usual - math.log(tuning.faulty_ratio), usual + math.log(tuning.faulty_ratio)
         largest = LARGEST_SCORE * float(logits.std(axis=0).mean()) + 1e-6
         asked = self._request(
@@ -170,14 +170,15 @@ class Hospitals:
             )
             agreement = (each[:, AGREEMENT] / information for each in (sums, errors))
             faults = {DISAGREES: _disagree(*agreement, z=z, least=tuning.least_agreement)}
-            if len(student) == 1:
+            if learning.task.kind.single:
+                first, noise = total.values[:, 0], errors * math.sqrt(len(student))
                 seen, variances = (each[here, 0] for each in self._residuals)
                 unusual = usual + case_mix[here, 0] - math.log(tuning.unusual_ratio)
                 clearly_low = seen + z * np.sqrt(variances) < np.interp(
                     unusual, OFFSETS, curve[:, 0]
                 )
-                faults[TOO_LOW] = clearly_low & (sums[:, LOW] < errors[:, LOW])
-                faults[TOO_HIGH] = sums[:, HIGH] > z * errors[:, HIGH]
+                faults[TOO_LOW] = clearly_low & (first[:, LOW] < noise[:, LOW])
+                faults[TOO_HIGH] = first[:, HIGH] > z * noise[:, HIGH]
             extreme, error = (
                 each[:, EXTREME] / asked.weights[EXTREME] / sizes for each in (sums, errors)
             )

@@ -4,6 +4,7 @@ from aggregator.budget import Facts, Shared, noised
 from aggregator.methods import ensemble, graded, networks
 from aggregator.methods.counting import Calibrating, CohortTable, Prevalence
 from aggregator.methods.exposure import Exposure
+from aggregator.methods.hazards import HazardChecks
 from aggregator.methods.stage import Stage
 from aggregator.methods.students import Distillation
 from aggregator.methods.synthetic import SyntheticPool
@@ -32,7 +33,7 @@ def stages_of(method: MethodSettings) -> list[Stage]:
         if method.warm_rounds:
             teaching.append(graded.Graded(method.warm_rounds))
         teaching.append(ensemble.Ensemble())
-    closing = [Distillation(), CohortTable(), Calibrating(), Validation()]
+    closing = [Distillation(), CohortTable(), Calibrating(), HazardChecks(), Validation()]
     return [SyntheticPool(), Prevalence(), *teaching, *closing]
 
 

@@ -23,6 +23,7 @@ MAX_PRIOR_SHARE = 0.1  # of an effect's prior variance, that may be left
 TOO_NOISY = "Cannot be estimated: too few patients for this budget, or other columns say the same."
 ONE_VALUE = "Cannot be estimated: the pool or the cohort has too few different values."
 TWINS = "Cannot be estimated: the same fact is in {}. Leave one of the columns out with --ignore."
+CHANGING = "The hazard ratio changes over time, so this is an average."
 BEYOND = "This reaches beyond the values that the patients are known to have."
 
 
@@ -52,6 +53,8 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
     for column, own in zip(columns, asked, strict=True):
         for move, (three, reason, others) in zip(own, results, strict=False):
             note = " ".join(filter(None, [reason, move.note])) if move.estimable else move.note
+            if not note and learning.trends and column.name in learning.trends.changing:
+                note = CHANGING
             if others:
                 note = TWINS.format(" and ".join(map(repr, others)))
             shown = three if move.estimable and not others else np.full(3, np.nan)

@@ -27,6 +27,7 @@ from student.quality.risk_table import RiskTable, decision_rows
 from student.strongest import Strength
 from student.student import Student
 from student.tasks.curves import COMPETING, CURVES, INCIDENCE, SURVIVAL
+from student.tasks.residuals import Trends
 
 MAX_COLUMNS = 12
 MAX_HEADS = 4
@@ -81,6 +82,7 @@ class Report:
     effects: pd.DataFrame | None = None
     cohort: pd.DataFrame | None = None
     exposure: ExposureResults | None = None
+    trends: Trends | None = None
     notices: tuple[str, ...] = ()
     points: bool = False
 

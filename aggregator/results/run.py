@@ -139,6 +139,7 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
         queries=learning.queries(),
         effects=exposure.put_into(effects) if exposure else effects,
         exposure=exposure,
+        trends=learning.trends,
         cohort=cohort_table(learning, StatedPopulation.of(learning)),
         strongest=tuple(strongest),
         validation=provenance.quality,

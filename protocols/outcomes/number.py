@@ -5,6 +5,7 @@ those units. Counts by band of the score are histograms of what the score leaves
 """
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any, cast
 
@@ -14,9 +15,8 @@ from pydantic import BeforeValidator
 from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
 from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets
-from protocols.outcomes.quantities import dates_in, quantities
+from protocols.outcomes.quantities import quantities
 from protocols.records import cells
-from protocols.records.faults import Fault
 from protocols.records.outcome import Outcome
 from protocols.records.records import Records
 from protocols.sections import Flag, Section
@@ -72,21 +72,14 @@ class Number(OutcomeKind):
         return {"bounds": (self.low, self.high)}
 
     def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
-        values = quantities(records.column(label))
+        values = self._values(records, label)
         return ~np.isnan(values), np.nan_to_num(values).clip(self.low, self.high)[:, None]
 
-    def faults(self, records: Records, label: str) -> list[Fault]:
-        worded = self.doubts(records, label)[:1] if not self.read(records, label)[0].any() else []
-        nobody = np.zeros(len(records), bool)
-        return dates_in(records, label) or [Fault(f"{records.source}: {t}", nobody) for t in worded]
+    def number_columns(self, label: str) -> Sequence[str]:
+        return [label]
 
     def doubts(self, records: Records, label: str) -> list[str]:
-        values, found = quantities(records.column(label)), []
-        if words := cells.unread(records.column(label), values):
-            found.append(
-                f"{label!r} holds {next(iter(words))!r}, which is not a number. If that is a value "
-                "label of SAS, Stata or SPSS, use --no-value-labels."
-            )
+        values, found = self._values(records, label), super().doubts(records, label)
         if (outside := values[(values < self.low) | (values > self.high)]).size:
             found.append(
                 f"{label!r} is outside its bounds in {outside.size:,} rows, such as {outside[0]:g}. "
@@ -105,9 +98,8 @@ class Number(OutcomeKind):
         low, median, high = np.quantile(targets, [0.25, 0.5, 0.75]) if len(targets) else (0, 0, 0)
         return f"The label has a median of {median:g}, and quartiles of {low:g} and {high:g}."
 
-    @property
-    def extreme_cells(self) -> list[int]:
-        return [0, CELLS - 1]
+    def extreme(self, targets: Targets) -> Floats:
+        return np.asarray(self.counts(targets)[:, 0, [0, -1]].sum(axis=1))
 
     def counts(self, targets: Targets) -> Floats:
         """A row is shared between the two knots around it, so that the histogram keeps its mean."""
@@ -155,6 +147,12 @@ class Number(OutcomeKind):
         centre = shares @ self.knots
         deviation = np.sqrt(shares @ (self.knots - centre) ** 2)
         return float(centre), float(np.fmax(deviation, self._spacing(centre) / 4))
+
+    def _values(self, records: Records, label: str) -> Floats:
+        """Outside the bounds, a usual code for "unknown" is taken for one."""
+        values = quantities(records.column(label))
+        coded = np.isin(values, cells.SENTINELS) & ((values < self.low) | (values > self.high))
+        return np.where(coded, np.nan, values)
 
     def _spacing(self, value: float) -> float:
         """Return the distance between the knots around a value."""

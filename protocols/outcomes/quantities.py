@@ -11,6 +11,8 @@ from protocols.records.read.times import LOCAL, OFFSET, Times, parse_times
 from protocols.records.records import Records
 
 ANY_DATE = Clock(dates="day-first")
+# A code is so many times as frequent as each of its nearest values, and in this share of the rows.
+TOWERING, NEIGHBOURS, LEAST_CODED = 8, 10, 0.005
 
 
 def quantities(column: pd.Series) -> Floats:
@@ -22,8 +24,21 @@ def quantities(column: pd.Series) -> Floats:
     return values
 
 
-def holds_spans(column: pd.Series) -> bool:
-    return bool((np.isnan(cells.numbers(column)) & ~np.isnan(quantities(column))).any())
+def words_in(column: pd.Series) -> list[str]:
+    """Return the spellings that are neither a quantity nor a gap."""
+    return list(cells.unread(column, quantities(column)))
+
+
+def unknown_codes(values: Floats) -> list[float]:
+    """Return the usual codes for "unknown" that lie far from the other values, or tower over them."""
+    values = values[~np.isnan(values)]
+    different, counts = np.unique(values, return_counts=True)
+    found = cells.sentinels(values)
+    for at in np.flatnonzero(np.isin(different, cells.SENTINELS) & (len(different) > NEIGHBOURS)):
+        near = np.argsort(np.abs(different - different[at]))[1 : 1 + NEIGHBOURS]
+        if counts[at] > max(TOWERING * counts[near].max(), LEAST_CODED * len(values)):
+            found.append(float(different[at]))
+    return found
 
 
 def dates_in(records: Records, name: str) -> list[Fault]:

@@ -12,7 +12,7 @@ patients. A patient's rows of start and stop times then add up to one follow-up,
 in the residuals alike, however it was cut.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Annotated, Any, NamedTuple, Self
@@ -33,7 +33,7 @@ from protocols.outcomes.life_table import (
     hazard_ratios,
     incidence,
 )
-from protocols.outcomes.quantities import dates_in, quantities
+from protocols.outcomes.quantities import quantities
 from protocols.outcomes.status import (
     CENSORED,
     COMPETING,
@@ -44,9 +44,10 @@ from protocols.outcomes.status import (
     read_status,
 )
 from protocols.records import cells
+from protocols.records.check.mistakes import MAX_ROWS_EXAMINED, copies, start_times
 from protocols.records.faults import Fault
 from protocols.records.outcome import Outcome
-from protocols.records.records import Records
+from protocols.records.records import Records, patient_numbers
 from protocols.sections import ColumnName, Flag, Several
 
 MAX_HORIZONS = 12
@@ -169,6 +170,13 @@ class Survival(OutcomeKind):
             return FollowUp(*targets.T)
         return FollowUp(targets[:, 0], targets[:, 1], np.zeros(len(targets)), np.ones(len(targets)))
 
+    def until(self, targets: Targets, end: float) -> FollowUp:
+        """Return the follow-up, censored at a time."""
+        status, time, entry, share = self.follow_up(targets)
+        return FollowUp(
+            status * (time <= end), np.minimum(time, end), np.minimum(entry, end), share
+        )
+
     @property
     def splits_patients(self) -> bool:
         return bool(self.entry)
@@ -183,17 +191,35 @@ class Survival(OutcomeKind):
         shares = 1 / np.bincount(patient, kept)[patient]
         return np.column_stack(rows._replace(share=shares)) * kept[:, None]
 
+    def number_columns(self, label: str) -> Sequence[str]:
+        return self.outcome.columns
+
     def faults(self, records: Records, label: str) -> list[Fault]:
         column = records.column(label)
         blank = cells.is_one_of(column, [""])
         strays = stray_labels(
             records, label, self.outcome, (read_status(self.outcome, column) == UNKNOWN) & ~blank
         )
-        return strays + [each for name in self.outcome.columns for each in dates_in(records, name)]
+        return strays + super().faults(records, label)
+
+    def mistakes(
+        self, records: Records, label: str, features: Sequence[str], patient: str | None
+    ) -> dict[str, str]:
+        (labelled, targets), found = self.read(records, label), {}
+        rows = self.follow_up(targets)
+        # Only events are compared, since a date of recruitment may well fix the time of censoring.
+        ended = np.flatnonzero(labelled & (rows.status != CENSORED))[:MAX_ROWS_EXAMINED]
+        events = records.take(ended)
+        for times in (rows.time - rows.entry, rows.time)[: len(self.outcome.columns)]:
+            found |= copies(events, features, self.duration, times[ended], rows.entry[ended])
+        if not self.entry:
+            patients = patient_numbers([records], patient) if patient else np.arange(len(records))
+            found |= start_times(records.without(label, self.duration).table, rows.time, patients)
+        return found | super().mistakes(records, label, features, patient)
 
     def doubts(self, records: Records, label: str) -> list[str]:
         name, (labelled, targets) = self.duration, self.read(records, label)
-        found, rows = [], self.follow_up(targets[labelled])
+        found, rows = super().doubts(records, label), self.follow_up(targets[labelled])
         unusable = (read_status(self.outcome, records.column(label)) != UNKNOWN) & ~labelled
         if unusable.any():
             entry = f", or {self.entry!r} is blank or later," if self.entry else ""
@@ -230,10 +256,9 @@ class Survival(OutcomeKind):
         """The cells of the censoring at each edge."""
         return slice(self.bands, 2 * self.bands + 1)
 
-    @property
-    def extreme_cells(self) -> list[int]:
-        """An event or a censoring within the first band. Entries cancel the censoring."""
-        return [0] if self.entry else [0, self.bands, self.bands + 1]
+    def extreme(self, targets: Targets) -> Floats:
+        rows = self.follow_up(targets)
+        return np.asarray(rows.share * np.interp(rows.time, self.edges[1:3], [1, 0][: self.bands]))
 
     @property
     def largest_norm(self) -> float:
@@ -295,12 +320,14 @@ class Survival(OutcomeKind):
     # The loss
 
     def residuals(self, logits: Floats, targets: Targets, baseline: Floats) -> Floats:
-        """An event is known only by its band, so ties and durations of 0 are nothing special."""
-        rows, hazards, ratios = (
-            self.follow_up(targets),
-            self.hazards(baseline).T,
-            hazard_ratios(logits),
-        )
+        return self.martingale(logits, self.follow_up(targets), self.hazards(baseline))
+
+    def martingale(self, logits: Floats, rows: FollowUp, hazards: Floats) -> Floats:
+        """Return (rows, heads) events less their expectation, under (heads, bands) `hazards`.
+
+        An event is known only by its band, so ties and durations of 0 are nothing special.
+        """
+        hazards, ratios = hazards.T, hazard_ratios(logits)
         earlier, (band, along) = np.cumsum(hazards, axis=0) - hazards, self._band(rows.time)
         within = hazards[band] * ratios
         found = np.where(self._ended(rows), 1 / special.exprel(within), -along * within)
@@ -342,6 +369,16 @@ class Survival(OutcomeKind):
     def incidence(self, logits: Floats, hazards: Floats) -> Floats:
         """Return (rows, times) risks of the event, from (heads, times) cumulative `hazards`."""
         return np.column_stack(incidence(list(hazard_ratios(logits).T), hazards, exact_exp))
+
+    def risk_from(self, logits: Floats, hazards: Floats, times: Floats) -> Floats:
+        """Return each row's risk by the last horizon, if it is free of any event at its own time.
+
+        `hazards` are (heads, bands), over each band.
+        """
+        through = np.pad(hazards.cumsum(axis=1), ((0, 0), (1, 0)))
+        passed = np.array([np.interp(times, self.edges, own) for own in through])
+        left = through[:, self.edges <= self.horizons[-1], None] - passed[:, None]
+        return self.incidence(logits, left.clip(0))[:, -1]
 
     # For `--exposure`, which asks `single`
 

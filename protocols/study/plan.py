@@ -18,6 +18,7 @@ from protocols.study.methods.exposure import (
     ExposureScore,
 )
 from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histograms, Means
+from protocols.study.methods.hazards import HazardResiduals
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.methods.networks import NetworkVotes
 from protocols.study.methods.validation import Survey, ValidationSums
@@ -33,6 +34,7 @@ STEPS: dict[str, type[Step]] = {
         Means,
         ColumnProducts,
         HospitalResiduals,
+        HazardResiduals,
         GradedVotes,
         ArmOutcomes,
         ArmCohort,

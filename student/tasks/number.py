@@ -26,6 +26,7 @@ from student.tasks.task import Evidence, OutcomeModel, Outputs, Task
 
 LOOSE = 3.0  # Effects widen the calibration's priors by this much, since shrinkage would bias them.
 WIDTH_ERROR = 0.05  # how much of the errors' width a row's mean may be off by
+STEPS = 50  # within a cell of the histogram, at which a quartile may lie
 GUESSED_ROWS = 10_000
 WITHIN_BAND = (np.arange(20) + 0.5) / 20  # the quantiles of a band's scores that stand for it
 LEAST_TO_JUDGE, LEAST_TO_RECALIBRATE = 2 * ENOUGH_TO_JUDGE, 4 * ENOUGH_TO_JUDGE  # rows
@@ -118,7 +119,11 @@ class NumberTask(Task):
             )
             counts, again = counts * near, renoised(counts * near, noise * near, generator)
         edges = np.r_[knots[0], (knots[:-1] + knots[1:]) / 2, knots[-1]]
-        even = np.interp(np.linspace(0, CELLS, 50 * CELLS), np.arange(CELLS + 1), edges)
+        even = np.interp(np.linspace(0, CELLS, STEPS * CELLS), np.arange(CELLS + 1), edges)
+        # What a bound's cell holds beyond the density next to it lies at the bound itself.
+        for end, inner, bound in ((0, 1, even), (-1, -2, even[::-1])):
+            usual = max(counts[inner], 0) * np.diff(edges)[end] / np.diff(edges)[inner]
+            bound[: round(STEPS * max(1 - usual / max(counts[end], 1), 0))] = knots[end]
         return quartiles(counts, again, edges[1:-1], even, slack=0.3)
 
     def calibrate(

@@ -14,12 +14,21 @@ from protocols.study.methods.exposure import (
     ExposureScore,
 )
 from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histograms, Means
+from protocols.study.methods.hazards import HazardResiduals
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.methods.networks import NetworkVotes
 from protocols.study.methods.validation import Survey, ValidationSums
 from protocols.study.request import Refusal, RefusedError, Request
 from protocols.study.steps import Counts, Moments, Step
-from teacher_node.handlers import counting, ensemble, exposure, graded, networks, validation
+from teacher_node.handlers import (
+    counting,
+    ensemble,
+    exposure,
+    graded,
+    hazards,
+    networks,
+    validation,
+)
 from teacher_node.kernel.work import Context, Work
 
 HANDLERS: dict[type[Step], Callable[[Any, Request, Context], Work]] = {
@@ -30,6 +39,7 @@ HANDLERS: dict[type[Step], Callable[[Any, Request, Context], Work]] = {
     Means: graded.means,
     ColumnProducts: graded.column_products,
     HospitalResiduals: graded.hospital_residuals,
+    HazardResiduals: hazards.hazard_residuals,
     GradedVotes: graded.graded_votes,
     ArmOutcomes: exposure.arm_outcomes,
     ArmCohort: exposure.arm_cohort,

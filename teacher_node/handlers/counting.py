@@ -72,11 +72,11 @@ def histograms(step: Histograms, request: Request, context: Context) -> Work:
     asked = HistogramRequest.read(request, step, context.study.encoding)
 
     def work() -> Table:
-        parsed = context.cohort.cells
+        parsed, shares = context.cohort.cells, context.cohort.shares
 
         def entries(rows: Ints) -> tuple[Ints, Ints, Floats]:
             column, row, bins = asked.counted(parsed.numbers(asked.columns.tolist(), rows))
-            return row, column * step.bins + bins, asked.weights[column, bins].astype(float)
+            return row, column * step.bins + bins, asked.weights[column, bins] * shares[rows[row]]
 
         return Table(entries)
 

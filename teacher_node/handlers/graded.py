@@ -57,7 +57,9 @@ def means(step: Means, request: Request, context: Context) -> Work:
     encoder, size = checked_encoder(request, context), step.features + 1
     require(step.features == encoder.architecture(LINEAR, context.study.outcome).features)
     queries = Queries.read(request, size, size, diagonal=True)
-    return _votes(context, encoder, Expansion(), lambda _, rows: np.ones((len(rows), 1)), queries)
+    return _votes(
+        context, encoder, Expansion(), lambda _, rows: context.cohort.shares[rows, None], queries
+    )
 
 
 def column_products(step: ColumnProducts, request: Request, context: Context) -> Work:
@@ -70,7 +72,7 @@ def column_products(step: ColumnProducts, request: Request, context: Context) ->
 
         def factors(rows: Ints) -> tuple[Floats, Floats]:
             scores = Expansion().design(features[rows]) @ queries
-            return scores, scores.copy()
+            return scores * context.cohort.shares[rows, None], scores
 
         return Products(factors)
 
@@ -99,9 +101,9 @@ def hospital_residuals(step: HospitalResiduals, request: Request, context: Conte
                 )
             )
             scores = ((logits - asked.first) / asked.limits[1]).clip(-1, 1)
-            counts = kind.counts(cohort.truth[rows])
-            records, extreme = counts.sum(axis=2), counts[..., kind.extreme_cells].sum(axis=2)
-            values = np.stack([records, low, high, own * scores, extreme], axis=2).clip(-1, 1)
+            records, extreme = cohort.shares[rows, None], kind.extreme(cohort.truth[rows])[:, None]
+            parts = np.broadcast_arrays(records, low, high, own * scores, extreme)
+            values = np.stack(parts, axis=2).clip(-1, 1)
             cells = np.arange(values[0].size).reshape(step.shape)
             return np.arange(len(rows))[:, None, None], cells, values * asked.weights
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from learners.encoder import Encoder, Features
 from learners.specs import LINEAR
-from protocols.arrays import Bools, Ints, Rows
+from protocols.arrays import Bools, Floats, Ints, Rows
 from protocols.outcomes import Targets, outcome_kind
 from protocols.privacy.noise import Entropy
 from protocols.records.encode.features import Parsed
@@ -53,6 +53,13 @@ class Cohort:
         """Each row's targets."""
         return outcome_kind(self._study.outcome).of_patients(self._targets, self.patient)
 
+    @cached_property
+    def shares(self) -> Floats:
+        """How much of a record each row is: all of one, unless a patient's rows add up to one."""
+        if not outcome_kind(self._study.outcome).splits_patients:
+            return np.broadcast_to(1.0, len(self))
+        return np.asarray(1 / np.bincount(self.patient)[self.patient])
+
     @property
     def patients(self) -> int:
         return int(self.patient.max(initial=-1)) + 1
@@ -87,7 +94,7 @@ class Cohort:
 
     def load(self) -> None:
         """Parse and hash the records now, so that no reply waits for that."""
-        _ = self.cells, self.truth, self._hashes
+        _ = self.cells, self.truth, self.shares, self._hashes
 
     def taught(self) -> Ints:
         """The rows that teachers learn from, in an order that no other patient can change."""

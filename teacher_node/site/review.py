@@ -29,6 +29,7 @@ from teacher_node.data_checks import (
     flipped_label,
     leak_faults,
     leaking_columns,
+    outcome_mistakes,
     unrecognised_columns,
 )
 from teacher_node.kernel import policy
@@ -244,7 +245,7 @@ def _data_problems(
     shares = row_shares(records, patient)
     for doubt in flipped_label(records, confirmed):
         observer.notice(doubt)
-    for leak in leaking_columns(records, confirmed):
+    for leak in outcome_mistakes(records, confirmed) + leaking_columns(records, confirmed):
         observer.notice(f"{leak} {CONFIRM}")
     found = [*leak_faults(records, confirmed, shares), *unrecognised_columns(records, confirmed)]
     unconfirmed = weigh(found, shares, tolerated)

@@ -15,12 +15,17 @@ from protocols.records import cells
 from protocols.records.encode.table import Category, Number
 from protocols.records.faults import Fault
 from protocols.records.read.headers import looks_like_id
+from protocols.records.records import Records
 
 MAX_ROWS_EXAMINED = 30_000
 MIN_PER_CLASS = 20
 BANDS = 32
 TELLING_AUROC = 0.97
+COPIED = 0.9  # a rank correlation
 FLIPPED_Z = 4
+OLDEST = 130
+_START = r"(t|time)?(start|entry|enter)(time|(day|week|month|year)s?)?|t(ime)?0"
+_AGE_AT_START = r"(entry|start)age|age(at)?(entry|start)"
 _PERSON = re.compile(r"patient|subject|person|member|mrn|(^|[^a-z])(pid|pat|pt)($|[^a-z])", re.I)
 
 
@@ -55,6 +60,50 @@ def plain_leaks(
             text = _leak(column.name, "alone it tells nearly every record's class")
             rarer = head if has.sum() <= lacks.sum() else ~head
             yield Fault(text, rarer, head != (has > lacks)[bands], stops=False)
+
+
+def copies(
+    records: Records, columns: Iterable[str], name: str, times: Floats, known: Floats
+) -> dict[str, str]:
+    """A message for each column that ranks the rows as `times` do, unless what is `known` does too."""
+
+    def agreement(values: Floats) -> float:
+        both = pd.DataFrame({"times": times, "values": values})
+        return abs(both.corr("spearman", min_periods=2 * MIN_PER_CLASS).to_numpy()[0, 1])
+
+    if agreement(known) > COPIED - 0.1:
+        return {}
+    return {
+        column: _leak(column, f"it follows {name!r}, with a rank correlation of {found:.2f}")
+        for column in filter(records.has, columns)
+        if (found := agreement(cells.numbers(records.column(column)))) > COPIED
+    }
+
+
+def start_times(table: pd.DataFrame, stops: Floats, patients: Ints) -> dict[str, str]:
+    """A message by column, for those that seem to say when each row's time at risk begins.
+
+    Such a column holds the stop of its patient's row before, or is named as a start and is no later.
+    """
+    order = np.lexsort([stops, patients])[:MAX_ROWS_EXAMINED]
+    table, stops = table.iloc[order], stops[order]
+    later = np.flatnonzero((np.diff(patients[order]) == 0) & (np.diff(stops) > 0)) + 1
+    names, found = f"{_START}|{_AGE_AT_START}" if stops.max(initial=0) < OLDEST else _START, {}
+    for name in map(str, table):
+        named = re.fullmatch(names, re.sub(r"[\W_]", "", name), re.I)
+        if not (named or len(later) >= MIN_PER_CLASS):
+            continue
+        values = cells.numbers(table[name])
+        chained = np.isclose(values[later], stops[later - 1]).sum() > max(
+            len(later) / 2, MIN_PER_CLASS
+        )
+        if (named or chained) and (values > 0).any() and (values <= stops).mean() > 0.95:
+            found[name] = (
+                f"Column {name!r} looks like the time at which a row comes at risk, and every row "
+                f"would count as followed from 0. If it is, use --entry {name!r}. If not, use "
+                f"--confirm {name!r}."
+            )
+    return found
 
 
 def _leak(name: str, how: str) -> str:

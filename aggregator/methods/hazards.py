@@ -1,0 +1,73 @@
+"""The stage that checks a time to an event's student against the hospitals' events."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from aggregator.budget import Facts, Shared
+from aggregator.learning import Learning
+from aggregator.methods.counting import matched_scores
+from aggregator.methods.products import affordable_columns, column_scores
+from aggregator.methods.stage import Released, Stage
+from learners.specs import LINEAR
+from protocols.outcomes.survival import Survival
+from protocols.study.methods.hazards import HazardRequest, HazardResiduals
+from protocols.study.request import nested
+from protocols.study.steps import Step
+from protocols.study.study import Study
+from protocols.study.totals import Payload
+from student.tasks.life_table import LifeCounts
+from student.tasks.residuals import Residuals
+
+
+class HazardChecks(Stage):
+    """Observed less expected events correct the calibration, and test for proportional hazards."""
+
+    def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
+        if not (isinstance(facts.task.kind, Survival) and facts.delta) or facts.encoding.images:
+            return []
+        linear = facts.settings.method.student_model in (None, LINEAR)
+        # It asks the same patients as the calibration did.
+        step = HazardResiduals(
+            heads=facts.heads,
+            columns=affordable_columns(facts) if linear else 0,
+            noise=facts.noise,
+            sample=earlier[-1].share_asked,
+        )
+        needed = (facts.tuning.residuals_signal / (facts.patients * facts.mu)) ** 2
+        return [(facts.copied(step), float(np.clip(needed, *facts.tuning.residuals_shares)))]
+
+    def run(self, learning: Learning, released: Released) -> None:
+        kind, tables, student = learning.task.kind, learning.count_tables, learning.student
+        steps = learning.study.steps(HazardResiduals)
+        if not (steps and tables and isinstance(kind, Survival)):
+            return
+        if (features := student.features) is None:
+            features = learning.pool.inputs(LINEAR)[student.pool_rows]
+        scores, counts = matched_scores(learning, tables[-1]), LifeCounts.overall(kind, tables)
+        residuals = Residuals(learning.calibration, scores, features, counts)
+
+        def request(step: HazardResiduals, place: int) -> Payload:
+            columns, directions = column_scores(learning, features, step.columns)
+            asked = residuals.request(directions, learning.study.data.most_rows or 1)
+            model = nested("student", student.model.weights)
+            return Payload(asked.content() | model | {"columns": columns})
+
+        for total in released(steps, request):
+            if total.request.absent != tables[-1].absent:
+                continue  # These are other patients than the student is calibrated to.
+            sent, share = total.request, total.step.sample
+            asked = HazardRequest.read(sent, total.step, bands=kind.bands, features=len(features.T))
+            sums, variance = total.values / share, total.variance / share**2
+            degrees_of_freedom = np.ravel(student.degrees_of_freedom)[0]
+            learning.calibration = residuals.corrected(asked, sums, variance, degrees_of_freedom)
+            names = [learning.study.encoding.columns[at].name for at in sent.content["columns"]]
+            learning.trends = residuals.trends(asked, sums, variance, share, names)
+
+    def sentence(self, study: Study) -> str:
+        if not study.steps(HazardResiduals):
+            return ""
+        return (
+            "Noisy sums of martingale residuals refined that, and tested for proportional hazards by "
+            "comparing late follow-up with early."
+        )

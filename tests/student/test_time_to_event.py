@@ -1,0 +1,171 @@
+"""Competing events, delayed entry, the curves, and the checks of an outcome's columns."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sksurv.metrics import concordance_index_censored
+from sksurv.nonparametric import cumulative_incidence_competing_risks, kaplan_meier_estimator
+
+import fedpate
+from protocols.errors import InputError
+from protocols.observer import Warner
+from protocols.study.settings import Settings
+from simulations.preparing import prepare
+from student.quality import metrics
+
+OPTIONS = {"label": "status", "duration": "days", "horizons": [365], "patient": "id", "seed": 0}
+CAUSES = {"positive": "1", "censored": "0"}
+START_STOP = {"entry": "start", "duration": "stop"}
+
+
+def followed(rows=6000, *, other=0.0, later=0.5):
+    """The drug's hazard ratio is 0.5 until day 300, and then `later`. `other` is a competing rate."""
+    rng = np.random.default_rng(0)
+    age, drug = rng.integers(30, 90, rows), rng.integers(0, 2, rows)
+    usual, wait = np.exp(0.04 * (age - 60)) / 1100, rng.exponential(size=rows)
+    early, late = usual * 0.5**drug, usual * later**drug
+    event = np.where(wait < 300 * early, wait / early, 300 + (wait - 300 * early) / late)
+    rival = rng.exponential(np.exp(0.06 * (60 - age))) / (other + 1e-12)
+    times = np.column_stack([rng.uniform(100, 1500, rows), event, rival])
+    columns = {"id": np.arange(rows), "age": age, "drug": drug, "status": times.argmin(axis=1)}
+    return pd.DataFrame(columns | {"days": np.ceil(times.min(axis=1))})
+
+
+def in_pieces(table):
+    starts = range(0, 1500, 180)
+    rows = pd.concat(table[table.days > start].assign(start=start) for start in starts)
+    rows["stop"] = np.minimum(rows.days, rows.start + 180)
+    return rows.assign(status=rows.status * (rows.stop == rows.days)).drop(columns="days")
+
+
+def simulate(table, **options):
+    return fedpate.simulate(
+        table, **OPTIONS | {"epsilon": 8, "rounds": 5, "hospitals": 3} | options
+    )
+
+
+def checked(table, **options):
+    return prepare(Settings().with_options(**OPTIONS | options), Warner(), records=table)
+
+
+def curve(run, name):
+    rows = run.cohort[run.cohort.statistic == name]
+    assert len(rows) and rows.estimate.between(rows.lower, rows.upper).all()
+    return rows.value.astype(float).to_numpy(), rows.estimate.to_numpy()
+
+
+def aalen_johansen(table, at):
+    times, risks = cumulative_incidence_competing_risks(table.status.to_numpy(), table.days)
+    return risks[1, np.searchsorted(times, at, "right") - 1]
+
+
+@pytest.mark.parametrize("pieces", [False, True])
+def test_competing_events_give_incidences_and_cause_specific_hazard_ratios(pieces, tmp_path):
+    table, options = followed(other=1 / 700), CAUSES | (START_STOP if pieces else {})
+    run = simulate(in_pieces(table) if pieces else table, out=tmp_path, **options)
+    risks = run.student.predictions(table).risk_365
+    for _, own in table.groupby(table.age > 70):
+        assert risks[own.index].mean() == pytest.approx(aalen_johansen(own, 365), abs=0.02)
+    times, incidence = curve(run, "cumulative incidence")
+    assert incidence == pytest.approx(aalen_johansen(table, times), abs=0.02)
+    drug = run.effects.set_index("column").loc["drug"]
+    assert 0.35 < drug.lower < 0.5 < drug.upper < 0.7
+    page = (tmp_path / "report.html").read_text()
+    assert "Aalen-Johansen" in page and "The hazards look proportional" in page
+
+
+def test_delayed_entry_does_not_flatter_survival():
+    table = followed()
+    late = table.assign(start=np.random.default_rng(1).uniform(-200, 600, len(table)).clip(0))
+    run = simulate(late[late.start < late.days], entry="start")
+    times, alive = curve(run, "survival")
+    at, exact = kaplan_meier_estimator(table.status == 1, table.days)
+    assert alive == pytest.approx(exact[np.searchsorted(at, times, "right") - 1], abs=0.03)
+    risk = run.student.predictions(table).risk_365.mean()
+    assert risk == pytest.approx(1 - exact[at <= 365][-1], abs=0.03)
+
+
+def test_measures_do_not_depend_on_how_follow_up_is_cut():
+    table = followed(800)
+    rows = in_pieces(table)
+    whole = concordance_index_censored(table.status == 1, table.days, table.age)[0]
+    stop, event, age, start = (
+        each.to_numpy() for each in (rows.stop, rows.status == 1, rows.age, rows.start)
+    )
+    assert metrics.concordance(stop, event, age, start)[0] == pytest.approx(whole)
+    weighted = metrics.censoring_weights(stop, event, 365, start) * (event & (stop <= 365))
+    at, alive = kaplan_meier_estimator(table.status == 1, table.days)
+    assert weighted.mean() == pytest.approx(1 - alive[at <= 365][-1])
+
+
+def test_hazards_that_cross_are_reported():
+    run = simulate(followed(later=1.5))
+    assert run.trends.changing == ["drug"] and "do not look proportional" in run.trends.verdict
+    assert "changes over time" in run.effects.set_index("column").note["drug"]
+
+
+@pytest.mark.parametrize("end", [365, 500])
+def test_the_curve_and_table_one_end_where_the_records_do(end):
+    table = followed(4000)
+    table = table.assign(status=table.status * (table.days <= end), days=table.days.clip(upper=end))
+    run = simulate(table, epsilon=3)
+    times, alive = curve(run, "survival")
+    at, exact = kaplan_meier_estimator(table.status == 1, table.days)
+    assert times.max() == 365 and alive[-1] == pytest.approx(exact[at <= 365][-1], abs=0.04)
+    assert set(run.cohort.query("column == 'drug'").value) == {"0", "1"}
+    ages = run.cohort.query("column == 'age'").loc[:, "estimate":"upper"].to_numpy()[:3]
+    assert (ages == ages.round()).all()
+
+
+def test_the_median_of_a_number_that_is_mostly_zero_is_zero():
+    table = followed(3000).assign(status=lambda t: t.status * np.ceil(t.days / 100))
+    run = simulate(table.drop(columns="days"), duration=None, horizons=(), bounds=(0, 100))
+    assert run.cohort.set_index(["column", "statistic"]).estimate["status", "median"] == 0
+
+
+SMALL = followed(1500)
+EVERY_TENTH = SMALL.index % 10 == 0
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "message"),
+    [
+        (followed(1500, other=0.001), {"positive": "1"}, "--censored"),
+        (SMALL.rename(columns={"status": "CNSR"}), {"label": "CNSR"}, "--positive 0"),
+        (SMALL.assign(days=SMALL.days.mask(EVERY_TENTH, 9999)), {}, "days=9999"),
+        (SMALL.assign(days=SMALL.days.mask(EVERY_TENTH, 999)), {}, "days=999'"),
+        (SMALL.assign(months=(SMALL.days / 30.4).round()), {}, "--ignore 'months'"),
+        (SMALL.assign(days=pd.to_datetime(SMALL.days, unit="D")), {}, "'days' holds dates"),
+        (in_pieces(SMALL).rename(columns={"start": "a"}), {"duration": "stop"}, "--entry 'a'"),
+        (SMALL.assign(entry_time=SMALL.id % 2), {}, "--entry 'entry_time'"),
+        (
+            SMALL.assign(days=SMALL.days.mask(EVERY_TENTH, 9999)),
+            {"label": "days", "duration": None, "horizons": (), "bounds": (0, 10_000)},
+            "days=9999",
+        ),
+    ],
+)
+def test_a_column_that_would_be_misread_is_refused(table, options, message):
+    with pytest.raises(InputError, match=message):
+        checked(table, **options)
+
+
+@pytest.mark.parametrize(
+    ("table", "options"),
+    [
+        (SMALL.assign(days=SMALL.days.mask(EVERY_TENTH, 999)), {"confirm": "days"}),
+        (SMALL.assign(days=pd.to_timedelta(SMALL.days, "D")), {}),
+        (SMALL[SMALL.status == 1], {}),
+        (SMALL.assign(recruited=-SMALL.days.mask(SMALL.status == 1, SMALL.id)), {}),
+        (in_pieces(SMALL).assign(visit=lambda t: t.start / 180), START_STOP),
+    ],
+)
+def test_sound_columns_pass_in_silence(table, options, recwarn):
+    checked(table, **options)
+    assert not [each for each in recwarn if each.category is UserWarning]
+
+
+def test_a_hospital_whose_event_is_flipped_is_named():
+    table = followed(4000).assign(site=list("ABCD") * 1000)
+    with pytest.warns(UserWarning, match="At D, .* flipped"):
+        checked(table.assign(status=table.status ^ (table.site == "D")), site="site")
