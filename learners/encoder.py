@@ -112,10 +112,11 @@ class Encoder:
 
             found.found += array_faults(encoding.arrays, arrays_of(records), source)
         if encoding.images:
-            from protocols.records.images.fitting import image_faults
+            from protocols.records.images.fitting import cropped_images, image_faults
 
             pictures = pictures_of(records)
             found.found += image_faults(encoding.images, pictures, files=files, every=every_image)
+            found.doubts += cropped_images(encoding.images, pictures, source) if doubts else []
         return found
 
     def checked(

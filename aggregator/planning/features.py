@@ -12,11 +12,12 @@ from protocols.records.arrays.encoding import ArrayEncoding
 from protocols.records.arrays.fitting import fit_arrays
 from protocols.records.encode.column_types import ColumnSetting
 from protocols.records.encode.fitting import declared_encoding, draft_declaration, fit_encoding
-from protocols.records.encode.study import Encoding
+from protocols.records.encode.study import Encoding, pictures_of
 from protocols.records.encode.table import Number, TableEncoding
 from protocols.records.events.fitting import fit_events
 from protocols.records.images.backbones import PRETRAINED
-from protocols.records.images.fitting import fit_images
+from protocols.records.images.encoding import ImageEncoding
+from protocols.records.images.fitting import cropped_images, fit_images
 from protocols.records.loading import NUMBER
 from protocols.records.read.headers import matching
 from protocols.records.records import Records
@@ -59,6 +60,8 @@ def study_encoding(
     for name in matching(names, filter(None, [settings.method.exposure])):
         stated[name] = _with_both_arms(stated[name], pool.column(name))
     encoding = _attachments(settings, pool)
+    if encoding.images:
+        _point_out_images(encoding.images, pool, settings, observer)
     ignored = set(matching(encoding.summaries, data.ignore))
     summaries = [name for name in encoding.summaries if name not in ignored]
     stated |= dict.fromkeys(summaries, ColumnSetting(type="number"))
@@ -85,6 +88,21 @@ def _with_lean_summaries(table: TableEncoding, summaries: set[str]) -> TableEnco
     if not columns:
         raise InputError("The pool's arrays are all alike, so nothing can be learnt from them.")
     return TableEncoding(columns=tuple(columns))
+
+
+def _point_out_images(
+    images: ImageEncoding, pool: Records, settings: Settings, observer: Observer
+) -> None:
+    """Say when most of an image is cropped away, or when its features squash it."""
+    for doubt in cropped_images(images, pictures_of(pool), pool.source):
+        observer.notice(doubt)
+    short, long = sorted(images.shape[1:])
+    flat = model_spec(settings.method.student_model or settings.method.teacher_model).flat
+    if flat and images.backbone == "pool" and long > 2 * short:
+        observer.notice(
+            f"Images of {images.height}×{images.width} are squashed to 32×32 for their features. "
+            "--backbone and the model cnn read them whole, and signals can be given as arrays."
+        )
 
 
 def _point_out_arrays(arrays: ArrayEncoding, settings: Settings, observer: Observer) -> None:

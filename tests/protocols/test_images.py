@@ -7,7 +7,7 @@ from protocols.errors import InputError
 from protocols.records import archives
 from protocols.records.archives import read_archive
 from protocols.records.images.encoding import ImageEncoding
-from protocols.records.images.fitting import fit_images
+from protocols.records.images.fitting import cropped_images, fit_images
 from protocols.records.images.pictures import ImageFiles, Pictures
 from protocols.records.images.settings import ImageSettings
 from protocols.records.loading import load_records
@@ -120,3 +120,18 @@ def test_a_broken_file_is_named_unless_that_would_tell_of_a_patient(tmp_path):
             SAME.rows(pictures)[np.array([row])]
     images = SAME.rows(pictures, lenient=True)[ALL[:4]]
     assert images.any((1, 2, 3)).tolist() == [True, False, False, False]
+
+
+def test_no_image_loses_most_of_its_area_in_silence():
+    def blank(height, width):
+        return Pictures.of(np.zeros((3, height, width), np.uint8))
+
+    with pytest.raises(InputError, match=r"strips of 12×500.*array_records"):
+        fit_images(blank(12, 500), ImageSettings())
+    wide = fit_images(blank(300, 1200), ImageSettings())
+    assert wide.shape == (1, 128, 512)
+    assert not cropped_images(wide, blank(100, 300), "A")
+    square = fit_images(blank(12, 500), ImageSettings(image_size=16))
+    for encoding, pictures in ((square, blank(12, 500)), (wide, blank(300, 300))):
+        (doubt,) = cropped_images(encoding, pictures, "A")
+        assert "3 of 3 sampled images" in doubt

@@ -2,7 +2,9 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
@@ -13,17 +15,21 @@ from protocols.records.faults import Fault
 from protocols.records.images.backbones import PRETRAINED, SMALLEST_INPUT
 from protocols.records.images.encoding import MAX_FEATURES, ImageEncoding
 from protocols.records.images.pictures import ImageFiles, Pictures
-from protocols.records.images.settings import SMALLEST_SIDE, ImageSettings, Pins
+from protocols.records.images.settings import LARGEST_SIDE, SMALLEST_SIDE, ImageSettings, Pins
 
 PAPER_SIDE = 256  # Suriyakumar, Papernot, Goldenberg and Ghassemi 2021, appendix B.2
 SMALLEST_FOR_PRETRAINED = 96
 POOL_SAMPLE = 64
 THUMBNAIL_SIDE, MIN_TO_JUDGE = 4, 8
+LEAST_KEPT = 0.5  # of an image's area
 MAX_NAMED = 5  # of the files that cannot be read
 
 
 def fit_images(pool: Pictures, settings: ImageSettings, pins: Pins | None = None) -> ImageEncoding:
-    """The pool's own size if that is uniform and at most 256×256, and else 256×256."""
+    """The pool's own size if that is uniform and at most 256×256, and else 256×256.
+
+    Where a square would crop away most of the pool's usual image, its proportions are kept.
+    """
     sizes, coloured, brightest = Counter[tuple[int, ...]](), 0, []
     for row in _spread(len(pool), POOL_SAMPLE):
         pixels = np.atleast_3d(pool.pixels(row))
@@ -38,6 +44,9 @@ def fit_images(pool: Pictures, settings: ImageSettings, pins: Pins | None = None
     usable = least <= min(height, width) and max(height, width) <= PAPER_SIDE
     if settings.image_size or not usable or 2 * times <= sizes.total():
         height = width = settings.image_size or min(PAPER_SIDE, max(least, *map(min, sizes)))
+        usual = np.median(list(sizes.elements()), axis=0)
+        if not settings.image_size and _kept_share(usual, (height, width)) < LEAST_KEPT:
+            height, width = _in_proportion(usual, height, least)
     whites = [2**bits - 1 for bits in (1, 8, 10, 12, 14, 16)]
     top = max(brightest, default=0)
     white = next((each for each in whites if top <= 1.001 * each), top) if brightest else None
@@ -67,6 +76,40 @@ def fit_images(pool: Pictures, settings: ImageSettings, pins: Pins | None = None
             "pattern": tuple(mean.tolist()) if shared else None,
         }
     )
+
+
+def _in_proportion(size: Floats, side: int, least: int) -> tuple[int, int]:
+    """Return a size in the same proportions, with at most the area of a square of 256."""
+    if size.min() < SMALLEST_SIDE or size.max() * least > size.min() * LARGEST_SIDE:
+        raise InputError(
+            f"The images are strips of {size[0]:.0f}×{size[1]:.0f}, which would lose most of their "
+            "values. Give signals such as an ECG to fedpate.array_records, or name them arrays in a "
+            ".npz. To crop them to squares all the same, use --image-size."
+        )
+    short = max(least, min(side, PAPER_SIDE * np.sqrt(size.min() / size.max())))
+    height, width = np.rint(size * short / size.min()).clip(max=LARGEST_SIDE).astype(int).tolist()
+    return height, width
+
+
+def _kept_share(size: Sequence[int] | Floats, cropped: Sequence[int]) -> float:
+    """Return the share of an image that is left when it is cropped to other proportions."""
+    ratio = size[0] * cropped[1] / (size[1] * cropped[0])
+    return float(min(ratio, 1 / ratio))
+
+
+def cropped_images(encoding: ImageEncoding, pictures: Pictures, source: str) -> list[str]:
+    """Return a doubt if some of a sample of the images lose most of their area."""
+    sizes = []
+    for row in _spread(len(pictures), POOL_SAMPLE) if len(pictures) else ():
+        with suppress(InputError):
+            sizes.append(pictures.pixels(row).shape[:2])
+    if not (lost := [own for own in sizes if _kept_share(own, encoding.shape[1:]) < LEAST_KEPT]):
+        return []
+    return [
+        f"{source}: {len(lost)} of {len(sizes)} sampled images, such as one of {lost[0][0]}×"
+        f"{lost[0][1]}, lose most of their area when they are cropped to the study's "
+        f"{encoding.height}×{encoding.width}. Pad them to those proportions, or give signals as arrays."
+    ]
 
 
 def image_faults(
