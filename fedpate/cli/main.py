@@ -24,7 +24,7 @@ GC_ALLOCATIONS = 200_000
 #: Each is the function of that name in the module of that name.
 COMMANDS = (
     *("demo", "simulate", "predict", "evaluate", "export", "compare", "plan", "account"),
-    *("synthesize", "aggregate"),
+    *("synthesize", "aggregate", "doctor"),
 )
 #: Each group's help, and its commands, which are functions of the module of the group's name.
 GROUPS = {

@@ -101,24 +101,29 @@ def _votes(
     return logits, [*blocks, (verdicts,)]
 
 
+def made_up_votes(
+    network: Network, examples: Examples, rows: Ints, *, declared: int, most_rows: int = 1
+) -> Iterator[tuple[Ints, list[Gradient]]]:
+    """Return `patient_votes` on random queries, where each of the `rows` is a patient who teaches."""
+    ranks = [(min(MAX_RANK, o - 1), min(MAX_RANK, i - 1)) for o, i in network.matrices]
+    judges = np.zeros(len(examples.inputs), bool)
+    voters = Voters(
+        rows=rows, patient=rows, keys=rows, judges=judges, declared=declared, most_rows=most_rows
+    )
+    return patient_votes(network, _random_queries(network, ranks), examples, voters)
+
+
 def check_votes(
     architecture: Architecture, *, declared: int, most_rows: int, device: torch.device
 ) -> None:
     """Cast votes on made-up rows, in the batches of a hospital of that size, and explain a failure."""
     examples = made_up(architecture, 1)
-    rows = np.arange(len(examples.inputs))
-    voters = Voters(
-        rows=rows, patient=rows, keys=rows, judges=rows < 0, declared=declared, most_rows=most_rows
-    )
     with failures_explained(architecture):
-        network = build(architecture, device)
+        network, rows = build(architecture, device), np.arange(len(examples.inputs))
         assert isinstance(network, Network)
-        ranks = [(min(MAX_RANK, o - 1), min(MAX_RANK, i - 1)) for o, i in network.matrices]
-        for own, blocks in patient_votes(
-            network, _random_queries(network, ranks), examples, voters
-        ):
-            votes = torch.cat([first for first, *_ in blocks], 1).cpu().numpy()[own >= 0]
-            if not np.isfinite(votes).all():
+        votes = made_up_votes(network, examples, rows, declared=declared, most_rows=most_rows)
+        for own, blocks in votes:
+            if not all(first.cpu()[own >= 0].isfinite().all() for first, *_ in blocks):
                 raise InputError(
                     f"The model {architecture.name!r} gives no finite gradient for one made-up row "
                     "at a time, so it would learn nothing. It must work under torch.func.grad."

@@ -79,10 +79,16 @@ def is_out_of_date(error: Exception) -> bool:
 def rejects(address: str, authority: str | None) -> bool:
     """Whether `authority` rejects the certificate that is now served at `address`."""
     try:
-        with _client(address, authority) as http, http.stream("HEAD", "/"):
-            return False
+        knock(address, authority)
     except httpx.HTTPError as error:
         return is_untrusted(error)
+    return False
+
+
+def knock(address: str, authority: str | None) -> httpx.Response:
+    """Return the headers that `address` gives a stranger. Nothing is sent but the request for them."""
+    with _client(address, authority) as http, http.stream("HEAD", "/") as response:
+        return response
 
 
 def _client(address: str, authority: str | None, **options: Any) -> httpx.Client:

@@ -63,7 +63,7 @@ def run_node(
                 if _status(error) == Verdict.FINISHED:
                     return True
                 _raise_if_final(error, fleet)
-                if (latest := _describe(error, fleet.address)) != trouble:
+                if (latest := describe(error, fleet.address)) != trouble:
                     log.warning("Study %.8s: %s Trying again.", fleet.study, trouble := latest)
             if (left := heard + patience() - time.monotonic()) <= 0:
                 return False
@@ -118,7 +118,8 @@ def _raise_if_final(error: Exception, fleet: Fleet) -> None:
         ) from error
 
 
-def _describe(error: Exception, address: str) -> str:
+def describe(error: Exception, address: str) -> str:
+    """Return why a call to the coordinator at `address` failed, and what to do about it."""
     if is_out_of_date(error):
         return (
             "The coordinator's certificate is not valid at this machine's date, "
@@ -136,13 +137,19 @@ def _describe(error: Exception, address: str) -> str:
         return f"Cannot reach the coordinator ({str(error) or type(error).__name__})."
     if not isinstance(error, httpx.HTTPStatusError):
         return "Refused a malformed message from the coordinator."
-    if error.response.status_code == HTTPStatus.UNAUTHORIZED:
-        with suppress(ValueError):
-            theirs = parsedate_to_datetime(error.response.headers.get("date", ""))
-            if abs(ahead := time.time() - theirs.timestamp()) > SYSTEM_TIME_TOLERANCE:
-                side = "ahead of" if ahead > 0 else "behind"
-                return (
-                    f"This machine's clock is about {abs(ahead):.0f} s {side} the coordinator's, "
-                    "so its signatures are refused. Synchronise both clocks."
-                )
+    if _status(error) == HTTPStatus.UNAUTHORIZED and (fault := clock_fault(error.response)):
+        return fault
     return f"The coordinator is not ready (HTTP {error.response.status_code})."
+
+
+def clock_fault(response: httpx.Response) -> str | None:
+    """Return a message if this machine's clock is too far from the date of the coordinator's answer."""
+    with suppress(ValueError):
+        theirs = parsedate_to_datetime(response.headers.get("date", ""))
+        if abs(ahead := time.time() - theirs.timestamp()) > SYSTEM_TIME_TOLERANCE:
+            side = "ahead of" if ahead > 0 else "behind"
+            return (
+                f"This machine's clock is about {abs(ahead):.0f} s {side} the coordinator's, "
+                "so its signatures are refused. Synchronise both clocks."
+            )
+    return None

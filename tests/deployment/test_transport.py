@@ -25,8 +25,10 @@ from flwr.clientapp import ClientApp
 from flwr.common.serde import message_from_proto
 from flwr.proto.control_pb2 import ListRunsRequest, StopRunRequest
 
+from fedpate.doctor.machine import check_coordinator
 from protocols.errors import InputError
 from protocols.limits import MAX_REPLY_BYTES
+from protocols.study.study import Coordinator
 from protocols.transport import certificates, connections, superlink_grid
 from protocols.transport.certificates import make_certificate
 from protocols.transport.fleet import Fleet
@@ -410,3 +412,14 @@ def test_a_clock_that_is_days_behind_is_blamed(federation, tmp_path, monkeypatch
         )
         run_node(app, fleet, patience=lambda: 0)
     assert "not valid at this machine's date" in caplog.text
+
+
+def test_the_doctor_compares_the_clock_with_the_coordinators(federation, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    coordinator = Coordinator(address=federation.address, authority=federation.authority)
+    assert "the clocks agree" in check_coordinator(coordinator)
+    monkeypatch.setattr(
+        "protocols.transport.node.time", SimpleNamespace(**vars(time) | {"time": lambda: 0})
+    )
+    with pytest.raises(InputError, match="s behind the coordinator's"):
+        check_coordinator(coordinator)

@@ -1,0 +1,1 @@
+"""What `fedpate doctor` checks. Each check returns what it found, or raises `InputError`."""
