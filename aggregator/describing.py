@@ -55,6 +55,7 @@ def cohort_request(
         norms = np.outer(np.linalg.norm(features, axis=0), np.linalg.norm(scores, axis=0))
         correlations = np.abs(features.T @ scores) / (norms + 1e-6)
         strengths += [correlations[own].max() for own in encoding.blocks]
+    strengths[np.isin(names, encoding.scores)] = -1
     chosen = np.sort(np.argsort(-strengths, kind="stable")[: step.columns])
     linear, blocks = student if student.is_linear else student.base, encoding.blocks
     weights = np.abs(linear.rows[:, 1:]).max(axis=0) if linear else np.zeros(encoding.size)

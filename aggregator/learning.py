@@ -101,6 +101,8 @@ class Learning:
         baseline: (heads, cells), the released mean of the outcome's counts, if the plan has them.
         baselines: How the hospitals differ, if the method adjusts for that.
         products: The hospitals' sums of products of the strongest columns.
+        tokens: The codes and words that matter most.
+        token_freedom: Each head's effective number of weights in the tokens' score.
         left_out: The hospitals that failed the screening, and are asked no more.
         taught: The latest model.
         rounds: The rounds of votes that were released.
@@ -126,6 +128,8 @@ class Learning:
     baseline: Floats | None = None
     baselines: Baselines | None = None
     products: Products | None = None
+    tokens: pd.DataFrame | None = None
+    token_freedom: Floats | float = 0.0
     left_out: set[str] = field(default_factory=set)
     taught: Taught | None = None
     rounds: list[NoisyTotal[Step]] = field(default_factory=list)

@@ -80,7 +80,7 @@ class Pool:
         encoding = self.encoder.encoding
         if not (self.records and encoding.columns):
             return np.zeros((0, len(encoding.columns)))
-        table = encoding.select(encoding.table(self.records), self.records.source)
+        table = encoding.select(self.encoder.table(self.records), self.records.source)
         return np.array([parsed(each, table[each.name]) for each in encoding.columns]).T
 
     def marginal(self, place: int) -> Marginal:
@@ -101,6 +101,11 @@ class Pool:
         if knots:
             self.encoder = replace(self.encoder, encoding=self.encoder.encoding.with_knots(knots))
             self._knots, self._inputs = self._knots | knots, {}
+
+    def learn(self, arrays: Weights) -> None:
+        """Add to what the encoder has learnt, before any `refit`."""
+        self.encoder = replace(self.encoder, learnt=self.encoder.learnt | arrays)
+        self._inputs = {}
 
     def inputs(self, model: str) -> Rows:
         """Return what queries, curvature and bands are made from."""

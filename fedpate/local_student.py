@@ -46,7 +46,7 @@ def local_student(
     if spelling := {name: given.pop(name) for name in EventSpelling.model_fields if name in given}:
         given["local"] = (sources.model_dump()["local"] or {}) | spelling
     described = student.description
-    features = (each.name for each in described.encoding.columns)
+    features = described.encoding.given
     for name in {described.label, *features, *described.reading.cohort.formula_columns}:
         if missing := gaps.setting(name).missing:
             key = next((key for key in columns if folded(key) == folded(name)), name)

@@ -136,4 +136,4 @@ def _check(student: Student, study: Study) -> None:
 def _inputs(encoding: Encoding) -> object:
     """What is read of a record. The study may have moved a number column's knots."""
     names = [column.name for column in encoding.columns]
-    return names, encoding.events, encoding.images, encoding.arrays
+    return names, encoding.events, encoding.images, encoding.arrays, encoding.tokens

@@ -6,10 +6,12 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
+import pandas as pd
 
 from learners.architecture import Architecture, Weights
 from learners.linear.fixed_point import snap_features
 from learners.specs import LINEAR, ModelSpec, model_spec
+from learners.tokens import NAMES, TokenInputs, TokenModel
 from protocols.arrays import Floats, Ints, Rows
 from protocols.batches import batches
 from protocols.errors import InputError
@@ -17,8 +19,10 @@ from protocols.records.arrays.encoding import ArrayEncoding
 from protocols.records.encode.features import FeatureMap, Parsed
 from protocols.records.encode.study import Encoding, arrays_of, hourly_of, pictures_of
 from protocols.records.encode.table import TableEncoding
+from protocols.records.encode.token_fitting import token_doubts
 from protocols.records.faults import CheckResult
 from protocols.records.outcome import Outcome
+from protocols.records.read.headers import select
 from protocols.records.records import Records
 from protocols.study.settings import validated
 
@@ -73,14 +77,45 @@ class Encoder:
 
     def accepts_learnt(self) -> bool:
         """Whether `learnt` has the shapes that the encoding fixes, and finite numbers."""
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         if self.encoding.images:
             from learners.images.vectors import learnt_shapes
 
             shapes = learnt_shapes(self.encoding.images)
+        if self.encoding.tokens:
+            try:
+                TokenModel.read(self.learnt, self.encoding.tokens)
+            except ValueError:
+                return False
+            shapes |= {name: self.learnt[name].shape for name in NAMES if name in self.learnt}
         return shapes == {name: each.shape for name, each in self.learnt.items()} and all(
             each.dtype == np.float32 and np.isfinite(each).all() for each in self.learnt.values()
         )
+
+    def token_scores(self, records: Records) -> Floats:
+        """Return (records, scores): what the learnt weights make of their codes and words."""
+        tokens = self.encoding.tokens
+        assert tokens
+        return TokenModel.read(self.learnt, tokens).scores(
+            TokenInputs.of(records, tokens, self.device)
+        )
+
+    def scored(self, records: Records) -> tuple["Encoder", Records]:
+        """Return an encoder that reads the scores as plain columns, and the records with those."""
+        if not self.encoding.tokens:
+            return self, records
+        scores = pd.DataFrame(self.token_scores(records), records.table.index, self.encoding.scores)
+        return self.without_tokens, records.with_columns(dict(scores))
+
+    @cached_property
+    def without_tokens(self) -> "Encoder":
+        learnt = {name: each for name, each in self.learnt.items() if name not in NAMES}
+        return Encoder(self.encoding.model_copy(update={"tokens": None}), learnt, self.device)
+
+    def table(self, records: Records) -> pd.DataFrame:
+        """Return `Encoding.table`, with the tokens' scores."""
+        encoder, records = self.scored(records)
+        return encoder.encoding.table(records)
 
     def check(
         self,
@@ -103,7 +138,10 @@ class Encoder:
 
         encoding, source = self.encoding, records.source
         found = check_table(encoding.static, records.table, source, doubts=doubts, parsed=parsed)
-        if encoding.events:
+        if encoding.tokens:
+            select(records.table, encoding.tokens.columns, source)
+            found.doubts += token_doubts(encoding.tokens, records) if doubts else []
+        if encoding.events and encoding.events.variables:
             from protocols.records.events.fitting import check_events
 
             found.extend(check_events(encoding.events, hourly_of(records), source))
@@ -123,7 +161,7 @@ class Encoder:
         self, records: Records, *, doubts: bool
     ) -> tuple[CheckResult, Callable[[str], Rows]]:
         """Return `check`, and `streamed` for any model. A table is parsed once for both."""
-        if self.encoding.kind != "table":
+        if self.encoding.kind != "table" or self.encoding.tokens:
             return self.check(records, files=False, doubts=doubts), partial(self.streamed, records)
         table = Features(self.feature_map, self.encoding.parse(records.table, records.source))
         found = self.check(records, doubts=doubts, parsed=table.cells)
@@ -137,7 +175,8 @@ class Encoder:
 
         `lenient` blanks an image that cannot be read, where an error would tell of a patient.
         """
-        encoding = self.encoding
+        encoder, records = self.scored(records)
+        encoding = encoder.encoding
         if encoding.images:
             images = encoding.images.rows(pictures_of(records), lenient=lenient)
             if not model_spec(model).flat:
@@ -157,7 +196,7 @@ class Encoder:
         """As `inputs`, for one pass in batches. A linear model's features are then never held whole."""
         if self.encoding.images or not model_spec(model).linear:
             return self.inputs(records, model)
-        cells = self.encoding.parse(self.encoding.table(records), records.source)
+        cells = self.encoding.parse(self.table(records), records.source)
         return Features(self.feature_map, cells)
 
     @cached_property
@@ -182,6 +221,9 @@ class Encoder:
             elif encoding.images:
                 images = encoding.images.rows(pictures_of(records), lenient=True)
                 rest = [image.tobytes() for image in images[rows]]
+            if encoding.tokens:
+                tokens = encoding.tokens.contents(records.take(rows))
+                rest = map(bytes.__add__, rest, tokens)
             yield from (row.tobytes() + more for row, more in zip(static, rest, strict=True))
 
     def architecture(self, model: str, outcome: Outcome) -> Architecture:
@@ -193,7 +235,7 @@ class Encoder:
             shape = _array_shape(self.encoding.arrays, model_spec(model))
         elif events and not model_spec(model).flat:
             variables = len(events.variables)
-            shape = events.window, 3 * variables + self.encoding.static.size
+            shape = events.window, 3 * variables + self.without_tokens.encoding.static.size
         fields = {
             "name": model,
             "input_shape": shape,

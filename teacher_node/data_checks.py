@@ -27,6 +27,7 @@ from protocols.study.study import Study
 log = logging.getLogger(__name__)
 
 TRIAL_ROWS = 3
+TRIAL_NOTE = "a " * 126  # It fills the longest piece that a text encoder reads.
 
 
 def check_records(records: Records, study: Study, *, every_image: bool = False) -> CheckResult:
@@ -60,7 +61,7 @@ def check_records(records: Records, study: Study, *, every_image: bool = False) 
             )
 
     def columns() -> None:
-        for name in (each.name for each in (*study.encoding.static.columns, *study.groups)):
+        for name in (*study.encoding.given, *(each.name for each in study.groups)):
             records.column(name)
         if study.data.patient:
             records.ids(study.data.patient)
@@ -109,6 +110,10 @@ def check_models(study: Study, device: str, patients: int | None = None) -> str:
     """
     teacher, images = study.method.teacher_model, study.encoding.images
     models = {study.student_model: False, teacher: study.method.teachers == "dp-sgd"}
+    if (tokens := study.encoding.tokens) and tokens.encoder:
+        from learners.text_encoder import text_encoder
+
+        text_encoder(tokens.encoder, tokens.pins, device)([TRIAL_NOTE])
     pretrained = sorted({images.backbone, *images.pins} & set(PRETRAINED)) if images else []
     if not images and device != "cuda" and all(model_spec(name).linear for name in models):
         return device  # without importing torch

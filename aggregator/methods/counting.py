@@ -56,7 +56,7 @@ class CohortTable(Stage):
     """Counts of patients by the values of some columns give Table 1."""
 
     def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
-        columns = min(len(facts.encoding.columns), MAX_DESCRIBED)
+        columns = min(len(facts.encoding.columns) - len(facts.encoding.scores), MAX_DESCRIBED)
         # With a δ of 0, a small share would buy no usable table.
         if facts.settings.method.recipe or not (facts.delta and columns):
             return []
@@ -115,7 +115,8 @@ class Calibrating(Stage):
         if banded is None and tables and learning.includes_left_out(tables[0].absent):
             tables, implied = [], _implied_tables(learning)
         learning.count_tables = tables = [
-            replace(table, degrees_of_freedom=student.degrees_of_freedom) for table in tables
+            replace(table, degrees_of_freedom=student.degrees_of_freedom + learning.token_freedom)
+            for table in tables
         ]
         learning.calibration = task.calibrate(scores, tables or implied, fitted=student.fitted)
         learning.warnings += _chance_warnings(trend, student.shows_signal)

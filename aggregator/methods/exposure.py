@@ -70,7 +70,8 @@ class Exposure(Stage):
             planned.append((facts.copied(step), share))
 
         add(ArmOutcomes, OUTCOMES, cells=facts.heads * facts.task.kind.cells)
-        add(ArmCohort, COHORT, columns=min(len(facts.encoding.columns), MAX_DESCRIBED))
+        described = len(facts.encoding.columns) - len(facts.encoding.scores)
+        add(ArmCohort, COHORT, columns=min(described, MAX_DESCRIBED))
         if width <= MOST_COVARIANCE and (width * len(facts.sizes)) ** 2 <= MOST_MASKED:
             add(ExposureInformation, COVARIANCE, queries=width + 1, what="covariance")
         for done, share in enumerate(GRADIENTS):

@@ -8,6 +8,7 @@ from aggregator.methods.hazards import HazardChecks
 from aggregator.methods.stage import Stage
 from aggregator.methods.students import Distillation
 from aggregator.methods.synthetic import SyntheticPool
+from aggregator.methods.tokens import Tokens
 from aggregator.methods.validation import Validation
 from learners.specs import LINEAR, model_spec
 from protocols.errors import InputError, raise_problems
@@ -34,7 +35,7 @@ def stages_of(method: MethodSettings) -> list[Stage]:
             teaching.append(graded.Graded(method.warm_rounds))
         teaching.append(ensemble.Ensemble())
     closing = [Distillation(), CohortTable(), Calibrating(), HazardChecks(), Validation()]
-    return [SyntheticPool(), Prevalence(), *teaching, *closing]
+    return [SyntheticPool(), Prevalence(), Tokens(), *teaching, *closing]
 
 
 def with_defaults(facts: Facts) -> MethodSettings:

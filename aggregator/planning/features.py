@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from aggregator.planning.tokens import named_columns, text_columns, with_tokens
 from learners.specs import model_spec
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
@@ -11,7 +12,12 @@ from protocols.records import cells
 from protocols.records.arrays.encoding import ArrayEncoding
 from protocols.records.arrays.fitting import fit_arrays
 from protocols.records.encode.column_types import ColumnSetting
-from protocols.records.encode.fitting import declared_encoding, draft_declaration, fit_encoding
+from protocols.records.encode.fitting import (
+    NO_COLUMN,
+    declared_encoding,
+    draft_declaration,
+    fit_encoding,
+)
 from protocols.records.encode.study import Encoding, pictures_of
 from protocols.records.encode.table import Number, TableEncoding
 from protocols.records.events.fitting import fit_events
@@ -45,6 +51,8 @@ def study_encoding(
     """The encoding, and the data settings with any ranges that were drafted for it."""
     data, synthetic = settings.data, settings.method.queries == "synthetic"
     if pool is None:
+        if data.text:
+            raise InputError("--text needs a pool with such notes.")
         if not (synthetic and data.columns):
             raise InputError(
                 'A study needs a pool, or queries = "synthetic" with each column\'s range or '
@@ -56,7 +64,10 @@ def study_encoding(
     _check_pool(pool, settings)
     names = feature_columns(list(pool.table.columns), settings, images=bool(pool.pictures))
     _point_out_rules(names, settings, observer)
-    stated = {name: data.setting(name) for name in sorted(names, key=str.casefold)}
+    everything = settings.with_options(features=["*"])
+    texts = text_columns(settings, pool, feature_columns(list(pool.table), everything), observer)
+    names = [name for name in sorted(names, key=str.casefold) if name not in texts]
+    stated = {name: data.setting(name) for name in names}
     for name in matching(names, filter(None, [settings.method.exposure])):
         stated[name] = _with_both_arms(stated[name], pool.column(name))
     encoding = _attachments(settings, pool)
@@ -65,8 +76,6 @@ def study_encoding(
     ignored = set(matching(encoding.summaries, data.ignore))
     summaries = [name for name in encoding.summaries if name not in ignored]
     stated |= dict.fromkeys(summaries, ColumnSetting(type="number"))
-    if encoding.images and not stated:
-        return data, encoding
     table = fit_encoding(encoding.table(pool), stated, observer)
     if encoding.arrays:
         table = _with_lean_summaries(table, set(summaries))
@@ -75,7 +84,14 @@ def study_encoding(
         drafted = draft_declaration(table, pool.table, stated)
         data = data.model_copy(update={"columns": data.columns | drafted})
         table = declared_encoding(drafted)
-    return data, encoding.model_copy(update={"columns": table.columns})
+    encoding = encoding.model_copy(update={"columns": table.columns})
+    if not synthetic:
+        encoding = with_tokens(
+            encoding, settings, pool, texts=texts, stated=stated, observer=observer
+        )
+    if not (encoding.columns or encoding.images):
+        raise InputError(NO_COLUMN)
+    return data, encoding
 
 
 def _with_lean_summaries(table: TableEncoding, summaries: set[str]) -> TableEncoding:
@@ -135,9 +151,9 @@ def _with_both_arms(setting: ColumnSetting, column: pd.Series) -> ColumnSetting:
 
 def _attachments(settings: Settings, pool: Records) -> Encoding:
     method = settings.method
-    if pool.attachments and method.queries == "synthetic":
+    if (pool.attachments or settings.data.text) and method.queries == "synthetic":
         raise InputError(
-            "Synthetic queries suit tables only. Events, images and arrays need the pool's."
+            "Synthetic queries suit tables only. Events, notes, images and arrays need the pool's."
         )
     if pool.arrays:
         if settings.images.backbone != "pool":
@@ -152,7 +168,12 @@ def _attachments(settings: Settings, pool: Records) -> Encoding:
         }
         pins = {name: each.fetch() for name, each in PRETRAINED.items() if name in named}
         return Encoding(images=fit_images(pool.pictures, settings.images, pins))
-    return Encoding(events=fit_events(pool.hourly, settings.series) if pool.hourly else None)
+    if not pool.hourly:
+        return Encoding()
+    models = filter(None, (method.teacher_model, method.student_model))
+    timed = not all(model_spec(name).flat for name in models)
+    kept = ["*"] if timed else named_columns(settings)
+    return Encoding(events=fit_events(pool.hourly, settings.series, kept))
 
 
 def _point_out_rules(features: Sequence[str], settings: Settings, observer: Observer) -> None:

@@ -33,7 +33,8 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
     A study without columns, or without a pool, has no table.
     """
     columns, pool = learning.pool.encoder.encoding.columns, learning.pool.values
-    if not (columns and len(pool)):
+    scores = learning.study.encoding.scores
+    if not (columns[len(scores) :] and len(pool)):
         return None
     asked = asked_moves(learning)
     count = sum(map(len, asked))
@@ -63,7 +64,8 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
             )
         if not own:
             rows.append((column.name, "", "", np.nan, np.nan, np.nan, ONE_VALUE))
-    return pd.DataFrame(rows, columns=COLUMNS)
+    # A score was fitted to the same patients, so its own effect would be overstated.
+    return pd.DataFrame([row for row in rows if row[0] not in scores], columns=COLUMNS)
 
 
 def asked_moves(learning: Learning) -> list[list[Move]]:

@@ -136,7 +136,7 @@ _MISSING = (
 
 def _answers(run: "Report") -> dict[str, str]:
     study, scored = run.study, (*run.validation, *run.test)
-    columns = [each.name for each in study.encoding.static.columns]
+    columns = study.encoding.given
     if study.encoding.events:
         columns += [each.name for each in study.encoding.events.variables]
     if study.encoding.arrays:

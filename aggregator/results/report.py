@@ -76,6 +76,7 @@ class Report:
     labels: pd.DataFrame
     privacy: PrivacyRecord
     strongest: tuple[Strength, ...] = ()
+    tokens: pd.DataFrame | None = None
     validation: tuple[Quality, ...] = ()
     by_hospital: tuple[Quality, ...] = ()
     test: tuple[Quality, ...] = ()

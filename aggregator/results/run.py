@@ -56,7 +56,7 @@ class Run(Report):
             if unfitted := self.student.unfitted_weights_file():
                 (draft / UNFITTED).write_bytes(unfitted)
             write_csv(draft / "labels.csv", [self.labels])
-            for name in ("labelled_pool", "effects", "cohort"):
+            for name in ("labelled_pool", "effects", "cohort", "tokens"):
                 if (table := getattr(self, name)) is not None:
                     write_csv(draft / f"{name}.csv", [table])
             if self.exposure:
@@ -142,6 +142,7 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
         trends=learning.trends,
         cohort=cohort_table(learning, StatedPopulation.of(learning)),
         strongest=tuple(strongest),
+        tokens=learning.tokens,
         validation=provenance.quality,
         by_hospital=tuple(learning.by_hospital),
         notices=tuple(observer.notices),

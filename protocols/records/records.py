@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -36,6 +36,8 @@ class Records:
     pictures: Pictures | None = None
     arrays: Arrays | None = None
     unfiltered: Records | None = None  # as they were before any cohort rule
+    #: What was costly to work out from these records. A changed copy starts without it.
+    memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def load(

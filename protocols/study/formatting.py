@@ -26,7 +26,7 @@ def columns_read(study: Study) -> list[str]:
     """Return every column of a hospital's table that the study reads, by the study's names."""
     rules, series, encoding = study.cohort, study.series, study.encoding
     named = [study.data.patient, study.label, *study.outcome.columns]
-    named += [column.name for column in (*encoding.static.columns, *study.groups)]
+    named += [*encoding.given, *(group.name for group in study.groups)]
     named += [*rules.formula_columns, rules.first_stay, rules.outcome_time]
     named += [series.record, series.start, study.images.image_column]
     derived = set(map(folded, rules.derive))

@@ -21,6 +21,7 @@ from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histogra
 from protocols.study.methods.hazards import HazardResiduals
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.methods.networks import NetworkVotes
+from protocols.study.methods.tokens import TokenCounts, TokenVotes
 from protocols.study.methods.validation import Survey, ValidationSums
 from protocols.study.steps import Counts, Moments, Step
 
@@ -35,6 +36,8 @@ STEPS: dict[str, type[Step]] = {
         ColumnProducts,
         HospitalResiduals,
         HazardResiduals,
+        TokenCounts,
+        TokenVotes,
         GradedVotes,
         ArmOutcomes,
         ArmCohort,

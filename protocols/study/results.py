@@ -13,7 +13,7 @@ REPORT, PRIVACY = "report.html", "privacy.json"
 WEIGHTS = "student/weights.safetensors"
 FILES = ("student/student.json", WEIGHTS, REPORT, PRIVACY)
 #: These go too, if the run has them.
-TABLES = ("effects.csv", "cohort.csv", "exposure.csv", "arms.csv", "validation.csv")
+TABLES = ("effects.csv", "cohort.csv", "exposure.csv", "arms.csv", "tokens.csv", "validation.csv")
 #: A scikit-learn student's encoded pool rows and their labels. It is sent in place of `WEIGHTS`,
 #: because a hospital loads no fitted model: it fits its own copy of the classifier.
 UNFITTED = "student_rows.safetensors"

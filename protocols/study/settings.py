@@ -48,7 +48,14 @@ warnings.filterwarnings("ignore", 'Field name "validate" in "MethodSettings"')
 
 
 class Files(Sources):
-    PATHS: ClassVar[tuple[str, ...]] = (*Sources.PATHS, "records", "pool", "test", "student")
+    PATHS: ClassVar[tuple[str, ...]] = (
+        *Sources.PATHS,
+        "records",
+        "pool",
+        "test",
+        "student",
+        "dictionary",
+    )
 
     records: Several[Path] = ()
     """The labelled records: one file a hospital, or one file for all."""
@@ -58,6 +65,8 @@ class Files(Sources):
     """Labelled records to score the student on."""
     student: Folder = None
     """Where the student lies that `validate` named, if it has moved since."""
+    dictionary: Path | None = None
+    """A public table of codes and their meanings, by which the report names codes."""
 
 
 class Label(Section):
@@ -84,6 +93,10 @@ class Data(NumberOptions, SurvivalOptions, ClassOptions, Label):
     """Names or globs of columns to read as categories."""
     number: Globs = ()
     """Names or globs of columns to read as numbers."""
+    text: Globs = ()
+    """Names or globs of columns of free text, to read as words."""
+    text_encoder: Literal["minilm"] | None = None
+    """A frozen network that reads those columns too. Each hospital needs its files."""
     missing: Annotated[Several[Text], Flag("[COL=]VALUE")] = ()
     """More spellings of a missing value: VALUE for all columns, or COLUMN=VALUE."""
     most_rows: int | None = Field(default=None, ge=1, le=100)

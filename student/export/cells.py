@@ -49,6 +49,10 @@ class Cell(ABC):
     def letter_sum(self) -> Expr:
         """The `letter_sum` of its key, unless it is a gap."""
 
+    @abstractmethod
+    def letter(self, place: int) -> Expr:
+        """Return the code point at a place in its key, or 0 beyond the end, unless it is a gap."""
+
     def without(self, sentinels: Collection[str]) -> Expr:
         """Return its number, or a gap if that is one of `sentinels`."""
         return where(self.equals_any(sentinels), GAP, self.number)
@@ -99,8 +103,15 @@ class Raw(Cell):
 
     @cached_property
     def letter_sum(self) -> Expr:
-        truth = node("truth", self.column)
-        return where(isnan(truth), node("letter_sum", self.column), truth)
+        return where(isnan(self._truth), node("letter_sum", self.column), self._truth)
+
+    def letter(self, place: int) -> Expr:
+        digit = 0 if place else self._truth + ord("0")
+        return where(isnan(self._truth), node("letter", self.column, value=place), digit)
+
+    @cached_property
+    def _truth(self) -> Expr:
+        return node("truth", self.column)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +136,9 @@ class Literal(Cell):
     def letter_sum(self) -> Expr:
         return lifted(letter_sum(cells.key(self.text)))
 
+    def letter(self, place: int) -> Expr:
+        return lifted(ord(cells.key(self.text)[place : place + 1] or "\0"))
+
 
 @dataclass(frozen=True, eq=False)
 class Computed(Cell):
@@ -142,6 +156,9 @@ class Computed(Cell):
 
     @property
     def letter_sum(self) -> Expr:
+        raise NotExportableError
+
+    def letter(self, place: int) -> Expr:
         raise NotExportableError
 
 
@@ -168,6 +185,9 @@ class Choice(Cell):
     @cached_property
     def letter_sum(self) -> Expr:
         return where(self.test, self.yes.letter_sum, self.no.letter_sum)
+
+    def letter(self, place: int) -> Expr:
+        return where(self.test, self.yes.letter(place), self.no.letter(place))
 
 
 def foldings(spellings: Iterable[str]) -> dict[str, str]:

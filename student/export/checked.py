@@ -16,6 +16,7 @@ from protocols.disk.atomic import replacing
 from protocols.errors import InputError
 from protocols.records import cells
 from protocols.records.encode.study import hourly_of, pictures_of
+from protocols.records.encode.tokens import Codes
 from protocols.records.loading import in_terms_of
 from protocols.records.read.headers import select
 from protocols.records.records import Records
@@ -28,7 +29,7 @@ from student.export.computation import (
     computation,
     linear_part,
 )
-from student.export.dialects import DIALECTS, SHARED, TABLE
+from student.export.dialects import CODE, CODES, DIALECTS, SHARED, TABLE
 from student.export.probes import made_up_records
 from student.export.sql import to_sql
 from student.student import Student
@@ -72,7 +73,7 @@ def export(
     the `dialect`, the check runs DuckDB's form of the query.
     """
     _check_request(student, out, kind, dialect, keep)
-    computed = computation(student)
+    computed = computation(student, joins=kind == "sql")
     if clash := {name.casefold() for name in keep} & {name.casefold() for name in computed.outputs}:
         raise InputError(f"--keep {min(clash)} has the name of a column that the query computes.")
     if kind == "sql":
@@ -88,7 +89,8 @@ def export(
         read = in_terms_of(given, student.description.reading, student.columns)
         table = input_table(computed.inputs, given, read)
         if kind == "sql":
-            found = _run_sql(to_sql(computed, SHARED, keep), table, keep)
+            table, codes = _with_codes(table, computed, read)
+            found = _run_sql(to_sql(computed, SHARED, keep), table, codes, keep)
         else:
             found = _run_onnx(written, table, _tensors(student, read))
         largest = max(largest, _difference(found[list(computed.outputs)], student, read))
@@ -111,9 +113,10 @@ def onnx_inputs(student: Student, model: Path, given: Records) -> dict[str, NDAr
 def input_table(inputs: Inputs, given: Records, read: Records) -> pd.DataFrame:
     """Return the export's columns: raw ones from the records as `given`, and the rest as `read`."""
     encoding = inputs.student.description.encoding
-    made = {*inputs.underived, *encoding.summaries}
+    made = {*inputs.underived, *encoding.summaries, *encoding.scores}
     raw = select(given.table, [name for name in inputs.columns if name not in made], given.source)
-    rest = select(encoding.table(read), [n for n in inputs.columns if n in made], given.source)
+    whole = inputs.student.encoder.table(read)
+    rest = select(whole, [name for name in inputs.columns if name in made], given.source)
     return pd.concat([raw, rest], axis="columns")
 
 
@@ -135,6 +138,8 @@ def _check_request(
         raise InputError(
             f"SQL is for a {LINEAR} student on a table, and not for {what}. Use --format onnx."
         )
+    if kind == "sql" and (tokens := description.encoding.tokens) and tokens.texts:
+        raise InputError("SQL cannot read notes as the student does. Use `fedpate predict`.")
     if kind == "onnx" and keep:
         raise InputError(
             "--keep is for SQL. An ONNX model gives its rows in the order of its input."
@@ -167,7 +172,24 @@ def _tensors(student: Student, records: Records) -> dict[str, NDArray[np.float32
     return {}
 
 
-def _run_sql(query: str, table: pd.DataFrame, keep: Sequence[str]) -> pd.DataFrame:
+def _with_codes(
+    table: pd.DataFrame, computed: Computation, records: Records
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the table with an id for each row, and the table of their codes, if SQL reads one."""
+    tokens, record = computed.inputs.student.description.encoding.tokens, computed.record
+    for source in tokens.sources if tokens else ():
+        if isinstance(source, Codes):
+            (named,) = Codes().named(records)
+            rows, places = named.weights.nonzero()
+            names = pd.Series(named.names, dtype="str").str.removeprefix(source.start)
+            codes = pd.DataFrame({record: rows, CODE: names.array.take(places)})
+            return table.assign(**{record: np.arange(len(table))}), codes
+    return table, pd.DataFrame(columns=[CODE])
+
+
+def _run_sql(
+    query: str, table: pd.DataFrame, codes: pd.DataFrame, keep: Sequence[str]
+) -> pd.DataFrame:
     import duckdb
 
     present = {name.casefold() for name in table.columns}
@@ -176,7 +198,7 @@ def _run_sql(query: str, table: pd.DataFrame, keep: Sequence[str]) -> pd.DataFra
         with duckdb.connect() as database:
             # On a wide table, planning takes far longer than running the few rows does.
             database.execute("PRAGMA disable_optimizer").fetchall()
-            return database.register(TABLE, table).execute(query).df()
+            return database.register(TABLE, table).register(CODES, codes).execute(query).df()
     except duckdb.Error as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"The SQL does not run, so nothing was written: {cause}") from None

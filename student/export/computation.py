@@ -1,7 +1,7 @@
 """All that a student does to a record, from its cells to its predictions, as expressions."""
 
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from itertools import combinations
 from typing import Any
 
@@ -11,10 +11,12 @@ from learners.linear.expansion import LARGEST_SCORE, PAIR_SCALE
 from learners.linear.fixed_point import FEATURE_STEPS, LARGEST, snapped_weights
 from learners.links import MIN_REST, Link, Softmax
 from learners.model import Model
+from learners.tokens import TokenModel
 from protocols.arrays import Bools, Floats
 from protocols.records import cells
 from protocols.records.encode.features import BEND_CENTRE, BEND_SCALE, CATEGORY_SCALE, GAP_SCALE
 from protocols.records.encode.table import Category, Number, TableEncoding
+from protocols.records.encode.tokens import Categories, Codes
 from protocols.records.read.headers import folded
 from protocols.records.select.formulas import Formula
 from student.export.cells import Cell, Computed, NotExportableError, Raw
@@ -33,6 +35,7 @@ from student.export.expression import (
     where,
 )
 from student.export.formulas import Translation
+from student.export.tokens import token_scores
 from student.student import Student
 
 IMAGE, SEQUENCE, ARRAY = "image", "sequence", "array"
@@ -46,9 +49,11 @@ class Inputs:
         columns: The table's columns that have been asked for, by name.
         categories: The names of those that hold categories.
         underived: The derived columns whose formulas cannot be exported. The table must have them.
+        joins: Whether it can read a table of codes. If not, the tokens' scores may be among its inputs.
     """
 
     student: Student
+    joins: bool = False
     columns: dict[str, Expr] = field(default_factory=dict)
     categories: set[str] = field(default_factory=set)
     underived: list[str] = field(default_factory=list)
@@ -65,12 +70,32 @@ class Inputs:
         except NotExportableError:
             return list(encode(column, self._underived(column.name), hashed=hashed))
 
+    @cached_property
+    def _scores(self) -> dict[str, Expr]:
+        """The tokens' scores by name, if they can be computed."""
+        tokens = self.student.description.encoding.tokens
+        readable = (Categories, Codes) if self.joins else Categories
+        if not (tokens and all(isinstance(each, readable) for each in tokens.sources)):
+            return {}
+        self.categories.update(tokens.columns)
+        scores = token_scores(TokenModel.read(self.student.learnt, tokens), tokens, self._code)
+        return dict(zip(tokens.scores, scores, strict=True))
+
+    def _code(self, name: str) -> Cell:
+        try:
+            self._cell(name).letter(0)
+        except NotExportableError:
+            return self._underived(name)
+        return self._cell(name)
+
     def _cell(self, name: str) -> Cell:
         if folded(name) not in self._cells:
             self._cells[folded(name)] = self._new_cell(name)
         return self._cells[folded(name)]
 
     def _new_cell(self, name: str) -> Cell:
+        if name in self.student.description.encoding.scores and name in self._scores:
+            return Computed(self._scores[name])
         if text := _entry(self.student.description.reading.cohort.derive, name):
             formula, before = Formula(text), (dict(self.columns), dict(self._cells))
             try:
@@ -105,9 +130,16 @@ class Computation:
     inputs: Inputs
     outputs: dict[str, Expr]
 
+    @property
+    def record(self) -> str:
+        """The column that joins the table of codes to the records."""
+        reading = self.inputs.student.description.reading
+        return reading.series.record or reading.patient or ""
 
-def computation(student: Student) -> Computation:
-    model, encoding, inputs = student.model, student.description.encoding, Inputs(student)
+
+def computation(student: Student, *, joins: bool = True) -> Computation:
+    """Return it for a format that can join a table of codes, as SQL does, or for one that cannot."""
+    model, encoding, inputs = student.model, student.description.encoding, Inputs(student, joins)
     linear = linear_part(model)
     used = _used(linear) if linear else np.ones(len(encoding.names), bool)
     blocks, places = encoding.blocks, {own.name: at for at, own in enumerate(encoding.columns)}
@@ -142,7 +174,7 @@ def computation(student: Student) -> Computation:
         if encoding.arrays:
             return network_logits(part, _tensor(ARRAY, architecture.input_shape), [])
         hours = _tensor(SEQUENCE, (architecture.input_shape[0], 3 * architecture.variables))
-        return network_logits(part, hours, features(encoding.static))
+        return network_logits(part, hours, features(student.encoder.without_tokens.encoding.static))
 
     logits = model.combined(lambda part: np.array(logits_of(part), object))
     scores: Any = _head_scores(logits, model.architecture.link)

@@ -9,7 +9,7 @@ from functools import cache
 import sqlglot
 from sqlglot import exp
 
-TABLE = "records"
+TABLE, CODES, CODE = "records", "codes", "code"
 DIGITS = f"'{string.digits}'"
 FINITE = "CASE WHEN {0} - {0} = 0 THEN {0} END"
 #: SQLite has no regular expressions, and casts any text to a number.
@@ -70,6 +70,8 @@ class Dialect:
         unicode: What goes before a string that is not ASCII.
         upper: Whether names that need no quotes are stored in upper case.
         forbidden: The characters that a column's name cannot have. Each becomes an underscore.
+        point: The code point of a character, or 0 or NULL for empty text.
+        whole: A whole number in a type that has an exact remainder, up to 2^53.
         source: What the first step selects from, given the names of the columns that it reads.
     """
 
@@ -85,6 +87,8 @@ class Dialect:
     unicode: str = ""
     upper: bool = False
     forbidden: str = ""
+    point: str = "UNICODE({0})"
+    whole: str = "CAST({0} AS BIGINT)"
     source: Callable[["Dialect", Sequence[str]], str] = _as_it_is
 
     def identifier(self, name: str) -> str:
@@ -125,6 +129,7 @@ SHARED = Dialect(
     step="MATERIALIZED ({0})",
     place="ROW_NUMBER() OVER ()",
     wrapped=True,
+    point="UNICODE(NULLIF({0}, ''))",
 )
 DIALECTS = {
     "sqlite": replace(SHARED, most_columns=2_000),
@@ -140,6 +145,7 @@ DIALECTS = {
         # This is no limit, but the planner takes it to leave a tenth of the rows. So the query seems
         # too cheap for the JIT compiler, which would spend minutes on its thousands of expressions.
         step="({0}  LIMIT (SELECT NULL::BIGINT)\n)",
+        point="ASCII({0})",
         source=_in_either_case,
     ),
     "mysql": Dialect(
@@ -154,6 +160,8 @@ DIALECTS = {
         # MariaDB alone reads the comment. Without it, it would number the rows in any order.
         place="ROW_NUMBER() OVER (/*M!100601 ORDER BY ROWNUM() */)",
         unicode="_utf8mb4",
+        point="ORD(CONVERT({0} USING utf32))",
+        whole="CAST({0} AS SIGNED)",
     ),
     "tsql": Dialect(
         "tsql",
@@ -173,6 +181,8 @@ DIALECTS = {
         step="({0}  WHERE ROWNUM > 0\n)",
         upper=True,
         forbidden='"',
+        point="ASCII(TO_NCHAR({0}))",
+        whole="CAST({0} AS NUMBER(19))",
     ),
     "snowflake": Dialect(
         "snowflake",

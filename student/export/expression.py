@@ -26,12 +26,17 @@ class Expr(NDArrayOperatorsMixin):
         remainder: Of a whole number, on division by `value`.
         steps: `value` is (edges, heights). It is the height after the last edge at or below it.
         dot: The sum of the arguments times the weights in `value`.
-        column: The raw cell of the column named `value`. Only the next five read it.
+        lookup: What the dict `value` has for a whole number, or else 0.
+        column: The raw cell of the column named `value`. Only the next six read it.
         number: The cell as a finite number.
         truth: 1 for yes or true, 0 for no or false, and otherwise a gap.
         one_of: Whether the cell is the same category as one of the spellings in `value`.
         spelt: Whether it is exactly `value`, but for surrounding spaces.
         letter_sum: What `bucket_of` adds up.
+        letter: The code point at the place `value` in its key, or 0 beyond the end.
+
+    SQL alone has summed (`value` is some expressions of a row in the table of codes, and the place of
+    the one to add up over a record's codes) and code_letter (as letter, but of the code as it is).
 
     ONNX alone has tensor (an input, with `value` its name and shape), network (a traced model, on
     a tensor and then columns) and pick (the network's output number `value`).

@@ -28,7 +28,8 @@ OPERATORS = {
     "rint": "Round",
 }
 TESTS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal", "isnan": "IsNaN"}
-READ_TEXT = {"one_of", "spelt", "letter_sum"}
+READ_TEXT = {"one_of", "spelt", "letter_sum", "letter"}
+ASCII_BITS = 7
 SPACE = r"[\s\pZ]"
 ZEROS = r"(?:\.0*)?"
 NUMBER = r" *[-+]?(\d{1,99}\.?\d*|\.\d+)([eE][-+]?\d\d?)? *%? *"
@@ -166,6 +167,14 @@ class _Builder:
                 return gap
             case "letter_sum":
                 return self._letter_sum(args[0])
+            case "letter":
+                return self._letter(args[0], expr.value)
+            case "lookup":
+                table = np.zeros(max(expr.value) + 2)
+                table[list(expr.value)] = list(expr.value.values())
+                place = self.op("Min", *args, self.constant([len(table) - 1]))
+                place = self.op("Cast", place, to=TensorProto.INT64)
+                return self.op("Gather", self.constant(table), place)
             case "network":
                 return self._network(expr, args)
             case "pick":
@@ -198,6 +207,18 @@ class _Builder:
         weights = map(self.constant, ([value] for value in values.values()))
         terms = (self.op("Mul", *pair) for pair in zip(pieces, weights, strict=True))
         return self.op("Sum", *terms, self.constant([-sum(values.values())]))
+
+    def _letter(self, text: str, place: int) -> str:
+        """No operator reads a character, so a pattern finds each bit of an ASCII one."""
+        before, terms = rf"(?s){SPACE}*" + (rf"\S.{{{place - 1}}}" if place else ""), []
+        for bit in (1 << at for at in range(ASCII_BITS)):
+            points = (at for at in range(32 + (not place), 127) if ord(chr(at).lower()) & bit)
+            letters = "".join(f"\\x{{{at:x}}}" for at in points)
+            found = self._double(self._matches(text, f"{before}[{letters}].*"))
+            terms.append(self.op("Mul", found, self.constant([bit])))
+        whole = rf"|\d{{1,{place}}}{ZEROS}" if place else ""
+        ended = self._matches(text, rf"(?s){SPACE}*(?:.{{0,{place}}}{whole})\.*{SPACE}*")
+        return self.op("Where", ended, self.constant([0]), self.op("Sum", *terms))
 
     def _network(self, expr: Expr, args: list[str]) -> str:
         """Splice in a traced model, which reads any tensor and then the other arguments as one."""

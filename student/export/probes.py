@@ -7,16 +7,20 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from learners.tokens import TokenModel
 from protocols.records import made_up
 from protocols.records.encode.table import Category, Number
-from protocols.records.events.encoding import EventEncoding
+from protocols.records.encode.tokens import CHECKS, Codes, hashed
+from protocols.records.events.encoding import EventEncoding, Variable
 from protocols.records.hourly import Hourly, packed, slot
 from protocols.records.read.headers import folded
 from protocols.records.records import Records
 from protocols.records.select.formulas import Formula
 from student.export.computation import Inputs
+from student.student import Student
 
 TABLE_ROWS, OTHER_ROWS = 400, 16
+TRIED_CODES, CODES_A_LEVEL = 5_000, 12
 NAME = "The made-up records"
 UNLISTED = (
     'it\'s "unlisted"',
@@ -41,17 +45,20 @@ def made_up_records(inputs: Inputs) -> Records:
         TABLE_ROWS if encoding.kind == "table" else OTHER_ROWS,
         _choices(inputs, generator),
     )
-    summaries = set(encoding.summaries)
+    summaries, codes = {*encoding.summaries, *encoding.scores}, _codes(inputs.student)
+    read = [*inputs.columns, *(encoding.tokens.columns if encoding.tokens else ())]
+    for name in read[len(inputs.columns) :]:
+        choices[folded(name)] += [*codes, *codes, *UNLISTED, *(f" {e.upper()} " for e in codes)]
     drawn = {
         name: generator.permutation(np.resize(generator.permutation(choices[folded(name)]), rows))
-        for name in inputs.columns
+        for name in read
         if name not in summaries
     }
     table = pd.DataFrame(drawn, index=range(rows), dtype="str")
     if encoding.images or encoding.arrays:
         return replace(made_up.made_up_records(encoding, rows, generator), table=table)
     if encoding.events:
-        return Records(table, NAME, _events(encoding.events, rows, generator))
+        return Records(table, NAME, _events(encoding.events, rows, codes, generator))
     return Records(table, NAME)
 
 
@@ -90,10 +97,29 @@ def _numbers(column: Number, generator: np.random.Generator) -> list[str]:
     return [*(f"{each:.9g}" for each in values), "", "NA", *words]
 
 
-def _events(encoding: EventEncoding, rows: int, generator: np.random.Generator) -> Hourly:
-    variables = encoding.variables
+def _codes(student: Student) -> list[str]:
+    """Return some names that have a weight at each level. The student knows only their hashes."""
+    if not (tokens := student.description.encoding.tokens):
+        return []
+    model, found = TokenModel.read(student.learnt, tokens), list[str]()
+    weighted = model.buckets[model.weights.any(axis=0)]
+    for (source, level), first in zip(tokens.levels, tokens.firsts, strict=False):
+        start = level.start or (source.start if isinstance(source, Codes) else "")
+        names = np.array(
+            [f"{start}{np.base_repr(n, 36).lower()[::-1]}.1" for n in range(TRIED_CODES)]
+        )
+        buckets = first + hashed(list(map(level.token, names.tolist())), level.buckets) // CHECKS
+        found += names[np.isin(buckets, weighted)][:CODES_A_LEVEL].tolist()
+    return found
+
+
+def _events(
+    encoding: EventEncoding, rows: int, codes: list[str], generator: np.random.Generator
+) -> Hourly:
+    taken = {each.name for each in encoding.variables}
+    variables = [*encoding.variables, *(Variable(name=e) for e in sorted(set(codes) - taken))]
     measured = generator.random((rows, len(variables), encoding.window)) < 2 / (1 + encoding.window)
     record, variable, hour = np.nonzero(measured)
-    limits = np.array([(each.low, each.high) for each in variables])[variable]
+    limits = np.array([(each.low, each.high) for each in variables]).reshape(-1, 2)[variable]
     keys = packed(record, variable, hour - slot(-encoding.lookback))
     return Hourly.of(rows, [each.name for each in variables], keys, generator.uniform(*limits.T))

@@ -5,16 +5,19 @@ import string
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
 
 from protocols.errors import InputError
 from protocols.records import cells
 from student.export.cells import foldings, letter_values, unfolded_key
 from student.export.computation import Computation
-from student.export.dialects import TABLE, Dialect
+from student.export.dialects import CODE, CODES, TABLE, Dialect
 from student.export.expression import Expr, in_order
 
 MAX_DEPTH = 6  # of nested expressions: SQLite's parser has a small stack
 TERMS_IN_A_GROUP = 40
+SUMS = "code_sums"
 
 TESTS = {
     "less": "{0} < {1}",
@@ -52,27 +55,39 @@ WHOLE = (
 class Sql:
     """An expression: `template` with {0}, {1}, ... for its `args`.
 
-    One that is `inline` is written wherever it is used, and never becomes a column of a step.
+    One that is `inline` is written wherever it is used, and never becomes a column of a step. One
+    that is `joined` reads the sums over each record's codes, and has the record's id as its argument.
     """
 
     template: str
     args: Sequence["Sql"] = ()
     inline: bool = False
+    joined: bool = False
 
 
 def to_sql(computation: Computation, dialect: Dialect, keep: Sequence[str] = ()) -> str:
     """Return a query of the table `records` for its `keep` columns and the outputs."""
-    graph = in_order(computation.outputs.values())
-    lowering = _Lowering(dialect)
-    for each in graph:
-        if each.op == "one_of":
-            lowering.spellings[each.args[0]] += each.value
-    for each in graph:
-        lowering.add(each)
+    graph, record = in_order(computation.outputs.values()), computation.record
+    lowering = _Lowering(dialect, record).of(graph)
     outputs = {name: lowering.cell("{0}", name) for name in keep}
     outputs |= {name: lowering.done[each] for name, each in computation.outputs.items()}
-    read = dict.fromkeys([*keep, *(each.value for each in graph if each.op == "column")])
-    return _query(outputs, dialect.source(dialect, list(read)), dialect)
+    read = [*keep, *(each.value for each in graph if each.op == "column")]
+    summed = next((each.value[0] for each in graph if each.op == "summed"), ())
+    source = dialect.source(dialect, list(dict.fromkeys([*read, record] if summed else read)))
+    return _query(outputs, source, dialect, _sums(summed, record, dialect) if summed else [])
+
+
+def _sums(summed: Sequence[Expr], record: str, dialect: Dialect) -> list[str]:
+    """Return the steps that end in `SUMS`: each record's sums over its different codes."""
+    lowering = _Lowering(dialect, record).of(in_order(summed))
+    owner, code = dialect.identifier(record), dialect.identifier(CODE)
+    spelt = f"LOWER(TRIM({dialect.text.format(f'{CODES}.{code}')})) AS {code}"
+    different = f"(SELECT DISTINCT {CODES}.{owner}, {spelt} FROM {CODES}) {TABLE}"
+    wanted = [lowering.owner, *(lowering.done[each] for each in summed)]
+    parts, (owner, *names) = _steps(wanted, different, dialect, "code")
+    sums = ", ".join(f"SUM({name}) AS sum{at}" for at, name in enumerate(names))
+    select = f"SELECT {owner} AS id, {sums} FROM code{len(parts)} GROUP BY {owner}"
+    return [*parts, f"{SUMS} AS ({select})"]
 
 
 def _verbatim(text: str) -> str:
@@ -91,10 +106,27 @@ class _Lowering:
     """Turns expressions into SQL. `tests` holds the condition behind each 1 or 0."""
 
     dialect: Dialect
+    record: str
     spellings: dict[Expr, list[str]] = field(default_factory=lambda: defaultdict(list))
     done: dict[Expr, Sql] = field(default_factory=dict)
     tests: dict[Expr, Sql] = field(default_factory=dict)
     keys: dict[Expr, Sql] = field(default_factory=dict)
+
+    def of(self, graph: Sequence[Expr]) -> Self:
+        for each in graph:
+            if each.op == "one_of":
+                self.spellings[each.args[0]] += each.value
+        for each in graph:
+            self.add(each)
+        return self
+
+    @cached_property
+    def owner(self) -> Sql:
+        return self.cell("{0}", self.record)
+
+    @cached_property
+    def _code(self) -> Sql:
+        return self.cell("{0}", CODE)
 
     def add(self, expr: Expr) -> None:
         if test := self._test(expr):
@@ -128,7 +160,16 @@ class _Lowering:
                 flag = all(each.op == "constant" for each in expr.args[1:])
                 return Sql("CASE WHEN {0} THEN {1} ELSE {2} END", [test, *args[1:]], inline=flag)
             case "remainder":
-                return self._portable(f"(CAST({{0}} AS INTEGER) % {expr.value})", *args)
+                return self._portable(f"({{0}} % {expr.value})", Sql(dialect.whole, args))
+            case "lookup":
+                cases = (f"WHEN {key} THEN {_number(own)}" for key, own in expr.value.items())
+                return Sql(f"CASE {{0}} {' '.join(cases)} ELSE {self._double(0)} END", args)
+            case "letter" | "code_letter":
+                text = self._key(expr) if expr.op == "letter" else self._code
+                letter = self._portable(f"SUBSTR({{0}}, {expr.value + 1}, 1)", text)
+                return Sql(f"COALESCE({dialect.point}, 0)", [letter])
+            case "summed":
+                return Sql(f"COALESCE({SUMS}.sum{expr.value[1]}, 0)", [self.owner], joined=True)
             case "steps":
                 edges, heights = (list(map(_number, each)) for each in expr.value)
                 cases = (f"WHEN {{0}} < {e} THEN {h}" for e, h in zip(edges, heights, strict=False))
@@ -199,7 +240,7 @@ def _named(graph: list[Sql], outputs: Sequence[Sql]) -> set[Sql]:
     """Return the expressions that become columns: those used twice, or nested too deeply."""
     uses, named = Counter(outputs), set(outputs)
     for each in reversed(graph):
-        if not each.inline and (uses[each] > 1 or not each.args):
+        if not each.inline and (uses[each] > 1 or each.joined or not each.args):
             named.add(each)
         for _, place, _, _ in string.Formatter().parse(each.template):
             if place:
@@ -212,13 +253,13 @@ def _named(graph: list[Sql], outputs: Sequence[Sql]) -> set[Sql]:
     return named
 
 
-def _query(outputs: dict[str, Sql], table: str, dialect: Dialect) -> str:
-    """Return a chain of steps, each of which computes some columns and passes on those still needed.
+def _steps(
+    wanted: Sequence[Sql], table: str, dialect: Dialect, prefix: str
+) -> tuple[list[str], list[str]]:
+    """Return a chain of steps, and the last one's names for what is `wanted`.
 
-    A parallel engine mixes the rows between steps, so they are put back in order.
+    Each step computes some columns, and passes on those that are still needed.
     """
-    order = [Sql(dialect.place)] if dialect.place else []
-    wanted = [*order, *outputs.values()]
     named = _named(graph := in_order(wanted), wanted)
     names = {each: f"v{at}" for at, each in enumerate((e for e in graph if e in named), 1)}
     text: dict[Sql, str] = {}
@@ -243,13 +284,24 @@ def _query(outputs: dict[str, Sql], table: str, dialect: Dialect) -> str:
                 f"{dialect.most_columns:,}. Use --format onnx, or --dialect duckdb."
             )
         columns = ",\n    ".join(filter(None, [", ".join(passed), *new]))
-        select = f"\n  SELECT\n    {columns}\n  FROM {f'step{at - 1}' if at > 1 else table}\n"
-        parts.append(f"step{at} AS {dialect.step.format(select)}")
-    steps, last = "WITH " + ",\n".join(parts) + "\n", f"step{count}"
+        source = f"{prefix}{at - 1}" if at > 1 else table
+        for owner in {names[each.args[0]] for each in names if each.joined and step[each] == at}:
+            source += f" LEFT JOIN {SUMS} ON {SUMS}.id = {owner}"
+        select = f"\n  SELECT\n    {columns}\n  FROM {source}\n"
+        parts.append(f"{prefix}{at} AS {dialect.step.format(select)}")
+    return parts, [names[each] for each in wanted]
+
+
+def _query(outputs: dict[str, Sql], table: str, dialect: Dialect, first: Sequence[str]) -> str:
+    """Return the SELECT, after the `first` steps. A parallel engine mixes rows, so it sorts them."""
+    order = [Sql(dialect.place)] if dialect.place else []
+    parts, names = _steps([*order, *outputs.values()], table, dialect, "step")
+    steps, last = "WITH " + ",\n".join([*first, *parts]) + "\n", f"step{len(parts)}"
     if dialect.wrapped:
         steps, last = "", f"(\n{steps}SELECT * FROM {last}\n)"
     chosen = ",\n  ".join(
-        f"{names[e]} AS {dialect.identifier(name)}" for name, e in outputs.items()
+        f"{own} AS {dialect.identifier(name)}"
+        for name, own in zip(outputs, names[len(order) :], strict=True)
     )
-    ending = "".join(f"ORDER BY scored.{names[each]}\n" for each in order)
+    ending = f"ORDER BY scored.{names[0]}\n" if order else ""
     return f"{steps}SELECT\n  {chosen}\nFROM {last} scored\n{ending}"

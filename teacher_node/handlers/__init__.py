@@ -17,6 +17,7 @@ from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histogra
 from protocols.study.methods.hazards import HazardResiduals
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.methods.networks import NetworkVotes
+from protocols.study.methods.tokens import TokenCounts, TokenVotes
 from protocols.study.methods.validation import Survey, ValidationSums
 from protocols.study.request import Refusal, RefusedError, Request
 from protocols.study.steps import Counts, Moments, Step
@@ -27,6 +28,7 @@ from teacher_node.handlers import (
     graded,
     hazards,
     networks,
+    tokens,
     validation,
 )
 from teacher_node.kernel.work import Context, Work
@@ -40,6 +42,8 @@ HANDLERS: dict[type[Step], Callable[[Any, Request, Context], Work]] = {
     ColumnProducts: graded.column_products,
     HospitalResiduals: graded.hospital_residuals,
     HazardResiduals: hazards.hazard_residuals,
+    TokenCounts: tokens.token_counts,
+    TokenVotes: tokens.token_votes,
     GradedVotes: graded.graded_votes,
     ArmOutcomes: exposure.arm_outcomes,
     ArmCohort: exposure.arm_cohort,

@@ -9,8 +9,10 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from learners.architecture import Weights
 from learners.encoder import Encoder, Features
 from learners.specs import LINEAR
+from learners.tokens import TokenInputs
 from protocols.arrays import Bools, Floats, Ints, Rows
 from protocols.outcomes import Targets, outcome_kind
 from protocols.privacy.noise import Entropy
@@ -41,6 +43,7 @@ class Cohort:
         self._study, self._secret, self._encoder = study, secret, Encoder(study.encoding)
         self._given = records.unfiltered or records
         self._inputs: dict[str, tuple[object, Rows]] = {}
+        self._scored: tuple[bytes, Parsed] | None = None
         self.patient: Ints = np.arange(len(self._targets))
         if study.data.patient:
             self.patient = patient_numbers([self.records], study.data.patient)
@@ -92,9 +95,11 @@ class Cohort:
             return None
         return lifetime_ids(self._given, column, self._secret)
 
-    def load(self) -> None:
+    def load(self, device: str = "auto") -> None:
         """Parse and hash the records now, so that no reply waits for that."""
         _ = self.cells, self.truth, self.shares, self._hashes
+        if tokens := self._study.encoding.tokens:
+            TokenInputs.of(self.records, tokens, device)
 
     def taught(self) -> Ints:
         """The rows that teachers learn from, in an order that no other patient can change."""
@@ -107,10 +112,8 @@ class Cohort:
 
     def inputs(self, model: str = LINEAR, encoder: Encoder | None = None) -> Rows:
         """Return every row as `model` reads it, by default in the study's first encoding."""
-        encoder, learnt = encoder or Encoder(self._study.encoding), hashlib.sha256()
-        for name in sorted(encoder.learnt):
-            learnt.update(name.encode() + encoder.learnt[name].tobytes())
-        version = encoder.encoding, learnt.digest()
+        encoder = encoder or Encoder(self._study.encoding)
+        version = encoder.encoding, _digest(encoder.learnt)
         if model not in self._inputs or self._inputs[model][0] != version:
             self._inputs.pop(model, None)
             with np.errstate(all="ignore"):
@@ -123,7 +126,19 @@ class Cohort:
             return self.inputs(LINEAR, encoder)
         if encoder.encoding.columns != self._encoder.encoding.columns:
             self._encoder = encoder
-        return Features(self._encoder.feature_map, self.cells)
+        cells = self._scored_cells(encoder) if encoder.encoding.tokens else self.cells
+        return Features(self._encoder.feature_map, cells)
+
+    def _scored_cells(self, encoder: Encoder) -> Parsed:
+        """Return `cells` with the scores that an encoder's weights give the tokens."""
+        version = _digest(encoder.learnt)
+        if self._scored is None or self._scored[0] != version:
+            scores = [[own] for own in encoder.token_scores(self.records).T]
+            self._scored = (
+                version,
+                Parsed(len(self), [*self.cells.columns[: -len(scores)], *scores]),
+            )
+        return self._scored[1]
 
     def one_row_each(self) -> Ints:
         """Return one row of each patient who is not held out, chosen among their own."""
@@ -158,6 +173,13 @@ class Cohort:
     def _keyed(self, names: Iterable[bytes], rows: Ints, purpose: str, words: int) -> Hashes:
         """Hash the names of some `rows` under their hospital's key for this study and purpose."""
         return keyed_hashes(names, self._secret.child(purpose, self._study.id), words)
+
+
+def _digest(learnt: Weights) -> bytes:
+    digest = hashlib.sha256()
+    for name in sorted(learnt):
+        digest.update(name.encode() + learnt[name].tobytes())
+    return digest.digest()
 
 
 def lifetime_ids(records: Records, column: str, secret: Entropy) -> Hashes:

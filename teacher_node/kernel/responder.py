@@ -56,7 +56,7 @@ class Responder:
                 patients=self._hospital.patients,
                 rows=rows or 0,
             )
-            cohort.load()
+            cohort.load(device)
 
     def answer(self, data: bytes) -> bytes:
         """Return the masked reply to a request, or raise `RefusedError`."""

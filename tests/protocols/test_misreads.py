@@ -22,7 +22,6 @@ from protocols.records.images.pictures import Pictures
 from protocols.records.images.settings import ImageSettings
 from protocols.records.loading import load_records
 from protocols.records.read.times import Clock, parse_times
-from protocols.records.select.formulas import Formula
 from protocols.study.settings import Settings
 from tests import cohorts
 
@@ -170,13 +169,6 @@ def test_types(name, column, expected):
 def test_numbers_with_their_units_are_not_categories():
     with pytest.raises(InputError, match="mmol/L"):
         inferred("x", [f"{each} mmol/L" for each in MEASURED])
-
-
-def test_thinly_spread_codes_get_advice_that_works():
-    codes = pd.Series([f"I{at // 100}.{at % 100}" for at in RNG.integers(1000, 2000, 2000)])
-    assert "left(`dx`, 3)" in inferred("dx", codes)[1]
-    groups = Formula("left(`dx`, 3)").values(pd.DataFrame({"dx": ["I10.9", "042", "NA", None]}))
-    assert groups.tolist() == ["I10", "042", "", ""]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from protocols.study.request import Request
 from protocols.study.steps import CLIP
 from teacher_node.kernel.cohort import Cohort
 from tests import cohorts
+from tests.coded import coded, coded_pool
 from tests.cohorts import Federation, altered, first_round, honest_requests, simulation, with_table
 
 CPU = torch.device("cpu")
@@ -122,6 +123,41 @@ def test_one_patient_moves_no_release_by_more_than_is_charged(options):
             votes_moved += step.is_round or "validate" in options
         assert len(sides) <= 1, "a patient is either held out or taught on, never both"
     assert votes_moved
+
+
+@pytest.mark.parametrize("size", [None, 3, 3e38])
+def test_one_patients_codes_and_words_move_no_release_by_more_than_is_charged(size):
+    """Requests with a `size` are crafted, and the patient's part must then be theirs alone."""
+    table = coded(300)
+    wild = coded(40, seed=1).assign(patient=-1, note=" ".join(table.note) + "\0\ud7ff", died=1)
+    prepared = simulation(
+        {"A": table, "B": table},
+        unlabeled=coded_pool(),
+        text="note",
+        epsilon=30,
+        mechanism="skellam",
+    )
+    requests, rng = honest_requests(prepared), np.random.default_rng(0)
+    tables = (
+        table,
+        pd.concat([table[:7], wild, table[7:]]),
+        table[:99],
+        pd.concat([wild, table[:99]]),
+    )
+    base, more, fewer, other = (Federation(with_table(prepared, "A", each)) for each in tables)
+    for step, request in zip(prepared.study.plan, requests, strict=True):
+        if not (step.kind.startswith("token") or step.is_round):
+            continue
+        crafted = {
+            name: (size * rng.uniform(-1, 1, own.shape)).astype(np.float32)
+            for name, own in Request.from_bytes(request).content.items()
+            if size and name in ("queries", "axes", "scale", "student", "learnt/token weights")
+        }
+        request = altered(request, **crafted)
+        moved = more.total(request) - base.total(request)
+        assert moved.any() or size
+        assert_charged(step.release, moved)
+        assert (moved == other.total(request) - fewer.total(request)).all()
 
 
 def test_without_ids_one_row_moves_one_teacher_even_among_identical_rows():

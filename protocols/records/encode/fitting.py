@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import special
 
 from protocols.arrays import Floats
-from protocols.errors import InputError, raise_problems
+from protocols.errors import raise_problems
 from protocols.limits import MAX_FEATURES, check_limit
 from protocols.observer import Observer
 from protocols.records import cells
@@ -25,7 +25,11 @@ MAX_POOL_ROWS = 50_000
 MANY_COLUMNS = 600
 FEWER_COLUMNS = (
     "Choose columns with --features or --ignore. If each is a code, give a table with a row for "
-    "each code as --code-list, which keeps the commonest."
+    "each code as --code-list."
+)
+NO_COLUMN = (
+    "No column is left to learn from: each is ignored, an id, a date or free text. Check "
+    "--features and --ignore, or name a column of notes with --text."
 )
 DECLARED_LEVEL = 2.3  # a declared range stands for the 1st to the 99th percentile
 # Knots and levels for a column whose range nothing tells.
@@ -142,7 +146,7 @@ def declared_encoding(declared: Mapping[str, ColumnSetting]) -> TableEncoding:
             )
         else:
             problems.append(f"Column {name!r} needs a rising `range` or its `categories`.")
-    raise_problems(problems)
+    raise_problems(problems if declared else [NO_COLUMN])
     return _checked(columns)
 
 
@@ -226,11 +230,6 @@ def _fit_number(name: str, values: Floats, setting: ColumnSetting) -> Number:
 
 
 def _checked(columns: list[Number | Category]) -> TableEncoding:
-    if not columns:
-        raise InputError(
-            "No column is left to learn from: each is ignored, an id or a date. Check --features "
-            "and --ignore."
-        )
     encoding = TableEncoding(columns=tuple(columns))
     check_limit(len(encoding.names), MAX_FEATURES, "features after encoding", FEWER_COLUMNS)
     return encoding

@@ -20,8 +20,9 @@ from protocols.records.encode.column_types import (
 )
 from protocols.records.read.headers import looks_like_codes, looks_like_id, names_a_record, words
 
-MANY_CODES = 100
+LEAST_WORDS, OWN_NOTES = 5, 0.5  # in a usual note, and the share of notes that are unlike the rest
 MIN_MEASUREMENT_VALUES = 12  # a column with fewer distinct numbers loses little as categories
+UNIQUE = "an identifier or free text"
 _MAYBE_CODES = {"code", "type", "ward", "unit"}
 _CLOCK = re.compile(r"(-?\d+ days?,? \+?)?\d+:[0-5]\d(:[0-5]\d(\.\d+)?)? ?([ap]m)?$", re.I)
 _WITH_UNIT = re.compile(r"[<>]? ?(-?\d+(?:[.,]\d+)?)(?:\s+[^\d\s-]\S*|\*+|[a-zµ/]{2,}\S*)")
@@ -38,18 +39,25 @@ def infer_type(
 ) -> Type | None:
     """The type of a pool column, or None for ids, dates, clock times and free text."""
     if setting.stated_type == "category" and not setting.categories:
-        return _category(name, column, observer)
+        return "category"
     if setting.stated_type:
         return setting.stated_type
     values = cells.numbers(column, setting.missing)
     unread = cells.unread(column, values, setting.missing)
     numbers = values[~np.isnan(values)]
     padded = _zero_padded(column)
+    if _is_text(unread, len(numbers)):
+        observer.notice(
+            f"Column {name!r} looks like free text, so it is left out. To learn from its words, "
+            f"use --text {name!r}."
+        )
+        return None
     if kind := _not_a_feature(name, numbers, unread, padded=bool(padded)):
-        observer.notice(f"Column {name!r} looks like {kind}, so it is left out.")
+        remedy = f" Use --text {name!r} for notes, or --category for codes." * (kind == UNIQUE)
+        observer.notice(f"Column {name!r} looks like {kind}, so it is left out.{remedy}")
         return None
     if _is_categorical(column) or looks_like_codes(name):
-        return _category(name, column, observer)
+        return "category"
     with_digits = {text: n for text, n in unread.items() if re.search(r"\d", text)}
     if with_digits and all(AMBIGUOUS.fullmatch(text) for text in with_digits):
         raise InputError(f"In the pool, {unread_problem(name, with_digits)}")
@@ -60,7 +68,7 @@ def infer_type(
         raise InputError(f"In the pool, {unread_problem(name, with_digits)}")
     wordy = sum(unread.values()) > MAX_WORDS * (len(numbers) + sum(unread.values()))
     if different <= 2 or (wordy and (with_digits or different < MIN_MEASUREMENT_VALUES)):
-        return _category(name, column, observer)
+        return "category"
     if code := padded or next(iter(with_digits), None):
         observer.notice(
             f"Column {name!r} is mostly numbers, but has codes such as {code!r}, so it is read as "
@@ -76,16 +84,12 @@ def infer_type(
     return "number"
 
 
-def _category(name: str, column: pd.Series, observer: Observer) -> Type:
-    """Point out codes that are too thinly spread to be learnt one by one."""
-    counts = column.value_counts()
-    rare = counts[counts < max(3, 0.005 * len(column))]
-    if len(rare) >= MANY_CODES and rare.sum() > 0.7 * counts.sum():
-        observer.notice(
-            f"Column {name!r} has {len(counts):,} different values in the pool, and most are too "
-            f"rare to learn from. Group them, for example with --derive 'group=left(`{name}`, 3)'."
-        )
-    return "category"
+def _is_text(unread: Mapping[str, int], numbers: int) -> bool:
+    """Whether most cells are different sentences, even if many repeat a template."""
+    present = numbers + sum(unread.values())
+    if present < 20 or len(unread) < OWN_NOTES * present:
+        return False
+    return bool(np.median([len(text.split()) for text in list(unread)[:200]]) >= LEAST_WORDS)
 
 
 def _is_categorical(column: pd.Series) -> bool:
@@ -125,7 +129,7 @@ def _not_a_feature(
     if looks_like_id(name) and different > present / 3:
         return "an identifier"
     if not whole:
-        return "an identifier or free text" if different > 0.9 * present else None
+        return UNIQUE if different > 0.9 * present else None
     return "an identifier" if _is_serial(numbers, different) else None
 
 

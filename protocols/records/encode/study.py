@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
 import pandas as pd
+from pydantic import model_validator
 
 from protocols.arrays import Floats
 from protocols.errors import InputError
 from protocols.records.arrays.encoding import ArrayEncoding
 from protocols.records.encode.table import Number, TableEncoding
+from protocols.records.encode.tokens import TokenEncoding
 from protocols.records.events.encoding import EventEncoding
 from protocols.records.hourly import Hourly
 from protocols.records.images.encoding import ImageEncoding
@@ -23,11 +26,33 @@ ATTACHED = ("events", "images", "arrays")
 
 
 class Encoding(TableEncoding):
-    """With `events` or `arrays`, some of the columns are their summaries."""
+    """With `events` or `arrays`, some of the columns are their summaries.
+
+    With `tokens`, the last columns are their scores. Those are blank until an `Encoder` fills them.
+    """
 
     events: EventEncoding | None = None
     images: ImageEncoding | None = None
     arrays: ArrayEncoding | None = None
+    tokens: TokenEncoding | None = None
+
+    @model_validator(mode="after")
+    def _ends_with_scores(self) -> Self:
+        last = [each for each in self.columns[::-1][: len(self.scores)] if isinstance(each, Number)]
+        if tuple(each.name for each in last if not each.buckets)[::-1] != self.scores:
+            raise ValueError("the tokens' scores must be the last columns, and numbers")
+        return self
+
+    @property
+    def scores(self) -> tuple[str, ...]:
+        """The names of the columns that are made from the tokens."""
+        return self.tokens.scores if self.tokens else ()
+
+    @property
+    def given(self) -> list[str]:
+        """The names of the columns that a record must have."""
+        read = self.tokens.columns if self.tokens else []
+        return list(dict.fromkeys([*(column.name for column in self.static.columns), *read]))
 
     @property
     def kind(self) -> str:
@@ -41,10 +66,10 @@ class Encoding(TableEncoding):
 
     @property
     def static(self) -> TableEncoding:
-        """The columns that are not `summaries`."""
-        if not (summaries := set(self.summaries)):
+        """The columns that are not `summaries` or `scores`."""
+        if not (made := {*self.summaries, *self.scores}):
             return self
-        return TableEncoding(columns=tuple(c for c in self.columns if c.name not in summaries))
+        return TableEncoding(columns=tuple(c for c in self.columns if c.name not in made))
 
     def with_knots(self, knots: Mapping[str, Floats]) -> Self:
         """Return it with other (2, knots) arrays of knots and levels for some number columns.
@@ -62,13 +87,15 @@ class Encoding(TableEncoding):
 
     def table(self, records: Records) -> pd.DataFrame:
         """The records' own columns, and the summaries of their events or arrays."""
+        index = records.table.index
+        records = records.with_columns({name: pd.Series(np.nan, index) for name in self.scores})
         if self.events:
             summary = self.events.summary(hourly_of(records))
         elif self.arrays:
             summary = self.arrays.summary(arrays_of(records))
         else:
             return records.table
-        summary = summary.set_axis(records.table.index)
+        summary = summary.set_axis(index)
         return pd.concat([records.without(*summary.columns).table, summary], axis="columns")
 
 

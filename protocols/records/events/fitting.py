@@ -1,11 +1,12 @@
 """Making the events' encoding from the pool, and comparing other events with what it shows."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from protocols.arrays import Floats
+from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
 from protocols.limits import MIN_TO_COMPARE
 from protocols.records.cells import sentinels
@@ -13,25 +14,34 @@ from protocols.records.events.encoding import RECORDS_AT_ONCE, EventEncoding, Va
 from protocols.records.events.settings import EventSettings
 from protocols.records.faults import CheckResult, Fault
 from protocols.records.hourly import Hourly
-from protocols.records.read.headers import is_key
+from protocols.records.read.headers import is_key, matching
 
 SENTINELS = (-1.0, -9.0, -99.0, -999.0, -9999.0, 999.0, 9999.0, 99999.0)
 RAREST_SHARE = 0.01
+FEW_IDS = 5  # common variables that may be left out as a table's ids
 TAIL = 0.001
 MOST_CHANGING = 0.02  # of the records, for a constant variable: a stay may span a birthday
 
 
-def fit_events(pool: Hourly, settings: EventSettings) -> EventEncoding:
-    """The commonest variables among those that at least 1% of the pool's records have."""
-    variable = pool.variable
-    records = np.bincount(variable[pool.series_starts], minlength=len(pool.variables))
-    ranked = sorted(zip(-records, pool.variables, strict=True))[: settings.most_variables]
-    names = sorted(name for count, name in ranked if -count >= max(1, RAREST_SHARE * len(pool)))
-    if not names:
+def fit_events(pool: Hourly, settings: EventSettings, kept: Sequence[str] = ()) -> EventEncoding:
+    """Return the variables that get columns: the commonest that 1% of the pool's records have.
+
+    Where there are more codes than `most_variables`, they are all better learnt as tokens, but for
+    those whose columns `kept` names.
+    """
+    if not len(pool.keys):
         raise InputError(
             "The pool has too few events in its window. Give the pool's events too, and check "
             "their ids and the unit of their times."
         )
+    variable, codes = pool.variable, _codes(pool)
+    records = np.bincount(variable[pool.series_starts], minlength=len(pool.variables))
+    wanted = records >= max(1, RAREST_SHARE * len(pool))
+    if codes.sum() > settings.most_variables:
+        for at in np.flatnonzero(wanted & codes):
+            wanted[at] = bool(matching([f"{pool.variables[at]} (count)"], kept))
+    ranked = sorted((-records[at], pool.variables[at]) for at in np.flatnonzero(wanted))
+    names = sorted(name for _, name in ranked[: settings.most_variables])
     variables = []
     for name in names:
         number = pool.variables.index(name)
@@ -44,6 +54,23 @@ def fit_events(pool: Hourly, settings: EventSettings) -> EventEncoding:
         lookback=settings.lookback,
         variables=tuple(variables),
         qualified=True,
+    )
+
+
+def has_codes(pool: Hourly, encoding: EventEncoding) -> bool:
+    """Return whether the pool has codes, or more variables than have columns."""
+    records = np.bincount(pool.variable[pool.series_starts], minlength=len(pool.variables))
+    names = [pool.variables[at] for at in np.flatnonzero(records >= RAREST_SHARE * len(pool))]
+    left = set(names) - {each.name for each in encoding.variables}
+    return bool(_codes(pool).any()) or not encoding.variables or len(left) > FEW_IDS
+
+
+def _codes(pool: Hourly) -> Bools:
+    """Return which variables the pool has, and hardly ever with a number."""
+    size = len(pool.variables)
+    events = np.bincount(pool.variable, minlength=size)
+    return (events > 0) & (
+        np.bincount(pool.variable, ~np.isnan(pool.means), size) <= RAREST_SHARE * events
     )
 
 

@@ -87,7 +87,7 @@ class EventSettings(EventSpelling):
     ignore_variables: Globs = ()
     """Names or globs of variables or codes to leave out."""
     most_variables: int = Field(default=100, ge=1, le=500)
-    """At most this many variables are used: those that the most pool records have."""
+    """At most this many variables have columns of their own. Any others are read as codes."""
 
     @property
     def closes(self) -> float:

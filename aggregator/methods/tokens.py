@@ -1,0 +1,193 @@
+"""The stage that learns a score from codes and words. Later stages read it as one more column."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from aggregator.budget import Facts, Shared
+from aggregator.learning import Learning
+from aggregator.methods.stage import Released, Stage
+from learners.specs import LINEAR
+from learners.tokens import TokenInputs
+from protocols.arrays import Floats, Ints
+from protocols.errors import InputError
+from protocols.records.encode.tokens import TokenEncoding
+from protocols.study.formatting import counted
+from protocols.study.methods.tokens import TokenCounts, TokenRequest, TokenVotes
+from protocols.study.steps import ClippedStep, Step
+from protocols.study.study import Study
+from protocols.study.totals import Payload
+from protocols.threads import one_blas_thread
+from student.tokens import naming
+from student.tokens.counts import Frequencies, TokenPool, counted_means, counts_request, frequent
+from student.tokens.fit import NOTE_AXES, TABLE_AXES, TokenFit
+
+COUNTS_SHARE, CHECKS_SHARE = 0.1, 0.02  # of this stage's budget
+#: Its budget against the other teaching stages': so much for each token of a record, over the
+#: table's columns, within a least and a most.
+TOKEN_WEIGHT, WEIGHTS = 3, (0.05, 9)
+#: From this many patients times μ, noise matters less than time, and there are fewer rounds.
+LARGE_SIGNAL, ROUNDS, LARGE_ROUNDS, PURE_ROUNDS = 20_000, 8, 5, 3
+#: How many buckets get a weight, for each unit of that signal, and within what limits.
+BUCKETS_FOR_SIGNAL, LEAST_BUCKETS, MOST_BUCKETS, MOST_WEIGHTS = 2, 128, 4_096, 2**15
+NOISE_DRAWS = 1_200_000  # that the copies of a small study's round may cost
+MOST_POOL_ROWS, LISTED = 4_000, 30
+
+
+class Tokens(Stage):
+    """Counts choose the buckets of tokens, rounds of votes weigh them, and checks name a few."""
+
+    teaches = True
+
+    def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
+        if not (tokens := facts.encoding.tokens):
+            return []
+        signal = facts.patients * facts.mu
+        rounds = (
+            PURE_ROUNDS if not facts.delta else ROUNDS if signal < LARGE_SIGNAL else LARGE_ROUNDS
+        )
+        most = min(MOST_BUCKETS, MOST_WEIGHTS // facts.heads)
+        buckets = int(np.clip(BUCKETS_FOR_SIGNAL * signal, LEAST_BUCKETS, most))
+        axes = 1 + min(TABLE_AXES, facts.features) + (NOTE_AXES if tokens.encoder else 0)
+        generous = replace(facts, tuning=replace(facts.tuning, most_noise_draws=NOISE_DRAWS))
+
+        def planned(step: ClippedStep, facts: Facts = facts) -> ClippedStep:
+            own = {"noise": facts.noise, "norm": 2 if facts.delta else 1}
+            return facts.copied(step.model_copy(update=own))
+
+        votes = TokenVotes(heads=facts.heads, axes=axes, buckets=buckets)
+        votes_share = (1 - COUNTS_SHARE - CHECKS_SHARE) / rounds
+        steps = [
+            (planned(TokenCounts(buckets=tokens.buckets)), COUNTS_SHARE),
+            *[(planned(votes, generous if signal < LARGE_SIGNAL else facts), votes_share)] * rounds,
+            (planned(TokenCounts(buckets=LISTED, checked=True)), CHECKS_SHARE),
+        ]
+        each = sum(source.usual for source in tokens.sources)
+        columns = len(facts.encoding.static.columns) + len(facts.encoding.summaries) / 2
+        weight = float(np.clip(TOKEN_WEIGHT * each / (1 + columns), *WEIGHTS))
+        return [(step, weight * share) for step, share in steps]
+
+    def run(self, learning: Learning, released: Released) -> None:
+        study, whole = learning.study, learning.pool
+        if not ((tokens := study.encoding.tokens) and (rounds := study.steps(TokenVotes))):
+            return
+        assert whole.records
+        every = math.ceil(len(whole.patients) / MOST_POOL_ROWS)
+        rows = np.flatnonzero(whole.patients % every == 0)
+        inputs = TokenInputs.of(whole.records, tokens, study.running.device)
+        pool = TokenPool(inputs, rows, pd.factorize(whole.patients[rows])[0])
+        means, variances = _counts(study, released, pool, np.arange(tokens.buckets), checked=False)
+        found = frequent(pool, means[:, 0], variances, min(e.buckets for e in rounds.values()))
+        if len(found.buckets):
+            fit = _fitted(learning, released, pool, tokens, found)
+            whole.learn(fit.model().arrays)
+            learning.token_freedom = fit.degrees_of_freedom
+            if fit.shown.any():
+                learning.tokens = _strongest(learning, released, pool, fit, found)
+                return
+        learning.warnings.append(
+            "The votes do not show that any code or word matters, so the student reads none."
+        )
+
+    def sentence(self, study: Study) -> str:
+        if not (rounds := study.steps(TokenVotes)):
+            return ""
+        encoder = study.encoding.tokens and study.encoding.tokens.encoder
+        return (
+            "Codes or words were hashed into buckets, and noisy counts chose the common ones. In "
+            f"{counted(len(rounds), 'round')} of clipped gradients, a linear score of those"
+            f"{f' and of the frozen network {encoder}' if encoder else ''} was fitted under a "
+            "sparse prior. It entered the model as a predictor."
+        )
+
+
+def _counts(
+    study: Study, released: Released, pool: TokenPool, buckets: Ints, *, checked: bool
+) -> tuple[Floats, Floats]:
+    """Return the buckets' `counted_means`. If the release is lost, the pool's stand in for them."""
+    steps = {at: each for at, each in study.steps(TokenCounts).items() if each.checked == checked}
+    for total in released(
+        steps, lambda step, _: Payload(counts_request(pool, step, buckets).content())
+    ):
+        asked = TokenRequest._make(total.request.content[name] for name in TokenRequest._fields)
+        return counted_means(total.step, asked, total.values, total.variance)
+    checks = next(iter(steps.values())).checks
+    return np.zeros((len(buckets), checks)), np.ones(len(buckets))
+
+
+def _fitted(
+    learning: Learning,
+    released: Released,
+    pool: TokenPool,
+    tokens: TokenEncoding,
+    found: Frequencies,
+) -> TokenFit:
+    study, kind, rounds = learning.study, learning.task.kind, learning.study.steps(TokenVotes)
+    # The prevalence counted no more than a bounded weight of each patient.
+    visits, bound = np.bincount(pool.patients), study.data.most_rows or 1
+    with one_blas_thread():
+        fit = TokenFit(
+            kind,
+            pool,
+            found,
+            features=learning.pool.inputs(LINEAR)[pool.rows],
+            levels=tokens.firsts.searchsorted(found.buckets, "right"),
+            baseline=kind.flat_baseline() if learning.baseline is None else learning.baseline,
+            rows=learning.rows * visits.sum() / np.minimum(visits, bound).sum(),
+        )
+
+    def request(step: TokenVotes, place: int) -> Payload:
+        later = (each for at, each in rounds.items() if at >= place)
+        precision = sum(1 / e.variance(len(study.hospitals), study.honest_hospitals) for e in later)
+        with one_blas_thread():
+            asked, student = fit.request(step, precision)
+        return Payload(asked.content() | student.content())
+
+    for total in released(rounds, request):
+        with one_blas_thread():
+            fit.learn(total)
+    return fit
+
+
+def _strongest(
+    learning: Learning, released: Released, pool: TokenPool, fit: TokenFit, found: Frequencies
+) -> pd.DataFrame:
+    """Return the buckets that move the logits most from record to record, with any public names."""
+    study, records, tokens = learning.study, learning.pool.records, learning.study.encoding.tokens
+    assert tokens and records
+    weights = fit.token_weights
+    spreads = np.abs(weights).max(axis=0) * np.sqrt(fit.covariance.variances[-len(found.means) :])
+    top = np.sort(np.argsort(-spreads, kind="stable")[:LISTED])
+    buckets, heads = found.buckets[top], np.abs(weights[:, top]).argmax(axis=0)
+    checked = _counts(study, released, pool, buckets, checked=True)
+    public = naming.public_names(tokens, records, pool, _dictionary(learning, tokens), buckets)
+    names = naming.confirmed(public, found.means[top], *checked).set_index("place")
+    names = names[["token", "meaning"]].reindex(range(len(top)), fill_value="")
+    sources = [", ".join(source.columns) or "events" for source, _ in tokens.levels]
+    table = names.assign(
+        source=np.take(sources, tokens.firsts.searchsorted(buckets, "right") - 1),
+        about=np.take(study.outcome.heads, heads),
+        weight=weights[heads, top].round(3),
+        frequency=found.means[top].round(4),
+        strength=spreads[top].round(3),
+    )
+    return table.sort_values("strength", ascending=False, kind="stable", ignore_index=True)
+
+
+def _dictionary(learning: Learning, tokens: TokenEncoding) -> dict[str, str]:
+    """Return the pinned dictionary. The budget is spent by now, so a wrong one is only left out."""
+    if not tokens.dictionary:
+        return {}
+    try:
+        path = learning.study.files.dictionary
+        if path and naming.dictionary_digest(path) == tokens.dictionary:
+            return naming.read_dictionary(path)
+    except InputError:
+        pass
+    learning.warnings.append(
+        "The study's dictionary is gone or has changed, so only the pool's codes are named."
+    )
+    return {}

@@ -1,0 +1,1 @@
+"""Fitting weights for thousands of codes and words, from noisy counts and votes."""
