@@ -39,12 +39,18 @@ class HazardChecks(Stage):
 
     def run(self, learning: Learning, released: Released) -> None:
         kind, tables, student = learning.task.kind, learning.count_tables, learning.student
-        steps = learning.study.steps(HazardResiduals)
-        if not (steps and tables and isinstance(kind, Survival)):
+        if not (tables and isinstance(kind, Survival)):
+            return
+        if not (counts := LifeCounts.overall(kind, tables)).shows_events:
+            learning.warnings.append(
+                "There are too few events for this budget: their count is lost in the noise, so the "
+                "student's risks may be far off. Recalibrate it with `fedpate evaluate --recalibrate`."
+            )
+        if not (steps := learning.study.steps(HazardResiduals)):
             return
         if (features := student.features) is None:
             features = learning.pool.inputs(LINEAR)[student.pool_rows]
-        scores, counts = matched_scores(learning, tables[-1]), LifeCounts.overall(kind, tables)
+        scores = matched_scores(learning, tables[-1])
         residuals = Residuals(learning.calibration, scores, features, counts)
 
         def request(step: HazardResiduals, place: int) -> Payload:

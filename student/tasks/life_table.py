@@ -63,6 +63,12 @@ class LifeCounts(NamedTuple):
         return np.asarray(self.kind.at_risk(self.totals[0]) > least)
 
     @property
+    def shows_events(self) -> bool:
+        """Whether the events by the last horizon stand clear of the noise."""
+        early = np.flatnonzero(self.kind.edges[1:] <= self.kind.horizons[-1])
+        return bool(self.totals[0, early].sum() > FAINT * np.sqrt(self.noise[0][:, early].sum()))
+
+    @property
     def start(self) -> int:
         """The band from which risks count: the first, unless entry is clearly later, as at an age."""
         first = int(self.occupied.argmax())

@@ -68,6 +68,13 @@ def test_competing_events_give_incidences_and_cause_specific_hazard_ratios(piece
         assert risks[own.index].mean() == pytest.approx(aalen_johansen(own, 365), abs=0.02)
     times, incidence = curve(run, "cumulative incidence")
     assert incidence == pytest.approx(aalen_johansen(table, times), abs=0.02)
+    if pieces:  # The measures do not depend on how follow-up is cut.
+        whole = table.assign(start=0, stop=table.days)
+        cut, uncut = (
+            fedpate.evaluate(run.student, each).iloc[0] for each in (in_pieces(table), whole)
+        )
+        for name in ("c_index", "auroc", "brier_score", "observed"):
+            assert cut[name] == pytest.approx(uncut[name], abs=0.002)
     drug = run.effects.set_index("column").loc["drug"]
     assert 0.35 < drug.lower < 0.5 < drug.upper < 0.7
     page = (tmp_path / "report.html").read_text()
@@ -115,6 +122,11 @@ def test_the_curve_and_table_one_end_where_the_records_do(end):
     assert set(run.cohort.query("column == 'drug'").value) == {"0", "1"}
     ages = run.cohort.query("column == 'age'").loc[:, "estimate":"upper"].to_numpy()[:3]
     assert (ages == ages.round()).all()
+
+
+def test_events_that_the_noise_hides_get_a_warning():
+    with pytest.warns(UserWarning, match="too few events for this budget"):
+        simulate(followed(300), epsilon=0.3)
 
 
 def test_the_median_of_a_number_that_is_mostly_zero_is_zero():
