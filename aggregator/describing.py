@@ -72,6 +72,7 @@ class CohortShares:
         cuts: (columns, cells − 1), as they were asked.
         shares: (columns, cells). Each row adds up to 1, though noise can put a share below 0.
         possible: (columns, cells), 1 for a cell that is taken to hold any value, or else 0.
+        last: (columns,), the share in each last cell as it was counted, possible or not.
         variance: Of the noise that was on each share.
         patients: How many the hospitals that took part have.
         deviation: Of the noise on `patients`.
@@ -82,6 +83,7 @@ class CohortShares:
     cuts: Floats
     shares: Floats
     possible: Floats
+    last: Floats
     variance: float
     patients: float
     deviation: float
@@ -113,6 +115,7 @@ class CohortShares:
             asked.cuts,
             counts / patients,
             possible,
+            total.values[:, -1] * math.sqrt(step.columns) / patients,
             noise / patients**2,
             patients,
             deviation,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from aggregator.describing import CLEAR_AMONG_MANY, CohortShares
+from aggregator.describing import CohortShares
 from aggregator.learning import Learning
 from aggregator.results.populations import StatedPopulation
 from protocols.records.encode.table import Category
@@ -58,7 +58,8 @@ def column_statistics(
     again = counted.redrawn(at, RESAMPLES, generator)
     last = resampled_estimate(shares[-1], again[:, -1])
     if not counted.possible[at, -1]:
-        last = Estimate(value=0, low=0, high=min(1, (CLEAR_AMONG_MANY + 1) * counted.variance**0.5))
+        high = Estimate.normal(max(counted.last[at], 0), counted.variance).high
+        last = Estimate(value=0, low=0, high=high)
     if not isinstance(column, Category):
         # Between two cuts, the hospitals' values are taken to lie as the pool's do.
         slack = 0.1 + (len(cuts) / max(marginal.rows, 1)) ** 0.5

@@ -84,10 +84,10 @@ def incidence(
     """
     if len(ratios) == 1:
         return [1 - exp(-each * ratios[0]) for each in hazards[0]]
-    risks, before = [], 1.0
-    for total, step in zip(
-        hazards.swapaxes(0, 1), np.diff(hazards, axis=1, prepend=0).swapaxes(0, 1), strict=True
-    ):
+    risks: list[Floats] = []
+    before: Floats | float = 1.0
+    steps = np.diff(hazards, axis=1, prepend=0)
+    for total, step in zip(hazards.swapaxes(0, 1), steps.swapaxes(0, 1), strict=True):
         own, after = step[0] * ratios[0], exp(-total[0] * ratios[0] - total[1] * ratios[1])
         added = (before - after) * own / (own + step[1] * ratios[1] + TINY)
         risks.append(risks[-1] + added if risks else added)

@@ -205,8 +205,8 @@ class Survival(OutcomeKind):
     def mistakes(
         self, records: Records, label: str, features: Sequence[str], patient: str | None
     ) -> dict[str, str]:
-        (labelled, targets), found = self.read(records, label), {}
-        rows = self.follow_up(targets)
+        labelled, targets = self.read(records, label)
+        rows, found = self.follow_up(targets), super().mistakes(records, label, features, patient)
         # Only events are compared, since a date of recruitment may well fix the time of censoring.
         ended = np.flatnonzero(labelled & (rows.status != CENSORED))[:MAX_ROWS_EXAMINED]
         events = records.take(ended)
@@ -215,7 +215,7 @@ class Survival(OutcomeKind):
         if not self.entry:
             patients = patient_numbers([records], patient) if patient else np.arange(len(records))
             found |= start_times(records.without(label, self.duration).table, rows.time, patients)
-        return found | super().mistakes(records, label, features, patient)
+        return found
 
     def doubts(self, records: Records, label: str) -> list[str]:
         name, (labelled, targets) = self.duration, self.read(records, label)
@@ -231,7 +231,7 @@ class Survival(OutcomeKind):
                 f"nobody is followed as far as the horizon of {time_text(self.horizons[-1])}, "
                 f"since {name!r} is at most {rows.time.max():g}. Are they in the same unit?"
             )
-        elif rows.event.sum() >= ENOUGH_TO_JUDGE and not self.placed(targets[labelled])[0].any():
+        elif rows.event.sum() >= ENOUGH_TO_JUDGE and not self.ended(rows)[:, 0].any():
             found.append(f"every event is long after the horizon. Is {name!r} in the same unit?")
         return found
 
@@ -239,11 +239,14 @@ class Survival(OutcomeKind):
         return np.asarray(targets[:, :1] == self._causes)
 
     def informative(self, targets: Targets, shares: Floats) -> float:
-        return float(shares[self.placed(targets)[0]].sum())
+        return float(shares[self.ended(self.follow_up(targets))[:, 0]].sum())
 
     def summary(self, targets: Targets) -> str:
         median = np.median(targets[:, 1]) if len(targets) else 0
-        return f"{super().summary(targets)} Median {self.duration!r}: {median:g}."
+        patients = max(self.follow_up(targets).share.sum(), 1)
+        rates = zip(self.events(targets).sum(axis=0) / patients, self.outcome.heads, strict=True)
+        named = ", ".join(f"{rate:.1%} {head!r}" for rate, head in rates)
+        return f"Event rate: {named}. Median {self.duration!r}: {median:g}."
 
     # The counts
 
@@ -266,7 +269,7 @@ class Survival(OutcomeKind):
 
     def counts(self, targets: Targets) -> Floats:
         rows, at = self.follow_up(targets), np.arange(len(targets))
-        ended, counts = self._ended(rows), np.zeros((len(at), len(self._causes), self.cells))
+        ended, counts = self.ended(rows), np.zeros((len(at), len(self._causes), self.cells))
 
         def censor(time: Floats, weights: Floats | Bools | int) -> None:
             band, along = self._band(time)
@@ -279,11 +282,6 @@ class Survival(OutcomeKind):
             censor(rows.entry, -1)
             counts[..., -1] = rows.share[:, None]
         return counts
-
-    def placed(self, targets: Targets) -> tuple[Bools, Ints, Floats]:
-        """Return each row's event, its band and how far along that it is. Later events are censored."""
-        band, along = self._band(targets[:, 1])
-        return self._ended(self.follow_up(targets))[:, 0], band, along[:, 0]
 
     def at_risk(self, counts: Floats) -> Floats:
         """Return (..., bands) rows at risk, from (..., cells) counts."""
@@ -330,7 +328,7 @@ class Survival(OutcomeKind):
         hazards, ratios = hazards.T, hazard_ratios(logits)
         earlier, (band, along) = np.cumsum(hazards, axis=0) - hazards, self._band(rows.time)
         within = hazards[band] * ratios
-        found = np.where(self._ended(rows), 1 / special.exprel(within), -along * within)
+        found = np.where(self.ended(rows), 1 / special.exprel(within), -along * within)
         found -= earlier[band] * ratios
         if self.entry:
             band, along = self._band(rows.entry)
@@ -403,7 +401,7 @@ class Survival(OutcomeKind):
         named = zip(self.horizons, hazards, strict=True)
         return {f"risk by {time_text(time)}": partial(risk, hazard) for time, hazard in named}
 
-    def _ended(self, rows: FollowUp) -> Bools:
+    def ended(self, rows: FollowUp) -> Bools:
         """Return (rows, heads): which event each row has within the bands."""
         return np.asarray(
             (rows.status[:, None] == self._causes) & (rows.time <= self.edges[-1])[:, None]

@@ -102,7 +102,7 @@ class SurvivalTask(Task):
     def recalibrate(
         self, targets: Targets, scores: Floats, calibration: Calibration
     ) -> Calibration:
-        if self.kind.placed(targets)[0].sum() < ENOUGH_TO_JUDGE:
+        if self.kind.ended(self.kind.follow_up(targets))[:, 0].sum() < ENOUGH_TO_JUDGE:
             raise InputError(f"Recalibration needs at least {ENOUGH_TO_JUDGE} events.")
         return self.calibrate(
             scores, [exact_table(self.kind.counts(targets), scores)], fitted=False

@@ -250,7 +250,11 @@ def _data_problems(
     found = [*leak_faults(records, confirmed, shares), *unrecognised_columns(records, confirmed)]
     unconfirmed = weigh(found, shares, tolerated)
     if not matching([study.label], both.confirm):
-        events = kind.informative(targets[labelled], shares)
+        weights, targets = shares.copy(), targets[labelled]
+        if kind.splits_patients:  # Then the rows with the event stand for their whole patient.
+            ended = np.flatnonzero(kind.events(targets)[:, 0])
+            weights[ended] = row_shares(records.take(ended), patient)
+        events = kind.informative(targets, weights)
         text = EVENTLESS.format(source=records.source, label=study.label)
         unconfirmed.append(weigh_eventless(text, shares.sum(), events))
     faults += [replace(each, text=f"{each.text} {CONFIRM}") for each in unconfirmed]
