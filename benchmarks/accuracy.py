@@ -2,18 +2,11 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from sklearn.ensemble import HistGradientBoostingClassifier
 
 from benchmarks import tasks
-from learners.devices import choose_device
-from learners.examples import Examples
-from learners.model import Model
-from learners.settings import private_training
-from learners.training import train
 from protocols.observer import Observer
 from protocols.study.settings import Settings
 from simulations.audits.utility import utility
@@ -67,22 +60,6 @@ def scored(each: Trial, student) -> dict[str, float]:
     return utility(each.test.outcome, risk)
 
 
-def central_on_the_students_features(each: Trial, student, epsilon: float) -> float:
-    """Central DP-SGD, given the splines and pairs that the student chose, free of charge."""
-    own, test = (
-        student.model.expansion.design(student.encoder.inputs(part.records))[:, 1:].astype("f4")
-        for part in (each.train, each.test)
-    )
-    model = each.architecture.model_copy(update={"input_shape": own.shape[1:]})
-    training = private_training(
-        model, patients=each.study.patients, epsilon=epsilon, delta=each.study.delta
-    )
-    examples: Examples = replace(each.train.examples(), inputs=own)
-    weights = train(model, examples, training, device=choose_device("cpu"), entropy=each.entropy)
-    risk = 1 / (1 + np.exp(-Model(model, weights).scores(test)))
-    return utility(each.test.outcome, risk)["auroc"]
-
-
 def tables(names: list[str], seeds: range) -> None:
     for name in names:
         load, options = TASKS[name]
@@ -94,16 +71,9 @@ def tables(names: list[str], seeds: range) -> None:
                     "auroc"
                 ]
 
-            trees = HistGradientBoostingClassifier(
-                learning_rate=0.05, max_iter=300, max_leaf_nodes=12
-            )
-            trees.set_params(early_stopping=True, random_state=0)
-            risk = trees.fit(each.train.features, each.train.truth[:, 0]).predict_proba(
-                each.test.features
-            )
             row = {
                 "pooled, linear": auroc("pooled", np.inf),
-                "pooled, boosted trees": utility(each.test.outcome, risk[:, 1:])["auroc"],
+                "pooled, boosted trees": auroc("pooled-trees", np.inf),
             }
             for epsilon in (3.54, 1.0):
                 student = student_of(each, epsilon)
@@ -112,9 +82,6 @@ def tables(names: list[str], seeds: range) -> None:
                     f"fedpate at {epsilon}": found["auroc"],
                     f"  its calibration error at {epsilon}": found["calibration_error"],
                     f"central DP-SGD at {epsilon}": auroc("central-dp-sgd", epsilon),
-                    f"  with splines and pairs at {epsilon}": central_on_the_students_features(
-                        each, student, epsilon
-                    ),
                 }
             rows.append(row)
         print(f"\n{name}\n{pd.DataFrame(rows).mean().round(4).to_string()}", flush=True)

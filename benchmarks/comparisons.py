@@ -18,7 +18,7 @@ SYNTHETIC = (
     "--events synthetic/synthetic_events.parquet --record stay --patient patient --site hospital "
     "--label died --ignore long_stay --ignore vasopressor --ignore 'hours_*' --ignore admitted "
     "--ignore record_system --time year --epsilon 3.54 --seeds 1 "
-    "--skip rarity --skip size --skip hospital --skip rerun --skip canary "
+    "--skip rarity --skip size --skip hospital --skip influence --skip canary "
 )
 COMMANDS = {
     "stroke": "{stroke/patients.csv.gz} --label dead_14d --site country --ignore hospital "

@@ -19,7 +19,7 @@ from fedpate.api import image_records
 from protocols.observer import Observer
 from protocols.records.records import Records
 from protocols.study.settings import Settings
-from simulations.comparison.baselines import central
+from simulations.comparison.descent import central
 from simulations.comparison.trial import Trial
 from simulations.preparing import prepare
 

@@ -16,7 +16,10 @@ from simulations.comparison.arms import ARMS
 
 RELEASE = "913709a"
 HERE = Path(__file__).resolve().parent
-NINE_ARMS = [f"--arm={name}" for name, arm in ARMS.items() if arm.default and name != "class-votes"]
+LATER_ARMS = ("class-votes", "pooled-trees", "fedavg", "dp-fedavg")
+NINE_ARMS = [
+    f"--arm={name}" for name, arm in ARMS.items() if arm.default and name not in LATER_ARMS
+]
 
 
 def run(tree: Path, *words: object) -> str:
@@ -49,7 +52,7 @@ def main() -> None:
         compileall.compile_dir(name, quiet=1)
         for work, ours in (
             (deployed, {"now": ()}),
-            (compared, {"now, with the same nine arms": NINE_ARMS, "with today's ten": ()}),
+            (compared, {"now, with the same nine arms": NINE_ARMS, "with today's": ()}),
         ):
             if options.only in (None, work.__name__):
                 turns = [

@@ -9,7 +9,7 @@ from typer import Option
 from fedpate.cli.options import named, section, settings_of, takes
 from fedpate.cli.terminal import say, summarise, terminal
 
-ARMS = ("alone", "fedpate", "textbook", "central-dp-sgd")
+ARMS = ("alone", "fedpate", "textbook", "dp-fedavg", "central-dp-sgd")
 
 
 @takes(named("epsilon"), section("running"))
@@ -56,7 +56,7 @@ def demo(
         epsilon=(settings.privacy.epsilon, 1.0),
         seeds=3,
         arms=ARMS,
-        skip=("rerun", "canary", "rarity"),
+        skip=("canary", "rarity"),
     )
     with terminal() as observer:
         results = run_comparison(settings, small, observer, records=records, out=out / "comparison")

@@ -36,7 +36,7 @@ class Influence:
 
     def spread(self) -> Floats:
         """For each test record, the standard deviation of influence over the training patients."""
-        covariance = np.cov(self.patient_gradients, rowvar=False, bias=True)
+        covariance = self.patient_gradients.T @ self.patient_gradients / len(self.patient_gradients)
         variance = np.sum(self.test_directions @ covariance * self.test_directions, axis=1)
         return np.asarray(np.sqrt(np.maximum(variance, 0)))
 
@@ -49,6 +49,12 @@ class Influence:
         groups = names(group, len(self.record_gradients))
         summed = _sum_by(np.asarray(groups.codes), self.record_gradients)
         return pd.DataFrame(self.test_directions @ summed.T, columns=groups.categories)
+
+    def sizes_of_groups(self, group: ArrayLike, tests: Ints) -> pd.DataFrame:
+        """The same for some test records, adding up the sizes of helpful and harmful influence."""
+        groups = names(group, len(self.record_gradients))
+        sizes = np.abs(self.record_gradients @ self.test_directions[tests].T)
+        return pd.DataFrame(_sum_by(np.asarray(groups.codes), sizes).T, tests, groups.categories)
 
     def summary(self) -> dict[str, float]:
         """On the most variable test records: the range of influence, and the largest share of
@@ -71,13 +77,14 @@ def logistic_influence(
     train_outcome: ArrayLike,
     test: ArrayLike,
     test_outcome: ArrayLike,
-    penalty: float = 1.0,
-    clip: float | None = None,
+    penalty: float | Floats = 1.0,
+    clip: float | Floats | None = None,
     patients: ArrayLike | None = None,
 ) -> Influence:
     """Influence functions (Koh and Liang 2017) for a logistic model on encoded records.
 
     Patient i's influence on test record t is g(t)·H⁻¹g(i), with g the loss's gradient and H its Hessian.
+    The g(i) are centred, as they are at an exact minimum without a penalty.
 
     Args:
         weights: The model's coefficients, of shape (features,).
@@ -87,8 +94,9 @@ def logistic_influence(
         test: The (records, features) to explain.
         test_outcome: Their outcomes, 0 or 1.
         penalty: The model minimises the summed log loss plus `penalty` / 2 times its squared
-            weights. It is 1 / C in scikit-learn.
+            weights. It is 1 / C in scikit-learn. Or give its Hessian, with the intercept first.
         clip: For DP-SGD. A patient's gradient is cut to this norm, and then adds no curvature.
+            Or give a matrix A, with the intercept's row first, if g was cut until ‖g A‖ ≤ 1.
         patients: Each training record's patient. By default, each record is one.
 
     Example:
@@ -97,16 +105,21 @@ def logistic_influence(
         >>> bool(found.individual()[2, 2] > 0)
         True
     """
-    theta = np.append(np.asarray(weights, dtype=float), intercept)
+    theta = np.r_[intercept, np.asarray(weights, dtype=float)]
     inputs, risk, gradients = _gradients(theta, train, train_outcome)
     people = codes(patients, len(inputs))
     curvature = risk * (1 - risk)
     if clip is not None:
-        scale = clip / np.maximum(np.linalg.norm(_sum_by(people, gradients), axis=1), clip)
-        gradients *= scale[people, None]
-        curvature *= scale[people] == 1
-    hessian = (inputs.T * curvature) @ inputs + np.diag([*[penalty] * (len(theta) - 1), 0])
-    directions = _gradients(theta, test, test_outcome)[2] @ linalg.pinvh(hessian)
+        summed = _sum_by(people, gradients)
+        scaled = summed @ np.asarray(clip, summed.dtype) if np.ndim(clip) else summed / clip
+        scale = 1 / np.maximum(np.linalg.norm(scaled, axis=1), 1)[people]
+        gradients *= scale[:, None]
+        curvature *= scale == 1
+    gradients -= gradients.mean(axis=0)
+    inputs *= np.sqrt(curvature)[:, None]
+    ridge = penalty if np.ndim(penalty) else penalty * np.diag(np.arange(len(theta)) > 0)
+    inverse = linalg.pinvh(inputs.T @ inputs + np.asarray(ridge, float)).astype(inputs.dtype)
+    directions = _gradients(theta, test, test_outcome)[2] @ inverse
     return Influence(directions, gradients, _sum_by(people, gradients))
 
 
@@ -132,13 +145,15 @@ def _gradients(
     theta: Floats, records: ArrayLike, outcome: ArrayLike
 ) -> tuple[Floats, Floats, Floats]:
     """The (n, d) inputs with a column of ones, their (n,) risks, and (n, d) loss gradients."""
-    inputs = np.asarray(records, dtype=float)
+    inputs = np.asarray(records)
+    inputs = inputs if inputs.dtype == np.float32 else inputs.astype(float)
     if inputs.ndim != 2 or inputs.shape[1] != len(theta) - 1:
         raise InputError(f"The model has {len(theta) - 1} weights. Give one column for each.")
-    inputs = np.column_stack([inputs, np.ones(len(inputs))])
+    inputs = np.insert(inputs, 0, 1, axis=1)
     truth, risk = one_question(outcome, special.expit(inputs @ theta))
-    return inputs, risk, inputs * (risk - truth)[:, None]
+    return inputs, risk, inputs * (risk - truth).astype(inputs.dtype)[:, None]
 
 
 def _sum_by(key: Ints, values: Floats) -> Floats:
-    return np.asarray(sparse.csr_array((np.ones(len(key)), (key, np.arange(len(key))))) @ values)
+    ones = np.ones(len(key), values.dtype)
+    return np.asarray(sparse.csr_array((ones, (key, np.arange(len(key))))) @ values)

@@ -5,23 +5,48 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from aggregator.results.charts import Style
+from aggregator.results.run import student_of
 from protocols.arrays import Floats
 from protocols.observer import Observer
 from protocols.outcomes import OutcomeKind
 from protocols.study import plan
 from protocols.study.settings import MethodSettings, Settings
-from simulations.comparison import baselines
-from simulations.comparison.baselines import Fitted
-from simulations.comparison.direct import direct_student
+from simulations.comparison import baselines, descent
+from simulations.comparison.direct import direct_learning
+from simulations.comparison.features import Features, graded_settings
+from simulations.comparison.fitted import Fitted, GradientFit
+from simulations.comparison.search import Factors, Searched
 from simulations.comparison.trial import EncodedRecords, Trial
 from student.student import Student
 
 POOLED, FEDPATE, CENTRAL = "pooled", "fedpate", "central-dp-sgd"
+DP_FEDAVG, LOW, HIGH = "dp-fedavg", "paper-low", "paper-high"
+GRADED_TITLE = "fedpate, graded votes"
+UNCHARGED = "That search is uncharged, so the true ε is higher than the one shown."
+
+SGD_GRID = (
+    ("learning_rate", (1 / 3, 3)),
+    ("penalty", (1 / 5, 3)),
+    ("added", (0, 3)),
+    ("damping", (1 / 4, 4)),
+    ("clip", (1 / 2, 3 / 2)),
+    ("batch", (1 / 3, 3)),
+    ("epochs", (3,)),
+    ("learning_rate", (1 / 2, 2)),
+)
+# Objective perturbation's noise grows with every feature, so even untuned it tries with and without.
+PERTURBED_GRID = (
+    ("added", (1,)),
+    ("penalty", (1 / 3, 3)),
+    ("clip", (1 / 2, 3 / 2)),
+    ("damping", (1 / 4, 4)),
+)
+PERTURBED = Factors(added=0, damping=10)
 
 
 def _directly(trial: Trial, settings: Settings) -> tuple[Student, float]:
     study = trial.draft(settings)
-    return direct_student(trial, study), plan.cost(study.plan, study.delta)
+    return student_of(direct_learning(trial, settings)), plan.cost(study.plan, study.delta)
 
 
 def _trusting(trial: Trial, settings: Settings) -> tuple[Student, float]:
@@ -35,28 +60,32 @@ def _trusting(trial: Trial, settings: Settings) -> tuple[Student, float]:
 class Federated:
     """Trains a student, and `run` returns it with its ε.
 
-    It takes the user's method or, if there are `options`, those and the user's models.
+    It takes the user's method or, if there are `options`, those with the user's models and no
+    graded round.
     """
 
     options: Mapping[str, str] = field(default_factory=dict)
     run: Callable[[Trial, Settings], tuple[Student, float]] = _directly
 
     def __call__(self, trial: Trial, epsilon: float) -> Fitted:
-        settings = trial.settings.with_options(epsilon=epsilon)
+        settings, gradient_fit = trial.settings.with_options(epsilon=epsilon), None
         if self.options:
             method = MethodSettings(
                 teacher_model=settings.method.teacher_model,
                 student_model=trial.study.method.student_model,
+                warm_rounds=0,
             )
             settings = settings.model_copy(update={"method": method}).with_options(**self.options)
         student, spent = self.run(trial, settings)
+        if settings == graded_settings(trial, epsilon):
+            features = Features.of(trial, epsilon)
+            gradient_fit = GradientFit(features, student.model, features.last_queries())
 
         def scores(part: EncodedRecords) -> Floats:
-            if student.learnt or student.encoder.encoding != part.encoder.encoding:
-                return student.scores(part.records)
-            return baselines.model_scores(student.model, part)
+            return part.read_by(student.encoder).scores(student.model)
 
-        return Fitted.of(scores, student.description.calibration, epsilon=spent)
+        curves = student.description.calibration
+        return Fitted.of(scores, curves, epsilon=spent, gradient_fit=gradient_fit)
 
 
 @dataclass(frozen=True)
@@ -67,6 +96,7 @@ class Arm:
         style: Its title, colour and marker.
         fit: Trains it on a trial, at an ε.
         budgeted: Whether it runs once for each ε. If not, it ignores that, and costs what it costs.
+        pools: Whether one party holds every record.
         any_outcome: Whether it also suits an outcome without classes.
         default: Whether it runs without being asked for.
         audited: Whether the audits that retrain use it without being asked to.
@@ -79,6 +109,7 @@ class Arm:
     meaning: str
     fit: Callable[[Trial, float], Fitted]
     budgeted: bool = True
+    pools: bool = False
     any_outcome: bool = False
     default: bool = True
     audited: bool = False
@@ -104,9 +135,30 @@ _ARMS = (
         Style("Pooled, no privacy", "#222222"),
         "All hospitals' records in one place, with no protection. This is the yardstick.",
         lambda trial, _: baselines.pooled(trial),
+        pools=True,
         budgeted=False,
         any_outcome=True,
         audited=True,
+    ),
+    Arm(
+        "pooled-trees",
+        Style("Boosted trees, no privacy", "#66a61e", "up"),
+        "Gradient-boosted trees on all hospitals' records, with no protection. They show what "
+        "another kind of model could gain.",
+        lambda trial, _: baselines.pooled_trees(trial),
+        pools=True,
+        budgeted=False,
+    ),
+    Arm(
+        "fedavg",
+        Style("FedAvg, no privacy", "#bf9b6b", "down"),
+        "Federated averaging. Records stay at each hospital, but its weights leave without noise, "
+        "and can give patients away.",
+        Searched(
+            descent.fedavg, (("learning_rate", (1 / 3, 3)), ("penalty", (1 / 5,)), ("added", (3,)))
+        ),
+        budgeted=False,
+        any_outcome=True,
     ),
     Arm(
         "alone",
@@ -129,28 +181,50 @@ _ARMS = (
     ),
     Arm(
         "class-votes",
-        Style("fedpate, class votes", "#003f63", "plus"),
+        Style("PATE, class votes", "#003f63", "plus"),
         "Records stay at each hospital. PATE as published: teachers, each trained on a shard of "
-        "patients, vote on the class of pool records.",
+        "patients, vote on the class of pool records. No graded votes are cast.",
         Federated({"votes": "class"}),
     ),
     Arm(
         "fedpate-dp-sgd",
-        Style("fedpate, DP-SGD teachers", "#56b4e9", "down"),
-        "Records stay at each hospital. A few large teachers are trained privately, then vote.",
+        Style("PATE, DP-SGD teachers", "#56b4e9", "down"),
+        "Records stay at each hospital. A few large teachers are trained privately, then vote. "
+        "No graded votes are cast.",
         Federated({"teachers": "dp-sgd"}),
     ),
     Arm(
         "textbook",
         Style("Textbook PATE", "#cc79a7", "up"),
-        "Records stay at each hospital. One teacher a hospital votes on the outcome, once.",
+        "Records stay at each hospital. One teacher a hospital votes on the outcome, once. "
+        "Nothing is calibrated.",
         Federated({"recipe": "textbook"}),
+    ),
+    Arm(
+        DP_FEDAVG,
+        Style("FedAvg with DP-SGD", "#009e73", "up"),
+        "Federated averaging, with DP-SGD at each hospital, as built from Flower and Opacus. "
+        "Records stay at each hospital, which adds all of its own noise.",
+        descent.dp_fedavg,
+        any_outcome=True,
+        rival="Federated averaging with DP-SGD at each hospital",
+    ),
+    Arm(
+        "dp-fedavg-tuned",
+        Style("FedAvg with DP-SGD, tuned", "#005c43", "left"),
+        f"The same, with settings picked on held-out patients. {UNCHARGED}",
+        Searched(descent.dp_fedavg, (*SGD_GRID, ("rounds", (5,)))),
+        any_outcome=True,
+        default=False,
+        tunes=DP_FEDAVG,
+        rival="Federated averaging with DP-SGD, tuned outside its ε,",
     ),
     Arm(
         CENTRAL,
         Style("Central DP-SGD", "#d55e00", "square"),
         "One trusted party holds every record, and adds noise while it trains.",
-        baselines.central,
+        descent.central,
+        pools=True,
         any_outcome=True,
         audited=True,
         rival="Central DP-SGD, which needs one party to hold every record,",
@@ -158,40 +232,46 @@ _ARMS = (
     Arm(
         "central-dp-sgd-tuned",
         Style("Central DP-SGD, tuned", "#8f3b00", "bowtie"),
-        "The best of a grid of settings, picked on held-out patients. The search is uncharged: its "
-        "privacy cost is not counted, so the true ε is higher than the one shown.",
-        partial(baselines.central, tuned=True),
+        f"The same, with settings picked on held-out patients. {UNCHARGED}",
+        Searched(descent.central, SGD_GRID),
+        pools=True,
+        any_outcome=True,
         default=False,
         tunes=CENTRAL,
         rival="Central DP-SGD with settings tuned outside its ε",
     ),
     Arm(
-        "paper-low",
-        Style("DP-SGD, Low preset", "#b8a000", "left"),
+        LOW,
+        Style("DP-SGD, Low preset", "#7570b3", "left"),
         "Central DP-SGD with clip 5 and noise 0.1. Its ε is too large to protect anyone.",
-        lambda trial, _: baselines.preset(trial, "low"),
+        partial(descent.preset, "low"),
+        pools=True,
         budgeted=False,
+        audited=True,
     ),
     Arm(
-        "paper-high",
+        HIGH,
         Style("DP-SGD, High preset", "#e69f00", "right"),
         "Central DP-SGD with clip 1 and noise 1, shown at the ε that this really costs.",
-        lambda trial, _: baselines.preset(trial, "high"),
+        partial(descent.preset, "high"),
+        pools=True,
         budgeted=False,
+        audited=True,
     ),
     Arm(
         "objective-perturbation",
-        Style("Objective perturbation", "#009e73", "bowtie"),
+        Style("Objective perturbation", "#882255", "bowtie"),
         "One trusted party fits a logistic model to one record a patient, with a noisy objective. "
         "Its δ is 0.",
-        baselines.perturbed,
+        Searched(baselines.perturbed, PERTURBED_GRID[:1], PERTURBED),
+        pools=True,
     ),
     Arm(
         "objective-perturbation-tuned",
-        Style("Objective perturbation, tuned", "#005c43", "up"),
-        "The same, after a search for its settings. That is uncharged: its privacy cost is not "
-        "counted, so the true ε is higher than the one shown.",
-        partial(baselines.perturbed, tuned=True),
+        Style("Objective perturbation, tuned", "#55112f", "up"),
+        f"The same, with settings picked on held-out patients. {UNCHARGED}",
+        Searched(baselines.perturbed, PERTURBED_GRID, PERTURBED),
+        pools=True,
         default=False,
         tunes="objective-perturbation",
     ),

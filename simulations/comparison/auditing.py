@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,23 +14,23 @@ from protocols.arrays import Floats
 from protocols.errors import InputError
 from protocols.privacy.noise import Entropy
 from protocols.study.settings import MethodSettings
-from simulations.audits import influence
 from simulations.audits.fairness import fairness_gaps, flagged_share
+from simulations.audits.influence import Influence
 from simulations.audits.membership import loss_attack
 from simulations.audits.planting import audit_run
 from simulations.audits.predictions import predictions
 from simulations.audits.shift import detect_shift, malignancy
 from simulations.audits.utility import calibration_curve, utility_by_finding
-from simulations.comparison.arms import ARMS, CENTRAL, POOLED, Arm
-from simulations.comparison.baselines import Fitted, pooled
+from simulations.comparison.arms import ARMS, POOLED, Arm
 from simulations.comparison.design import CONTROL_NOISE, Job
+from simulations.comparison.fitted import Fitted
 from simulations.comparison.results import JobResult
-from simulations.comparison.scenarios import CANARY, MAIN, RERUN, Grouping
+from simulations.comparison.scenarios import CANARY, MAIN, Grouping
 from simulations.comparison.trial import EncodedRecords, Trial
 from student.tasks import register_outcome
 
-MAX_RERUNS = 3
 MAX_INFLUENCE_FEATURES = 3000
+MAX_INFLUENCED = 400  # test records, over which a group's share is taken
 
 
 class Value(NamedTuple):
@@ -84,8 +84,6 @@ class Audits:
         job, audit, group = self.job, self.job.scenario.audit, self.job.scenario.group
         if audit == CANARY:
             yield from self._canaries(group)
-        elif audit == RERUN:
-            yield from self._reruns()
         elif job.scenario.shifted:
             yield from self._shift(audit, group)
         elif audit != MAIN:
@@ -94,7 +92,7 @@ class Audits:
             yield from self._utility()
         if audit in (MAIN, "time") and job.epsilon == job.settings.privacy.epsilon:
             yield from self._fairness()
-            yield from self._influence()
+            yield from self._influence() if job.influence else ()
         if audit == MAIN and job.epsilon == job.settings.privacy.epsilon:
             yield from _values("membership", self._membership())
             if self.arm.name in job.swept:
@@ -224,60 +222,39 @@ class Audits:
 
     def _influence(self) -> Iterator[Value]:
         """Yield the influence of patients and groups, for logistic models of a yes-or-no outcome."""
-        model, train, tested = self.fitted.model, self.trial.train, self.tested
-        if not (model and model.is_linear and train.study.outcome.binary):
+        fit, study = self.fitted.gradient_fit, self.trial.study
+        if not (fit and study.outcome.binary) or len(fit.features.groups) > MAX_INFLUENCE_FEATURES:
             return
-        if model.architecture.features > MAX_INFLUENCE_FEATURES:
-            return
-        row = model.rows[1] - model.rows[0]
-        found = influence.logistic_influence(
-            row[1:],
-            row[0],
-            train=train.features,
-            train_outcome=train.outcome,
-            test=tested.features,
-            test_outcome=tested.outcome,
-            # DP-SGD has no ridge, but stops early. The pooled model's keeps the two comparable.
-            penalty=pooled(self.trial).penalty,
-            clip=self.fitted.clip,
-            patients=train.patients,
-        )
+        found = fit.influence(self.tested)
         yield from _values("influence", found.summary())
-        if self.job.ranked and self.arm.name in (POOLED, CENTRAL):
-            values = found.individual(found.most_variable())
-            ends = pd.DataFrame({"smallest": values.min(axis=1), "largest": values.max(axis=1)})
-            yield from _cells("influence", ends.rename(index=lambda at: f"rank={at + 1}"))
-        for grouping in self._with_label():
-            yield from self._of_groups(grouping, found.of_groups(self._groups(grouping, train)))
+        common = self.trial.train.truth.mean() > 1 / 2
+        classes = study.outcome.classes[:: -1 if common else 1]
+        for grouping in (
+            Grouping(study.label, {name: name for name in classes}),
+            *self.job.groupings,
+        ):
+            yield from _cells("group_influence", self._of_groups(grouping, found))
 
-    def _reruns(self) -> Iterator[Value]:
-        """Yield the influence of each label and large group, from training again without it."""
-        for grouping in self._with_label():
-            rises, groups = {}, self._groups(grouping, self.trial.train).to_numpy()
-            for name in list(grouping.names.values())[:MAX_RERUNS]:
-                if (data := self.trial.data.only(groups != name)).names:
-                    without = self.arm.fit(replace(self.trial, data=data), self.job.epsilon)
-                    risks = self._risk, without.risk(self.tested)
-                    rises[name] = influence.rerun_influence(self.tested.outcome, *risks)
-            if rises:
-                yield from self._of_groups(grouping, pd.DataFrame(rises))
-
-    def _with_label(self) -> list[Grouping]:
-        study = self.trial.study
-        label = Grouping(study.label, {name: name for name in study.outcome.classes})
-        return [label, *self.job.groupings] if study.outcome.binary else self.job.groupings
+    def _of_groups(self, grouping: Grouping, found: Influence) -> pd.DataFrame:
+        """Return a row for each training group: its influence, and the largest group's on it."""
+        groups, tested = (self._groups(grouping, part) for part in (self.trial.train, self.tested))
+        sample = np.arange(0, len(tested), 1 + len(tested) // MAX_INFLUENCED)
+        sizes = found.sizes_of_groups(groups, sample)
+        on_each = sizes.groupby(tested).sum()
+        net = found.of_groups(groups).groupby(tested).mean().reindex(sizes.columns)
+        table = {
+            "records": groups.value_counts(normalize=True),
+            "share": sizes.sum() / sizes.to_numpy().sum(),
+            "reference_share": on_each.get(grouping.reference, np.nan) / on_each.sum(axis=1),
+            "mean_on_own": pd.Series(np.diag(net), net.index),
+            "reference_on_own": net.get(grouping.reference, np.nan),
+        }
+        return pd.DataFrame(table).rename(index=grouping.named)
 
     def _groups(self, grouping: Grouping, part: EncodedRecords) -> "pd.Series[str]":
         if grouping.column != part.study.label:
             return grouping.of(part.records)
         return pd.Series(np.array(part.study.outcome.classes)[part.truth[:, 0].astype(int)])
-
-    def _of_groups(self, grouping: Grouping, values: pd.DataFrame) -> Iterator[Value]:
-        summary, groups = influence.group_summary(values), self._groups(grouping, self.tested)
-        means = values.groupby(groups.to_numpy()).mean().reindex(summary.index)
-        summary["mean_on_own"] = np.diag(means)
-        summary["reference_on_own"] = means.get(grouping.reference, np.nan)
-        return _cells("group_influence", summary.rename(index=grouping.named))
 
     def _canaries(self, control: str) -> Iterator[Value]:
         """Run the canary audit, or with `control` its check on deliberately weak noise.

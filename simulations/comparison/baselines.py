@@ -1,86 +1,59 @@
-"""How the arms without teachers are trained: with no privacy, or by one trusted party.
+"""The arms that fit a model in one go: without privacy, or by objective perturbation."""
 
-Torch is imported only where an arm needs it, so that a comparison's workers start before it loads.
-"""
-
-import math
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
-from itertools import product
-from typing import Any, TypeVar
+from functools import partial
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.sparse import linalg
 
+from learners.examples import Examples
 from learners.linear import objective_perturbation as perturbation
 from learners.model import Model
-from learners.settings import Preset, PrivateTraining, preset_training, private_training
-from protocols.arrays import Bools, Floats, Ints
+from protocols.arrays import Ints
 from protocols.errors import InputError
-from protocols.outcomes import OutcomeKind, Targets
 from protocols.privacy import accounting
-from protocols.privacy.noise import Entropy
-from protocols.privacy.releases import Release
 from protocols.records import cells
-from simulations.comparison.direct import calibrated_centrally
+from simulations.comparison.calibrating import NoisyCounts, exact_calibration
+from simulations.comparison.features import Features, graded_settings
+from simulations.comparison.fitted import Fitted, GradientFit
+from simulations.comparison.ridge import ridge
+from simulations.comparison.search import DEFAULTS, Factors
+from simulations.comparison.sgd import ADDED, DAMPING
 from simulations.comparison.trial import EncodedRecords, Trial
-from student.calibration import Calibration
 
-PENALTIES = (3000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 0.3)
-DEFAULT_PENALTY = 30.0
-INTERCEPT_PENALTY = 0.01  # which keeps it finite at a hospital where nobody has the outcome
-TUNING_FRACTION, MIN_TO_TUNE = 0.2, 20
-NEWTON_STEPS, LONGEST_STEP, SHORTEST_STEP = 25, 0.5, 0.01  # as root mean squares, in the logits
-GRID_EPOCHS, GRID_FACTORS, GRID_NORMS = (5, 10, 15, 20), (0.3, 1.0, 3.0), (0.5, 1.0, 2.0)
-
-Setting = TypeVar("Setting")
+TREES = {"learning_rate": 0.1, "max_iter": 500, "max_leaf_nodes": 8, "min_samples_leaf": 20}
+LEAST_FOR_TREES = 10  # records on each side of a head, so that some can be held out
 
 
-@dataclass(frozen=True)
-class Fitted:
-    """A trained arm, and the ε that it spent.
-
-    For any records it gives (rows, heads) `scores`, and the `outputs` that `predict` would write.
-    The influence audit needs `model`, its ridge `penalty` and its gradient `clip`.
-    """
-
-    scores: Callable[[EncodedRecords], Floats]
-    outputs: Callable[[EncodedRecords], pd.DataFrame]
-    epsilon: float = math.inf
-    model: Model | None = None
-    penalty: float = 0
-    clip: float | None = None
-    hospitals: dict[str, "Fitted"] = field(default_factory=dict)
-
-    @classmethod
-    def of(
-        cls,
-        scores: Callable[[EncodedRecords], Floats],
-        calibration: Calibration | None = None,
-        **facts: Any,
-    ) -> "Fitted":
-        """Return it from its scores. Without a `calibration`, they are taken as they are."""
-
-        def outputs(part: EncodedRecords) -> pd.DataFrame:
-            own = scores(part).astype(float)
-            curves = calibration or Calibration.none(own.shape[1])
-            return pd.DataFrame(part.task.outputs(list(own.T), curves))
-
-        return cls(scores, outputs, **facts)
-
-    def risk(self, part: EncodedRecords) -> Floats:
-        """Return each head's probability, for an outcome with classes."""
-        return part.risks(self.outputs(part))
-
-
-@lru_cache(maxsize=1)
 def pooled(trial: Trial) -> Fitted:
     """Return one model of all the hospitals' records, without privacy."""
-    return _without_privacy(trial, trial.train)
+    if not _linear(trial):
+        return trial.once("pooled", partial(_network, trial, trial.train))
+    features = Features.of(trial)
+    weights, _, degrees_of_freedom = features.pooled
+    model = features.model(features.smooth_basis() @ weights)
+    scores = partial(features.scores, model)
+    curves = exact_calibration(trial.train, scores(trial.train), degrees_of_freedom)
+    return Fitted.of(scores, curves, gradient_fit=GradientFit(features, model))
+
+
+def pooled_trees(trial: Trial) -> Fitted:
+    """Return boosted trees for each head, which stop early on a tenth of the records."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    features, truth = Features.of(trial), trial.train.truth
+    if min(truth.sum(axis=0).min(), (~truth).sum(axis=0).min()) < LEAST_FOR_TREES:
+        raise InputError(f"It needs {LEAST_FOR_TREES} records with each outcome, and without.")
+    trees = [
+        HistGradientBoostingClassifier(
+            **TREES, early_stopping=True, random_state=trial.study.running.seed
+        ).fit(features.read(trial.train).features, head)
+        for head in truth.T
+    ]
+    return Fitted.of(
+        lambda part: np.column_stack(
+            [each.decision_function(features.read(part).features) for each in trees]
+        )
+    )
 
 
 def alone(trial: Trial) -> Fitted:
@@ -88,15 +61,20 @@ def alone(trial: Trial) -> Fitted:
 
     A patient is scored by their own hospital's model or, if that is unknown, by a random patient's.
     """
-    trial.train.inputs(trial.study.student_model)  # Each hospital then takes its rows of these.
+    read = Features.of(trial).read if _linear(trial) else lambda part: part
+
+    def with_inputs(part: EncodedRecords) -> EncodedRecords:
+        read(part).inputs(trial.study.student_model)  # Each hospital then takes its rows of these.
+        return read(part)
+
+    train = with_inputs(trial.train)
     models = {
-        name: _without_privacy(trial, trial.train.take(rows))
+        name: _own_ridge(trial, rows) if _linear(trial) else _network(trial, train.take(rows))
         for name, rows in trial.data.rows.items()
     }
 
     def at_home(method: str, part: EncodedRecords) -> pd.DataFrame:
-        hospital, pieces = _hospital_of(trial, part), []
-        part.inputs(trial.study.student_model)
+        hospital, part, pieces = _hospital_of(trial, part), with_inputs(part), []
         for at in np.unique(hospital):
             rows = np.flatnonzero(hospital == at)
             own = getattr(models[trial.data.names[at]], method)(part.take(rows))
@@ -110,6 +88,63 @@ def alone(trial: Trial) -> Fitted:
     )
 
 
+def perturbed(trial: Trial, epsilon: float, factors: Factors = DEFAULTS) -> Fitted:
+    """Return objective perturbation on one record a patient. Its counts have a δ of 0 too."""
+    if not trial.architecture.spec.linear:
+        raise InputError("Objective perturbation fits only logistic models. Use DP-SGD.")
+    features, train, entropy = Features.of(trial, epsilon), trial.train, trial.entropy.child("pure")
+    study = trial.draft(graded_settings(trial, epsilon).with_options(delta=0))
+    counts = NoisyCounts(trial, study, features.learning.pool)
+    basis, squares, _ = features.whitening(ADDED * factors.added, DAMPING * factors.damping)
+    architecture = trial.architecture.model_copy(update={"input_shape": (len(squares) - 1,)})
+    usual = perturbation.objective_perturbation(
+        architecture,
+        patients=study.patients,
+        epsilon=epsilon - accounting.epsilon(counts.releases, 0),
+    )
+    training = usual.model_copy(
+        update={
+            "regularisation": factors.penalty * usual.regularisation,
+            "row_norm": factors.clip * np.sqrt(squares.sum()),
+        }
+    )
+    order = entropy.stream("rows").permutation(len(train.patients))
+    rows = order[np.unique(train.patients[order], return_index=True)[1]]
+    examples = Examples(
+        inputs=features.train_in(basis)[rows, 1:],
+        targets=architecture.link.class_probabilities(train.truth[rows].astype(np.float32)),
+    )
+    found = perturbation.train_perturbed(architecture, examples, training, entropy=entropy)
+    model = features.model(basis @ Model(architecture, found).rows.T)
+    return Fitted.of(partial(features.scores, model), counts.calibration(model), epsilon=epsilon)
+
+
+def _linear(trial: Trial) -> bool:
+    """Without privacy, only the cross-entropy trains a network."""
+    return trial.architecture.spec.linear or not trial.task.kind.has_classes
+
+
+def _own_ridge(trial: Trial, rows: Ints) -> Fitted:
+    """Return a hospital's model. Too few patients to choose penalties, so it has the pooled ones."""
+    features, part = Features.of(trial), trial.train.take(rows)
+    basis = features.smooth_basis()
+    design = features.train_in(basis)[rows]
+    weights = ridge(part.task.kind, design, part.targets, part.baseline, features.pooled[1])
+    model = features.model(basis @ weights)
+    scores = model.architecture.link.head_scores(features.train[rows] @ model.rows.T)
+    curves = None if part.task.kind.has_classes else exact_calibration(part, scores)
+    return Fitted.of(partial(features.scores, model), curves)
+
+
+def _network(trial: Trial, part: EncodedRecords) -> Fitted:
+    from student.training.fitting import fit_model
+
+    given, running = part.examples(), trial.study.running
+    targets, seed = np.asarray(given.targets, np.float32), running.seed or 0
+    model = fit_model(trial.architecture, given.inputs, targets, device=running.device, seed=seed)
+    return Fitted.of(lambda part: part.scores(model))
+
+
 def _hospital_of(trial: Trial, part: EncodedRecords) -> Ints:
     if part is trial.train:
         return trial.data.hospital
@@ -121,228 +156,3 @@ def _hospital_of(trial: Trial, part: EncodedRecords) -> Ints:
     spelt = cells.distinct(part.records.column(site))
     known = np.array([places.get(name.casefold(), -1) for name in spelt.spellings])[spelt.places]
     return np.where(known < 0, drawn, known)
-
-
-def central(trial: Trial, epsilon: float, *, tuned: bool = False) -> Fitted:
-    """Return DP-SGD on the pooled records. `tuned` adds an uncharged search of epochs and rates.
-
-    Unless it is a cross-entropy, the loss needs a baseline, such as the hazard in each band of time,
-    and the scores need calibrating. The same counts as fedpate's buy both, out of the same ε.
-    """
-    study, spent = trial.study, 0.0
-    training_for = partial(
-        private_training,
-        trial.architecture,
-        patients=study.patients,
-        epsilon=epsilon,
-        delta=study.delta,
-    )
-
-    def on_own_loss(baseline: Floats, counts: tuple[Release, ...]) -> Model:
-        nonlocal spent
-        training = training_for(beside=counts)
-        spent = accounting.epsilon([*counts, training.release], study.delta)
-        return _descend(trial, trial.train, training, trial.entropy.child("baseline"), baseline)
-
-    if not trial.task.kind.has_classes:
-        budgeted = trial.draft(trial.settings.with_options(epsilon=epsilon))
-        model, calibration = calibrated_centrally(trial, budgeted, on_own_loss)
-        return Fitted.of(partial(model_scores, model), calibration, epsilon=spent)
-    default = training_for()
-
-    def varied(epochs: int, factor: float) -> PrivateTraining:
-        release = accounting.dp_sgd_for_budget(
-            target=epsilon,
-            delta=study.delta,
-            sampling_rate=default.release.sampling_rate,
-            steps=math.ceil(epochs / default.release.sampling_rate),
-            clip=default.release.clip,
-        )
-        rate = factor * default.optimizer.learning_rate
-        optimizer = default.optimizer.model_copy(update={"learning_rate": rate})
-        return default.model_copy(update={"release": release, "optimizer": optimizer})
-
-    grid = [varied(*each) for each in product(GRID_EPOCHS, GRID_FACTORS)] if tuned else []
-    return _best(trial, dict.fromkeys([default, *grid]), _dp_sgd)
-
-
-def preset(trial: Trial, name: Preset) -> Fitted:
-    """Return DP-SGD on the pooled records, at a privacy level of Suriyakumar et al. 2021."""
-    training = preset_training(name, trial.architecture, patients=trial.study.patients)
-    assert isinstance(training, PrivateTraining)
-    return _best(trial, [training], _dp_sgd)
-
-
-def perturbed(trial: Trial, epsilon: float, *, tuned: bool = False) -> Fitted:
-    """Return objective perturbation on the pooled records. `tuned` adds an uncharged search."""
-    usual = perturbation.objective_perturbation(
-        trial.architecture, patients=trial.study.patients, epsilon=epsilon
-    )
-
-    def varied(penalty: float, norm: float) -> perturbation.ObjectivePerturbation:
-        regularisation, row_norm = penalty * usual.regularisation, norm * usual.row_norm
-        return usual.model_copy(update={"regularisation": regularisation, "row_norm": row_norm})
-
-    grid = [varied(*each) for each in product(GRID_FACTORS, GRID_NORMS)] if tuned else [usual]
-    return _best(trial, grid, _perturbed)
-
-
-def model_scores(model: Model, part: EncodedRecords) -> Floats:
-    return model.scores_of(part.inputs, part.study.running.device)
-
-
-def _best(
-    trial: Trial,
-    grid: Iterable[Setting],
-    fit: Callable[[Trial, EncodedRecords, Setting, Entropy], Fitted],
-) -> Fitted:
-    """Return the setting in `grid` that scores best on held-out patients, refitted on all rows."""
-    settings, entropy = list(grid), trial.entropy.child("baseline")
-    if len(settings) > 1:
-        held = _tuning_rows(trial, trial.train)
-        rest, validation = (trial.train.take(np.flatnonzero(rows)) for rows in (~held, held))
-        fits = (fit(trial, rest, each, entropy.child("search")) for each in settings)
-        scores = [validation.headline(each.outputs(validation)) for each in fits]
-        settings = [settings[int(np.argmax(np.nan_to_num(scores)))]]
-    return fit(trial, trial.train, settings[0], entropy)
-
-
-def _dp_sgd(
-    trial: Trial, part: EncodedRecords, training: PrivateTraining, entropy: Entropy
-) -> Fitted:
-    model = _descend(trial, part, training, entropy)
-    return Fitted.of(
-        partial(model_scores, model),
-        epsilon=accounting.epsilon([training.release], trial.study.delta),
-        model=model,
-        clip=training.release.clip / math.sqrt(2),  # Two softmax outputs share one's gradient.
-    )
-
-
-def _descend(
-    trial: Trial,
-    part: EncodedRecords,
-    training: PrivateTraining,
-    entropy: Entropy,
-    baseline: Floats | None = None,
-) -> Model:
-    """Return DP-SGD's model of the cross-entropy or, given its `baseline`, of the outcome's loss."""
-    from learners.devices import choose_device
-    from learners.training import train
-
-    link, examples = trial.architecture.link, part.examples()
-
-    def residuals(rows: Ints, logits: Floats) -> Floats:
-        assert baseline is not None
-        heads = link.head_logits(logits.astype(float))
-        return link.output_errors(trial.task.kind.residuals(heads, part.targets[rows], baseline))
-
-    if baseline is not None:
-        examples = replace(examples, residuals=residuals)
-    device = choose_device(trial.study.running.device)
-    weights = train(trial.architecture, examples, training, device=device, entropy=entropy)
-    return Model(trial.architecture, weights)
-
-
-def _perturbed(
-    trial: Trial,
-    part: EncodedRecords,
-    training: perturbation.ObjectivePerturbation,
-    entropy: Entropy,
-) -> Fitted:
-    order = entropy.stream("rows").permutation(len(part.patients))
-    one_each = part.take(order[np.unique(part.patients[order], return_index=True)[1]])
-    weights = perturbation.train_perturbed(
-        trial.architecture, one_each.examples(), training, entropy=entropy
-    )
-    model = Model(trial.architecture, weights)
-    return Fitted.of(partial(model_scores, model), epsilon=training.epsilon)
-
-
-def _without_privacy(trial: Trial, part: EncodedRecords) -> Fitted:
-    architecture, running, task = trial.architecture, trial.study.running, trial.task
-    if not architecture.spec.linear:
-        from student.training.fitting import fit_model
-
-        given, seed = part.examples(), running.seed or 0
-        targets = np.asarray(given.targets, np.float32)
-        model = fit_model(architecture, given.inputs, targets, device=running.device, seed=seed)
-        return Fitted.of(partial(model_scores, model))
-    weights, penalty = _tuned_ridge(part, _tuning_rows(trial, part))
-    model, calibration = Model.linear(architecture, weights.T), None
-    if not task.kind.has_classes:  # Those scores are log odds already.
-        scores = model_scores(model, part)
-        calibration = task.calibrate(scores, [part.counts], fitted=True)
-        with suppress(InputError):  # A hospital with too few patients keeps the overall level.
-            calibration = task.recalibrate(part.targets, scores, calibration)
-    return Fitted.of(partial(model_scores, model), calibration, model=model, penalty=penalty)
-
-
-def _tuned_ridge(part: EncodedRecords, held: Bools) -> tuple[Floats, float]:
-    """Return `ridge`'s weights, and its penalty. That falls while the `held` rows' loss does."""
-    kind, targets, baseline = part.task.kind, part.targets, part.baseline
-    design, best, weights = np.insert(part.features, 0, 1, axis=1), DEFAULT_PENALTY, None
-    sides = [rows[:, None] & side for rows in (held, ~held) for side in (part.truth, ~part.truth)]
-    if np.sum(sides, axis=1).min(axis=0).max() >= MIN_TO_TUNE:
-        rest, validation = design[~held], design[held]
-        for penalty in PENALTIES:
-            trying = ridge(kind, rest, targets[~held], baseline, penalty, weights)
-            if weights is not None:
-                # The midpoint rule gives the rise in log likelihood from its derivative.
-                middle = validation @ (trying + weights) / 2
-                change = validation @ (trying - weights)
-                if np.vdot(kind.residuals(middle, targets[held], baseline), change) < 0:
-                    break
-            best, weights = penalty, trying
-    return ridge(kind, design, targets, baseline, best, weights), best
-
-
-def ridge(
-    kind: OutcomeKind,
-    design: Floats,
-    targets: Targets,
-    baseline: Floats,
-    penalty: float,
-    start: Floats | None = None,
-) -> Floats:
-    """Return the (columns, heads) weights that minimise the loss plus `penalty` / 2 × their squares.
-
-    The first column of `design` is 1, for the intercept. Each step is one of Fisher scoring, solved
-    by conjugate gradients, so that thousands of columns need no Hessian.
-    """
-    penalties = np.r_[INTERCEPT_PENALTY, np.full(design.shape[1] - 1, penalty)][:, None]
-    centre = np.eye(len(penalties), 1) * kind.first_logits(baseline)
-    weights, squares = centre if start is None else start, np.einsum("ij,ij->j", design, design)
-
-    def times(matrix: Floats, vectors: Floats) -> Floats:
-        """Multiply in the matrix's own precision, so that it is not copied."""
-        return np.asarray(matrix @ vectors.astype(matrix.dtype), float)
-
-    def hessian_times(curvature: Floats, flat: Floats) -> Floats:
-        vectors = flat.reshape(centre.shape)
-        return np.ravel(times(design.T, curvature * times(design, vectors)) + penalties * vectors)
-
-    logits = times(design, weights)
-    for _ in range(NEWTON_STEPS):
-        residuals = kind.residuals(logits, targets, baseline)
-        curvature = kind.curvature(logits, baseline)
-        gradient = times(design.T, residuals) - penalties * (weights - centre)
-        hessian = linalg.LinearOperator(
-            (centre.size,) * 2, partial(hessian_times, curvature), dtype=float
-        )
-        diagonal = np.outer(squares, curvature.mean(axis=0)) + penalties
-        step, _ = linalg.cg(
-            hessian, gradient.ravel(), rtol=0.1, M=sparse.diags(1 / diagonal.ravel())
-        )
-        change = times(design, step.reshape(centre.shape))
-        length = np.sqrt(np.square(change).mean())
-        share = LONGEST_STEP / max(length, LONGEST_STEP)
-        weights, logits = weights + share * step.reshape(centre.shape), logits + share * change
-        if length < SHORTEST_STEP:
-            break
-    return np.asarray(weights)
-
-
-def _tuning_rows(trial: Trial, part: EncodedRecords) -> Bools:
-    draws = trial.entropy.stream("tuning").random(len(part.patients))
-    return np.asarray(draws[part.patients] < TUNING_FRACTION)

@@ -15,13 +15,13 @@ from simulations.comparison import scenarios
 from simulations.comparison.arms import ARMS, FEDPATE, POOLED
 from simulations.comparison.options import Audit, Options
 from simulations.comparison.results import Setup
-from simulations.comparison.scenarios import CANARY, MAIN, RERUN, Grouping, Scenario, Variations
+from simulations.comparison.scenarios import CANARY, MAIN, Grouping, Scenario, Variations
 from simulations.comparison.trial import patients_of, reusable_encoding, truth_of
 from simulations.preparing import Simulation
 from student.tasks import Task, registered_outcomes, task_of
 
 OTHER_EPSILONS = (1.0, 8.0)
-CLASS_AUDITS = ("rarity", RERUN, CANARY)  # those that need an outcome with classes
+CLASS_AUDITS = ("rarity", CANARY)  # those that need an outcome with classes
 CONTROL_NOISE = 0.01
 
 
@@ -33,7 +33,7 @@ class Job:
         settings: They hold the seed, and the ε at which the audits run.
         models: The user's own, which a worker must register, as it must their `outcomes`.
         swept: The arms for which this split is also a point on the curves of rarity and size.
-        ranked: Whether to keep the influence on single test patients.
+        influence: Whether to estimate it.
     """
 
     settings: Settings
@@ -45,7 +45,7 @@ class Job:
     outcomes: list[type[Task]]
     encoding: Encoding | None = None
     swept: tuple[str, ...] = ()
-    ranked: bool = False
+    influence: bool = False
 
     @property
     def seed(self) -> int:
@@ -55,7 +55,7 @@ class Job:
     def name(self) -> str:
         scenario, audited = self.scenario, self.settings.privacy.epsilon
         facts = scenario.group, scenario.period, self.arms, self.epsilon, audited, self.swept
-        digest = hashlib.sha256(repr((*facts, self.ranked)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((*facts, self.influence)).encode()).hexdigest()
         return f"{scenario.audit}-{self.seed}-{digest[:16]}"
 
 
@@ -129,6 +129,7 @@ class Design:
         study, main = simulation.study, Variations(simulation, "scenarios").main()
         models = {study.method.teacher_model, study.student_model}
         audited = tuple(a for a in self.arms if ARMS[a].audited or a in self.options.audit_arms)
+        retrained = split < self.options.audit_seeds
         job = Job(
             settings=self.settings.with_options(seed=seed),
             scenario=main,
@@ -138,18 +139,18 @@ class Design:
             encoding=reusable_encoding(study),
             models={name: plugin_factory(name) for name in models if not model_spec(name).built_in},
             outcomes=registered_outcomes(),
+            influence=retrained and "influence" in self.audits,
         )
-        retrained = split < self.options.audit_seeds
         for epsilon in self.setup.epsilons:
             arms = tuple(arm for arm in self.arms if epsilon == job.epsilon or ARMS[arm].budgeted)
             swept = audited if retrained else ()
-            yield replace(job, arms=arms, epsilon=epsilon, swept=swept, ranked=not split)
+            yield replace(job, arms=arms, epsilon=epsilon, swept=swept)
         for audit in self.audits if retrained else ():
             for scenario in self._scenarios(audit, Variations(simulation, audit), main, split):
                 yield replace(
                     job,
                     scenario=scenario,
-                    arms=(FEDPATE,) if audit in (RERUN, CANARY) else audited,
+                    arms=(FEDPATE,) if audit == CANARY else audited,
                     encoding=job.encoding if scenario.data.pool is main.data.pool else None,
                 )
 
@@ -171,7 +172,7 @@ class Design:
     def _scenarios(
         self, audit: str, vary: Variations, main: Scenario, split: int
     ) -> Iterator[Scenario]:
-        data, federated = main.data, FEDPATE in self.arms
+        data = main.data
         if audit == "rarity":
             yield from vary.rarer(data)
         elif audit == "size":
@@ -180,7 +181,5 @@ class Design:
             yield from vary.later(data, self.options.time, self._periods)
         elif audit == "hospital":
             yield from vary.left_out(data, self.left_out)
-        elif audit == RERUN and federated and (self._groupings or vary.study.outcome.binary):
-            yield Scenario(RERUN, data)
-        elif audit == CANARY and federated and not split:
+        elif audit == CANARY and FEDPATE in self.arms and not split:
             yield from (Scenario(CANARY, data, each) for each in ("", f"noise={CONTROL_NOISE:g}"))

@@ -10,51 +10,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from aggregator.learning import Learning, Taught
-from aggregator.methods.counting import Calibrating, Prevalence
-from aggregator.methods.stage import Released, Stage
-from aggregator.results.run import student_of
+from aggregator.learning import Learning
 from aggregator.rounds import run_rounds
-from learners.model import Model
-from protocols.arrays import Floats, Ints
-from protocols.privacy.releases import Release
+from protocols.arrays import Ints
 from protocols.study.cohort_counts import CohortCounts
 from protocols.study.request import Request
-from protocols.study.steps import Counts, Step
+from protocols.study.settings import Settings
+from protocols.study.steps import Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 from simulations.comparison.cohorts import Cohorts
 from simulations.comparison.trial import Trial
-from student.calibration import Calibration
-from student.student import Student
 from teacher_node.handlers import handle
 from teacher_node.kernel.work import Context, bounded_work
 
 
-def direct_student(trial: Trial, study: Study) -> Student:
-    """Return a student with the distribution of the one that `federate` gives."""
-    return student_of(run_rounds(study, trial.pool(study), DirectSums(trial, study)))
-
-
-def calibrated_centrally(
-    trial: Trial, study: Study, train: Callable[[Floats, tuple[Release, ...]], Model]
-) -> tuple[Model, Calibration]:
-    """Return a trusted party's model, calibrated on the same counts as the study's student.
-
-    `train` is given the released baseline, and the releases that it must leave budget for.
-    """
-    counts = tuple(step.release for step in study.steps(Counts).values() if not step.held_out)
-
-    class CentralTraining(Stage):
-        def run(self, learning: Learning, released: Released) -> None:
-            assert learning.baseline is not None
-            taught = Taught.scored_on(learning.pool, train(learning.baseline, counts))
-            learning.taught = replace(taught, fitted=True)
-
-    stages = Prevalence(), CentralTraining(), Calibrating()
-    sums = DirectSums(trial, study, trusted=True)
-    learning = run_rounds(study, trial.pool(study), sums, stages=stages)
-    return learning.model, learning.calibration
+def direct_learning(trial: Trial, settings: Settings) -> Learning:
+    """Return what a study learns, with the distribution that it has in `federate`."""
+    study = trial.draft(settings)
+    return trial.once(
+        ("learning", settings.model_dump_json()),
+        lambda: run_rounds(study, trial.pool(study), DirectSums(trial, study)),
+    )
 
 
 class DirectSums:

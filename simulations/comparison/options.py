@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
 
 from protocols.sections import ColumnName, Flag, Section, Several
 from protocols.study.settings import validated
 
-Audit = Literal["rarity", "size", "time", "hospital", "rerun", "canary"]
+Audit = Literal["rarity", "size", "time", "hospital", "influence", "canary"]
 
 
 class Options(Section):
@@ -16,7 +16,7 @@ class Options(Section):
     seeds: int = Field(default=5, ge=1, le=100)
     """How many random splits."""
     audit_seeds: int = Field(default=3, ge=1, le=100)
-    """How many of the splits the audits that retrain use."""
+    """How many of the splits influence and the audits that retrain use."""
     time: ColumnName = None
     """Years or dates: train on earlier ones, and test on each later one."""
     arms: Annotated[Several[str], Flag("NAME", "arm")] = ()
@@ -29,6 +29,13 @@ class Options(Section):
     """Add tuned baselines. No ε covers their search."""
     jobs: int | None = Field(default=None, ge=1)
     """Processes. By default, one a core."""
+
+    @field_validator("skip", mode="wrap")
+    @classmethod
+    def _without_rerun(cls, given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        """Release 0.2 had an audit of that name, and scripts still skip it."""
+        named = [given] if isinstance(given, str) else given
+        return handler([each for each in named if each != "rerun"])
 
     @classmethod
     def taken_from(cls, options: dict[str, Any]) -> tuple[Self, dict[str, Any]]:

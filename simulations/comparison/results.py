@@ -1,5 +1,6 @@
 """The long table of results, and its summaries across seeds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,8 +8,10 @@ import pandas as pd
 from pydantic import BaseModel, ConfigDict
 from scipy import special
 
+from aggregator.results.charts import Style
+from protocols.study.methods.graded import GradedVotes
 from protocols.study.study import Study
-from simulations.comparison.arms import ARMS
+from simulations.comparison.arms import ARMS, FEDPATE, GRADED_TITLE
 from simulations.comparison.options import Options
 from student.quality.quality import Measure
 from student.tasks import Task
@@ -16,7 +19,15 @@ from student.tasks import Task
 COLUMNS = ["arm", "epsilon", "seed", "audit", "metric", "group", "period", "value"]
 KEYS = ["arm", "group", "period"]
 ALPHA = 0.05
-SHARES = ("auroc", "best_auroc", "worst_auroc", "prevalence", "domain_accuracy", "malignancy")
+SHARES = (
+    "auroc",
+    "best_auroc",
+    "worst_auroc",
+    "prevalence",
+    "domain_accuracy",
+    "malignancy",
+    "share",
+)
 LEAST_LEAD, LEAST_RELATIVE_LEAD = 0.02, 0.1  # over what a guess scores, for a model to be of use
 
 
@@ -54,6 +65,18 @@ class Setup:
     def headline(self) -> Measure:
         """The measure by which arms are ranked."""
         return self.task.measures[0]
+
+    @property
+    def graded(self) -> bool:
+        """Whether the arm `fedpate` casts any graded votes."""
+        return bool(self.study.steps(GradedVotes))
+
+    def style(self, arm: str) -> Style:
+        style = ARMS[arm].style
+        return style._replace(name=GRADED_TITLE) if arm == FEDPATE and self.graded else style
+
+    def titles(self, arms: Iterable[str]) -> list[str]:
+        return [self.style(arm).name for arm in arms]
 
     @property
     def near_chance(self) -> float:

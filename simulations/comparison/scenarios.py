@@ -18,7 +18,7 @@ from simulations.comparison.trial import JoinedSplit, labelled, patients_of, row
 from simulations.preparing import Simulation
 from simulations.splitting import SET_ASIDE
 
-MAIN, CANARY, RERUN = "utility", "canary", "rerun"
+MAIN, CANARY = "utility", "canary"
 RARER, SMALLER = (0.5, 0.2), (0.3, 0.1)
 MAX_LEFT_OUT = 3
 MAX_PERIODS, MAX_GROUPS = 40, 60

@@ -1,9 +1,10 @@
 """A split's records, joined and encoded once for all the arms that are trained on it."""
 
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from aggregator.pool import Pool, patient_column
 from learners.architecture import Architecture
 from learners.encoder import Encoder
 from learners.examples import Examples
+from learners.model import Model
 from learners.specs import LINEAR
 from protocols.arrays import Bools, Floats, Ints, Rows
 from protocols.observer import Observer
@@ -27,6 +29,8 @@ from student.counts import CountTable
 from student.tasks import Task, task_of
 
 NO_NOISE = 1e-6  # the variance that exact counts are given, since fits divide by it
+
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -104,6 +108,7 @@ class EncodedRecords:
     study: Study
     encoder: Encoder
     _inputs: dict[str, Rows] = field(default_factory=dict)
+    _reread: "EncodedRecords | None" = None
 
     @cached_property
     def task(self) -> Task:
@@ -150,6 +155,19 @@ class EncodedRecords:
             self._inputs[model] = self.encoder.inputs(self.records, model)
         return self._inputs[model]
 
+    def read_by(self, encoder: Encoder) -> "EncodedRecords":
+        """Return the records under a student's encoder, which may have learnt from its study."""
+        for known in filter(None, (self, self._reread)):
+            own = known.encoder
+            alike = own.learnt is encoder.learnt or not (own.learnt or encoder.learnt)
+            if alike and own.encoding == encoder.encoding:
+                return known
+        self._reread = EncodedRecords(self.records, self.study, encoder)
+        return self._reread
+
+    def scores(self, model: Model) -> Floats:
+        return model.scores_of(self.inputs, self.study.running.device)
+
     def examples(self) -> Examples:
         model = self.study.student_model
         link = self.encoder.architecture(model, self.study.outcome).link
@@ -169,8 +187,8 @@ class EncodedRecords:
         columns = {str(name): column.to_numpy()[rows] for name, column in outputs.items()}
         return self.task.score(self.targets[rows], columns)
 
-    def headline(self, outputs: pd.DataFrame) -> float:
-        return self.score(outputs).get(self.task.measures[0].key, math.nan)
+    def headline(self, outputs: pd.DataFrame, rows: Bools | slice = slice(None)) -> float:
+        return self.score(outputs, rows).get(self.task.measures[0].key, math.nan)
 
     def take(self, rows: Ints) -> "EncodedRecords":
         arrays = {m: x[rows] for m, x in self._inputs.items() if isinstance(x, np.ndarray)}
@@ -182,13 +200,15 @@ class Trial:
     """A scenario's labelled records, encoded once for all arms.
 
     `settings` are unresolved, so each arm gets its own defaults for this cohort. An `encoding` that
-    they gave on this pool saves fitting it again.
+    they gave on this pool saves fitting it again. A part of a `whole` trial has that one's features.
     """
 
     settings: Settings
     data: JoinedSplit
     entropy: Entropy
     encoding: Encoding | None = None
+    whole: "Trial | None" = None
+    _made: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, simulation: Simulation, settings: Settings | None = None) -> Self:
@@ -231,6 +251,12 @@ class Trial:
     def architecture(self) -> Architecture:
         return self.encoder.architecture(self.study.student_model, self.study.outcome)
 
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """Return what `make` does, which is kept for the other arms."""
+        if key not in self._made:
+            self._made[key] = make()
+        return cast(Made, self._made[key])
+
     def part(self, records: Records) -> EncodedRecords:
         return EncodedRecords(records, self.study, self.encoder)
 
@@ -241,7 +267,8 @@ class Trial:
         own, other = self.study.method, settings.method
         alike = own.queries == other.queries and own.teacher_model == other.teacher_model
         alike &= own.student_model == (other.student_model or other.teacher_model)
-        return self._drafted(settings, reusable_encoding(self.study) if alike else None)
+        encoding = reusable_encoding(self.study) if alike else None
+        return self.once(settings.model_dump_json(), lambda: self._drafted(settings, encoding))
 
     def simulation(self, settings: Settings) -> Simulation:
         return Simulation(self.draft(settings), self.data.split(), self.entropy)

@@ -130,7 +130,7 @@ def test_influence_agrees_with_leaving_each_patient_out():
     assert np.corrcoef(true.ravel(), estimated.ravel())[0, 1] > 0.99
     assert np.std(estimated) / np.std(true) == pytest.approx(1, abs=0.15)
     assert_allclose(found.spread(), found.individual().std(axis=1))
-    assert_allclose(found.of_groups(y).sum(axis=1), found.individual().sum(axis=1))
+    assert_allclose(found.of_groups(patients < 9)["True"], found.individual()[:, :9].sum(axis=1))
     assert group_summary(found.of_groups(y)[truth == 1]).most_helpful["1"] > 0.9
 
 

@@ -3,21 +3,24 @@ import html
 import os
 import re
 import subprocess
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 
 from aggregator.results.charts import Style
 from fedpate import compare
 from learners.plugins import register_model
 from protocols.errors import InputError
-from simulations.comparison import auditing, baselines
+from protocols.study.methods.graded import GradedVotes
+from protocols.study.settings import Settings
+from simulations.comparison import auditing
 from simulations.comparison.arms import ARMS, Arm
-from simulations.comparison.report import fairness, robustness
+from simulations.comparison.fitted import Fitted
+from simulations.comparison.report import fairness, influence, robustness
 from simulations.comparison.report.page import verdicts
 from simulations.comparison.results import COLUMNS, Results
 from simulations.comparison.scenarios import Variations
@@ -27,7 +30,10 @@ from tests.cohorts import patients, simulation, stays
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 MARKUP, FORMULA = "<script>alert($x^$)</script>", "=cmd|sex"
 COMMON = {"label": "died", "patient": "patient", "jobs": 1, "seeds": 1, "epsilon": 3, "rounds": 2}
-QUICK = COMMON | {"arms": ["fedpate"], "skip": ["rarity", "size", "hospital", "rerun", "canary"]}
+QUICK = COMMON | {
+    "arms": ["fedpate"],
+    "skip": ["rarity", "size", "hospital", "influence", "canary"],
+}
 
 
 def cohort(count=3000):
@@ -57,7 +63,35 @@ def test_the_table_is_long_and_has_every_arm_and_audit(whole):
     for audit in ("utility", "fairness", "membership"):
         assert set(table.arm[table.audit == audit]) == defaults
     assert {"rarity", "size", "time", "hospital", "influence", "canary"} <= set(table.audit)
-    assert "fedpate" in set(table.arm[table.audit == "group_influence"])
+    for audit in ("influence", "group_influence", "time"):
+        assert {"pooled", "fedpate", "paper-low", "paper-high"} <= set(
+            table.arm[table.audit == audit]
+        )
+
+
+def test_a_tight_clip_shifts_influence_to_the_majority_and_the_report_says_who_leans(whole):
+    results, survivors = whole[0], "group == 'died=0' and period == ''"
+    shares = results.means("group_influence", "share").query(survivors).set_index("arm")["share"]
+    assert shares["paper-high"] - 0.05 > shares["pooled"] == pytest.approx(0.5, abs=0.08)
+    own = results.table.eval(f"arm == 'fedpate' and metric == 'share' and {survivors}")
+    for gain, words in ((0.2, "lean more on the majority with died = 0"), (0, "on no majority")):
+        table = results.table.assign(value=results.table.value.mask(own, shares["pooled"] + gain))
+        assert words in influence.influence(Results(table, results.setup)).conclusion
+    assert "share of the influence" in verdicts(results)[-1]
+
+
+def test_only_the_arm_that_says_so_casts_graded_votes(whole):
+    def planned(trial, settings):
+        raise KeyboardInterrupt(trial.draft(settings))
+
+    assert "fedpate, graded votes" in (whole[1] / "figures/headline.svg").read_text()
+    trial = Trial.of(
+        simulation(), Settings().with_options(label="died", patient="patient", classes=["0", "1"])
+    )
+    for arm in (arm for arm in ARMS.values() if arm.options):
+        with pytest.raises(KeyboardInterrupt) as caught:
+            replace(arm.fit, run=planned)(trial, 3)
+        assert not caught.value.args[0].steps(GradedVotes)
 
 
 def test_each_private_arm_spends_its_budget_and_no_more(whole):
@@ -81,7 +115,8 @@ def test_the_report_says_plainly_who_wins(whole):
     def verdict(central):
         fixed = table.value.mask(scores, 0.7)
         fixed = fixed.mask(scores & (table.arm == "central-dp-sgd"), table.seed.map(central.get))
-        return verdicts(Results(table.assign(value=fixed.astype(float)), whole[0].setup))[1]
+        found = verdicts(Results(table.assign(value=fixed.astype(float)), whole[0].setup))
+        return next(each for each in found if each.startswith("Central"))
 
     assert "does better than fedpate" in verdict({0: 0.8, 1: 0.801})
     assert "does worse than fedpate" in verdict({0: 0.6, 1: 0.601})
@@ -218,9 +253,7 @@ def test_a_plug_in_reaches_the_workers_and_an_arm_that_cannot_use_it_is_noted(tm
 
 def test_an_arm_is_one_object(tmp_path, monkeypatch):
     def by_age(trial, epsilon):
-        return baselines.Fitted.of(
-            lambda part: (part.records.table[["age"]].to_numpy(float) - 90) / 14
-        )
+        return Fitted.of(lambda part: (part.records.table[["age"]].to_numpy(float) - 90) / 14)
 
     arm = Arm(
         "age", Style("Age alone", "#000", "up"), "The old are at risk.", by_age, budgeted=False
@@ -252,27 +285,6 @@ def test_a_number_gets_the_same_audits_in_its_own_measure(tmp_path):
     assert set(re.findall(r"AUROC.{0,14}", page)) == {"AUROC of the attack"}
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-def test_the_pooled_model_is_scikit_learns_logistic_regression(classes):
-    table = patients()
-    table["died"] = np.where(table.died, 1, (classes - 2) * 2 * (table.age > 72))
-    trial = Trial.of(simulation({"A": table}))
-    fitted, train = baselines.pooled(trial), trial.train
-    exact = LogisticRegression(C=1 / fitted.penalty, tol=1e-9, max_iter=10_000)
-    exact.fit(train.features.astype(float), train.records.table.died)
-    errors = fitted.outputs(train).to_numpy() - exact.predict_proba(train.features)
-    assert np.abs(errors).max() < 0.005
-
-
-def test_the_pooled_models_penalty_is_heavy_for_noise_and_light_for_a_clear_rule():
-    table, random = patients(), np.random.default_rng(0)
-    noise, clear = (
-        baselines.pooled(Trial.of(simulation({"A": table.assign(died=1 * died)}))).penalty
-        for died in (random.random(len(table)) < 0.3, 2 * table.age > table.pressure)
-    )
-    assert noise >= 300 and clear == min(baselines.PENALTIES)
-
-
 def test_the_command_marks_a_grid_search_as_uncharged(cli):
     patients(800).to_csv("records.csv", index=False)
     words = (
@@ -284,6 +296,7 @@ def test_the_command_marks_a_grid_search_as_uncharged(cli):
         *words.split(),
         "--arm=objective-perturbation",
         "--grid-search",
+        "--skip=rerun",  # an audit of release 0.2
         "--out=c",
     )
     assert status == 0

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load
 
+from aggregator.results.run import student_of
 from learners.model import Model
 from protocols.observer import Observer
 from protocols.study import steps
 from protocols.study.methods import ensemble
 from protocols.study.request import Request, section
 from protocols.study.totals import Payload
-from simulations.comparison.direct import DirectSums, direct_student
+from simulations.comparison.direct import DirectSums, direct_learning
 from simulations.comparison.trial import Trial
 from simulations.federation import federate
 from tests.cohorts import honest_requests, patients, simulation
@@ -29,7 +30,7 @@ def test_without_noise_the_student_is_the_federations(monkeypatch, options, erro
     trial = Trial.of(prepared)
     assert trial.study.hospitals == prepared.study.hospitals
     direct, federated = (
-        direct_student(trial, prepared.study),
+        student_of(direct_learning(trial, prepared.study)),
         federate(prepared, Observer()).student,
     )
     for name, weights in federated.weights.items():

@@ -167,7 +167,7 @@ def test_compare_scores_each_arm_by_the_outcomes_own_measures(kind, metric, tmp_
     options = options | {"epsilon": 3, "seeds": 1, "jobs": 1, "rounds": 4, "skip": "size"}
     results = fedpate.compare(table, patient="patient", groups="sex", out=tmp_path, **options)
     scores = results.overall("utility", metric)["mean"]
-    assert list(scores.index) == ["pooled", "alone", "fedpate", "central-dp-sgd"]
+    assert " ".join(scores.index) == "pooled fedavg alone fedpate dp-fedavg central-dp-sgd"
     assert scores.pooled > results.setup.task.chance + 0.2 and scores.alone < scores.pooled
     assert scores.fedpate == pytest.approx(scores.pooled, abs=0.06)
     assert scores["central-dp-sgd"] == pytest.approx(scores.pooled, abs=0.03)

@@ -1,12 +1,13 @@
 """The report's section on membership inference and canaries."""
 
 from simulations.audits.canaries import audit_faults
-from simulations.comparison.report.parts import Section, budget, estimates, listed, numbers, titles
+from simulations.comparison.report.parts import Section, budget, estimates, listed, numbers
 from simulations.comparison.results import Results
 
 
 def attacks(results: Results) -> Section:
     section = Section(
+        results.setup,
         "Can an attacker tell whose records were used?",
         "The attack guesses, from a model's predictions, whether a patient's records were used to "
         "train it. This is called membership inference. An attack that fails does not prove "
@@ -14,8 +15,9 @@ def attacks(results: Results) -> Section:
     )
     rows, name = results.summary("membership", "auroc"), "AUROC of the attack"
     caption = "How well the attack does. At 0.5 it is no better than chance."
-    section.intervals("membership", caption, rows.assign(label=titles(rows["arm"])), name, 0.5)
-    exposed = [f"“{title}”" for title in titles(rows.loc[rows["low"] > 0.5, "arm"])]
+    points = rows.assign(label=results.setup.titles(rows["arm"]))
+    section.intervals("membership", caption, points, name, 0.5)
+    exposed = [f"“{title}”" for title in points.loc[points["low"] > 0.5, "label"]]
     section.conclusion = (
         f"Guessing whose records were used works better than chance against {listed(exposed)}."
         if exposed

@@ -28,7 +28,7 @@ MAX_NAMED = 4
 def fairness(results: Results, column: str, index: int) -> Section:
     """Return the section on one column. Only an outcome with classes has gaps."""
     measure, title = results.setup.headline, f"Does it work as well in each group, by {column}?"
-    section = Section(title, "Each group's test patients are scored on their own.")
+    section = Section(results.setup, title, "Each group's test patients are scored on their own.")
     scores = _judged(results, results.summary("fairness", measure.key), column).query(
         "period == ''"
     )

@@ -11,8 +11,9 @@ from simulations.comparison.results import Results
 
 
 def verdicts(results: Results) -> list[str]:
-    """Return the sentences that open the report."""
-    return utility.opening(results).paragraphs
+    """Return the sentences that open the report, and its verdict on influence."""
+    leaning = influence.influence(results).conclusion
+    return [*utility.opening(results).paragraphs, *filter(None, [leaning])]
 
 
 def write_report(results: Results, folder: Path) -> None:

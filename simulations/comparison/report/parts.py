@@ -10,11 +10,23 @@ import pandas as pd
 from aggregator.results import charts
 from aggregator.results.charts import Axis, Row, Series
 from aggregator.results.page import Rows
-from simulations.comparison.arms import ARMS, CENTRAL, FEDPATE, POOLED
+from simulations.comparison.arms import CENTRAL, DP_FEDAVG, FEDPATE, HIGH, LOW, POOLED
 from simulations.comparison.results import Setup, in_arm_order
 
-DRAWN_ARMS = (POOLED, FEDPATE, CENTRAL)  # where a chart of every arm would be too crowded
+DRAWN_ARMS = (
+    POOLED,
+    FEDPATE,
+    DP_FEDAVG,
+    CENTRAL,
+)  # where a chart of every arm would be too crowded
+NAMED = {
+    FEDPATE: "for fedpate",
+    POOLED: "without privacy",
+    LOW: "at DP-SGD's Low preset",
+    HIGH: "at DP-SGD's High preset",
+}
 MAX_DRAWN_GROUPS = 8
+MAX_LINES_WITH_BARS = 3
 ESTIMATE = ["mean", "low", "high"]
 
 Cells = Mapping[str, Iterable[str]]
@@ -28,7 +40,8 @@ class Section:
     name of a chart's file.
     """
 
-    def __init__(self, title: str, *paragraphs: str) -> None:
+    def __init__(self, setup: Setup, title: str, *paragraphs: str) -> None:
+        self._setup = setup
         self.title, self.paragraphs, self.conclusion = title, list(paragraphs), ""
         self.figures: dict[str, str] = {}
         self.captions: dict[str, str] = {}
@@ -42,7 +55,7 @@ class Section:
         keys = {
             "Period": [each or "all" for each in periods] if any(periods) else (),
             "Group": points.get("label", ()),
-            "Approach": titles(points.get("arm", ())),
+            "Approach": self._setup.titles(points.get("arm", ())),
         }
         columns = {name: own for name, own in keys.items() if any(own)} | dict(cells)
         if len(points):
@@ -64,13 +77,15 @@ class Section:
     ) -> None:
         """Add a line for each arm through its `x`, or a level if that is infinite.
 
-        `look` changes the arms' styles.
+        `look` changes the arms' styles. Many lines leave their intervals to the tables.
         """
         if points.empty:
             return
+        if points["arm"].nunique() > MAX_LINES_WITH_BARS:
+            points = points.assign(low=math.nan, high=math.nan)
         series = [rule] if rule else []
         for arm, own in in_arm_order(points.sort_values("x")).groupby("arm", sort=False):
-            style = ARMS[str(arm)].style._replace(**look)
+            style = self._setup.style(str(arm))._replace(**look)
             if np.isinf(own["x"]).all():
                 style = style._replace(marker="", line="dashed")
                 series.append(Series.level(own["mean"].mean(), style))
@@ -82,7 +97,13 @@ class Section:
         self.figures[name], self.captions[name] = charts.line_chart(series, x, axis), caption
 
     def intervals(
-        self, name: str, caption: str, points: pd.DataFrame, x: str, rule: float = math.nan
+        self,
+        name: str,
+        caption: str,
+        points: pd.DataFrame,
+        x: str | Axis,
+        rule: float = math.nan,
+        form: str = ".3f",
     ) -> None:
         """Add a forest plot by `label`. Arms that share a label get a legend, and others a value."""
         if points.empty:
@@ -90,11 +111,11 @@ class Section:
         shared, rows = points["label"].duplicated().any(), []
         for label, own in points.groupby("label", sort=False):
             for arm, mean, low, high in own[["arm", *ESTIMATE]].to_numpy():
-                style = ARMS[arm].style._replace(
-                    line="none", name=ARMS[arm].title if shared else ""
-                )
-                rows.append(Row(str(label), mean, low, high, "" if shared else number(mean), style))
-        axis = Axis.linear(x, np.append(points[ESTIMATE], rule))
+                style = self._setup.style(arm)
+                style = style._replace(line="none", name=style.name if shared else "")
+                words = "" if shared else number(mean, form)
+                rows.append(Row(str(label), mean, low, high, words, style))
+        axis = x if isinstance(x, Axis) else Axis.linear(x, np.append(points[ESTIMATE], rule))
         self.figures[name], self.captions[name] = charts.forest_plot(rows, axis, rule), caption
 
 
@@ -129,8 +150,12 @@ def budget(epsilon: float) -> str:
     return "∞" if math.isinf(epsilon) else charts.number_text(epsilon)
 
 
-def titles(arms: Iterable[str]) -> list[str]:
-    return [ARMS[arm].title for arm in arms]
+def by_arm(values: Mapping[str, float], form: str) -> str:
+    """Return the values of the `NAMED` arms in words, or nothing if it has none of them."""
+    named = [
+        f"{number(values[arm], form)} {words}" for arm, words in NAMED.items() if arm in values
+    ]
+    return listed(named) if named else ""
 
 
 def listed(names: Iterable[str]) -> str:

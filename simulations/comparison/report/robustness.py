@@ -5,9 +5,9 @@ import math
 import pandas as pd
 
 from aggregator.results.charts import Axis, Series
-from simulations.comparison.arms import ARMS, FEDPATE, POOLED
 from simulations.comparison.report.parts import (
     Section,
+    by_arm,
     by_period,
     estimates,
     listed,
@@ -26,6 +26,7 @@ ERRORS = "Errors on the least familiar"
 def over_time(results: Results) -> Section:
     setup, measure = results.setup, results.setup.headline
     section = Section(
+        results.setup,
         "Does it hold up over time?",
         f"For each value of {setup.options.time}, models train on everything earlier and are tested "
         f"on it. The drop is {measure.name} on unseen earlier patients less that on the later "
@@ -54,6 +55,7 @@ def over_time(results: Results) -> Section:
 def at_a_new_hospital(results: Results) -> Section:
     measure = results.setup.headline
     section = Section(
+        results.setup,
         "Does it hold up at a hospital that took no part?",
         "Models train without one of the largest hospitals and are tested on its patients. The drop "
         f"is {measure.name} on the others' unseen patients less that at this one. {DRIFT}",
@@ -98,7 +100,9 @@ def _add_drift(section: Section, results: Results, audit: str, key: str) -> None
             "familiar records."
         )
     for arm, own in drops.items():
-        columns[f"Drop: {ARMS[arm].title}"] = numbers(own.reindex(shifts.index), "+.3f")
+        columns[f"Drop: {results.setup.style(arm).name}"] = numbers(
+            own.reindex(shifts.index), "+.3f"
+        )
     section.table(f"Drift, and the drop in {measure.name}", shifts[[]], columns, shown=True)
     scores = results.summary(audit, measure.key)
     scores["label"] = scores["group"].str.removeprefix("hospital=")
@@ -112,13 +116,8 @@ def _add_drift(section: Section, results: Results, audit: str, key: str) -> None
         )
     elif len(shifts):
         section.conclusion = f"No {what} tested differs detectably from the training patients."
-    if means := [
-        f"{number(-drops[arm].mean(), '+.3f')} for {name}"
-        for arm, name in ((FEDPATE, "fedpate"), (POOLED, "the model without privacy"))
-        if arm in drops
-    ]:
-        changes = f"{measure.name} changes on average by {listed(means)}"
-        section.conclusion += f" On a new {what}, {changes}."
+    if changes := by_arm({arm: -own.mean() for arm, own in drops.items()}, "+.3f"):
+        section.conclusion += f" On a new {what}, {measure.name} changes on average by {changes}."
 
     if len(linked := results.means(audit, "pearson_r", "pearson_p").dropna()):
         points = gaps[["arm", "mean"]].assign(x=gaps[key].map(shifts["malignancy"]))
@@ -131,4 +130,4 @@ def _add_drift(section: Section, results: Results, audit: str, key: str) -> None
 
 
 def _p_values(values: "pd.Series[float]") -> list[str]:
-    return ["< 0.001" if value < 0.001 else number(value) for value in values]
+    return ["<0.001" if value < 0.001 else number(value) for value in values]

@@ -6,21 +6,23 @@ import numpy as np
 import pandas as pd
 
 from aggregator.results.charts import Axis, Series
+from learners.specs import LINEAR
 from simulations.comparison.arms import ARMS, FEDPATE, POOLED
 from simulations.comparison.report.parts import (
     DRAWN_ARMS,
+    ESTIMATE,
     Section,
     budget,
     estimates,
     listed,
     number,
     numbers,
-    titles,
 )
 from simulations.comparison.results import Results, in_arm_order, in_column
 from student.quality.quality import Measure
 
 LARGEST_DRAWN_EPSILON = 100
+LEAST_DRAWN_LEAD = 0.5  # over a guess, as a share of the best arm's
 
 
 class Sweep(NamedTuple):
@@ -51,11 +53,12 @@ def opening(results: Results) -> Section:
     """Return the sentences and the chart that open the report: what privacy costs, and who wins."""
     setup, measure = results.setup, results.setup.headline
     points = results.overall("utility", measure.key).sort_values("mean", ascending=False)
-    section, score = Section(""), points["mean"]
+    section, score = Section(results.setup, ""), points["mean"]
     if FEDPATE in score and POOLED in score:
         lead = score - setup.task.chance
+        how = "with graded votes " if setup.graded else ""
         cost = (
-            f"At ε = {budget(setup.epsilon)}, fedpate's {measure.name} is {score[FEDPATE]:.3f}, "
+            f"At ε = {budget(setup.epsilon)}, fedpate's {measure.name} {how}is {score[FEDPATE]:.3f}, "
             f"against {score[POOLED]:.3f} with all records pooled and no privacy."
         )
         if score[FEDPATE] < setup.near_chance:
@@ -67,18 +70,33 @@ def opening(results: Results) -> Section:
     if FEDPATE in score:
         section.paragraphs += _rivals(results)
     points["label"] = [
-        ARMS[arm].title + ("" if ARMS[arm].budgeted or np.isinf(spent) else f" (ε={budget(spent)})")
-        for arm, spent in zip(points["arm"], points["epsilon"], strict=True)
+        title + ("" if ARMS[arm].budgeted or np.isinf(spent) else f" (ε={budget(spent)})")
+        for arm, title, spent in zip(
+            points["arm"], setup.titles(points["arm"]), points["epsilon"], strict=True
+        )
     ]
+    # Most of a score's own interval is the luck of the test set, which all the arms share.
+    paired = results.less(POOLED, "utility", measure.key).query("group == ''").set_index("arm")
+    for end in ("low", "high"):
+        points[end] = (score + paired[end] - paired["mean"]).clip(*measure.limits)
+    far = points.index.isin(_far_below(results))  # Each gets an arrow at the chart's edge.
+    points["low"], points["high"] = points["low"].mask(far, score), points["high"].mask(far)
     caption = (
         f"Each approach on unseen patients, at ε = {budget(setup.epsilon)} unless marked. Further "
-        f"right is better, and a guess scores {setup.task.chance:g}."
+        f"right is better, and a guess scores {setup.task.chance:g}. An interval that crosses the "
+        "dashed line shows no clear difference from the pooled model, on the same patients."
     )
-    poor = (points[["mean", "low"]] < setup.near_chance).any(axis=None)
-    section.intervals(
-        "headline", caption, points, measure.name, setup.task.chance if poor else np.nan
-    )
+    axis = Axis.linear(measure.name, points[~far][ESTIMATE])
+    section.intervals("headline", caption, points, axis, score.get(POOLED, np.nan))
     return section
+
+
+def _far_below(results: Results) -> list[str]:
+    """Return the arms that would squash the others together in a chart."""
+    setup, score = results.setup, results.overall("utility", results.setup.headline.key)["mean"]
+    lead = score - setup.task.chance
+    poor = (lead < LEAST_DRAWN_LEAD * lead.max()) & (score.max() > setup.near_chance)
+    return [arm for arm in score.index[poor] if arm not in DRAWN_ARMS]
 
 
 def _rivals(results: Results) -> list[str]:
@@ -108,17 +126,18 @@ def _rivals(results: Results) -> list[str]:
 def utility(results: Results) -> Section:
     setup, (headline, *others) = results.setup, results.setup.task.measures
     section = Section(
+        results.setup,
         "What does privacy cost?",
         "Every approach trains on the same patients and is scored on the same unseen ones. "
-        "A smaller ε is a stronger guarantee. An interval here mostly reflects which patients were "
-        "tested, so approaches can differ though their intervals overlap. The verdicts above compare "
-        "them on the same patients.",
-        "Central DP-SGD, its presets and objective perturbation spend their whole ε on training, so "
-        "their risks are not recalibrated. A small share of it would correct them, as it does for "
-        "fedpate. Judge those approaches by AUROC and AUPRC."
-        if setup.task.kind.has_classes
-        else "The models without privacy are linear in the encoding's features. Central DP-SGD spends "
-        "as much of its ε as fedpate on the outcome's counts and calibration.",
+        "A smaller ε is a stronger guarantee. An interval in the table mostly reflects which patients "
+        "were tested, so approaches can differ though their intervals overlap. The verdicts above "
+        "compare them on the same patients.",
+        "The linear baselines get all the features that graded votes learnt, such as splines and pairs, "
+        "free of charge. "
+        "The private ones pay for the same calibration as fedpate, out of their ε."
+        if setup.study.student_model == LINEAR
+        else "The baselines train this model alone, without the linear student's splines and pairs, "
+        "which graded votes build on. So compare them with the default model too.",
     )
     scores = {
         measure: results.summary("utility", measure.key, every_epsilon=True).query("group == ''")
@@ -148,19 +167,26 @@ def utility(results: Results) -> Section:
 
 
 def _add_budgets(section: Section, results: Results, scores: dict[Measure, pd.DataFrame]) -> None:
-    """Chart each measure against ε, without the arms that would squash the others together."""
-    setup, score = results.setup, results.overall("utility", results.setup.headline.key)["mean"]
-    lead, largest = score - setup.task.chance, max(LARGEST_DRAWN_EPSILON, *setup.epsilons)
-    poor = (lead < lead.max() / 2) & (score.max() > setup.near_chance)
-    if failed := [arm for arm in score.index[poor] if arm not in DRAWN_ARMS]:
-        names = listed(titles(failed))
+    """Chart the headline against ε, by who holds the records, and the other measures for a few arms."""
+    setup, failed = results.setup, _far_below(results)
+    if failed:
+        names = listed(setup.titles(failed))
         section.paragraphs.append(f"Far below the rest, and so only in the table: {names}.")
+    largest = max(LARGEST_DRAWN_EPSILON, *setup.epsilons)
     for measure, rows in scores.items():
         hidden = rows["arm"].isin(failed) | rows["epsilon"].between(largest, np.inf, "neither")
-        points = rows.assign(x=rows["epsilon"])[~hidden]
-        caption = f"{measure.name}. {measure.meaning}"
-        x = Axis.of_sizes("ε (smaller is more private)", points["x"], setup.epsilons)
-        section.lines(f"{measure.key}-by-epsilon", caption, points, x, measure.name)
+        points = rows.assign(x=rows["epsilon"], low=np.nan, high=np.nan)[~hidden]
+        charts = {"": (measure.meaning, points["arm"].isin(DRAWN_ARMS))}
+        if measure == setup.headline:
+            pools = points["arm"].map(lambda arm: ARMS[arm].pools).astype(bool)
+            both = points["arm"].isin([POOLED, FEDPATE])
+            charts = {"": ("Records stay at each hospital.", both | ~pools)}
+            if (pools & ~both).any():
+                charts["-central"] = "fedpate, and those who hold every record.", both | pools
+        for ending, (words, drawn) in charts.items():
+            x = Axis.of_sizes("ε (smaller is more private)", points["x"][drawn], setup.epsilons)
+            name, caption = f"{measure.key}-by-epsilon{ending}", f"{measure.name}. {words}"
+            section.lines(name, caption, points[drawn], x, measure.name)
 
 
 def _add_breakdowns(section: Section, results: Results) -> None:
@@ -185,6 +211,7 @@ def tails(results: Results) -> Section:
     leads = {sweep: rows for sweep, rows in leads.items() if rows["group"].nunique() > 1}
     lost, cohorts = f"{measure.name} lost", " or ".join(sweep.cohort for sweep in leads)
     section = Section(
+        results.setup,
         f"Does {cohorts} cost more?",
         f"Training is repeated on some of the patients, to make {cohorts}. The loss in "
         f"{measure.name} is against pooling the same patients without privacy.",
