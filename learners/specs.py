@@ -67,6 +67,7 @@ class ModelSpec(ABC):
         batch_size: The largest batch in training without noise.
         physical_batch: The most rows that go through it at once.
         private_width: The rows in a batch of DP-SGD on a CPU, where a wider one would hold more padding.
+        voting_width: The rows in a packed batch of graded votes on a CPU, whose cache should hold them.
         preset_optimizer: The optimiser and learning rate of Suriyakumar et al. 2021.
         max_teachers: How many plain teachers a study affords by default.
         rank_rounds: The default number of rounds of rank votes.
@@ -85,6 +86,7 @@ class ModelSpec(ABC):
     batch_size = 64
     physical_batch = 64
     private_width = 32
+    voting_width = 128
     preset_optimizer: tuple[Literal["sgd", "adam"], float] = ("adam", 1e-3)
     max_teachers = 400
     rank_rounds = 1
@@ -173,6 +175,7 @@ class FlatSpec(StackedSpec):
     flat = True
     physical_batch = 2048
     private_width = 128
+    voting_width = 1024
     private_learning_rate: float
 
     def private_defaults(self, architecture: "Architecture") -> PrivateDefaults:

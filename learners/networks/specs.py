@@ -39,6 +39,7 @@ class GruD(StackedSpec):
     body = "learners.networks.grud:grud"
     width = 67
     physical_batch = 160
+    voting_width = 640  # Its loop over the hours takes a thousand operations at any width.
 
     def input_problems(self, architecture: Architecture) -> list[str]:
         channels = architecture.input_shape[-1]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from learners.architecture import Architecture
-from learners.devices import full_precision, upload
+from learners.devices import CPU, full_precision, upload
 from learners.engine.loader import Loader
 from learners.examples import Examples, made_up
 from learners.networks.lookup import build
@@ -30,8 +30,8 @@ from protocols.study.methods.networks import CHECKS, MAX_RANK
 
 TINY = 1e-30
 PATIENTS_A_PLACE = 20  # With fewer, keyed places fill unevenly and most of a batch is padding.
-#: A packed batch has up to this many rows, and times the `physical_batch`, unless that is larger.
-PACKED_ROWS, PACKED_BATCHES = 640, 4
+GPU_ROWS = 640  # in a packed batch
+PHYSICAL_BATCHES = 4  # in a packed batch, at the most
 SPARE_ROWS = 1.05  # for a hospital that is a little larger than it declares
 LENGTH_STEPS, VERDICT_STEPS, LARGEST_TERM = 2**10, 2**24, 2**10
 
@@ -69,7 +69,7 @@ def patient_votes(
     """
     model, rows = network.architecture, np.append(voters.rows, -1)
     narrow = max(MAX_ROWS_EACH, min(voters.declared // PATIENTS_A_PLACE, model.physical_batch))
-    wide = _packed_width(voters.declared, model.physical_batch)
+    wide = _packed_width(network, voters.declared)
     trial = _Trial(tuple((each.left.shape[1], each.right.shape[1]) for each in queries.whitening))
     usual = (slots for slots in SLOTS if slots < 2 * voters.most_rows)
     packed = {slots: wide for slots in usual if network.rounds_alike(wide, slots, trial)}
@@ -155,9 +155,11 @@ def _random_queries(network: Network, ranks: Sequence[tuple[int, int]]) -> Queri
     return Queries(whitening, drawn(CHECKS))
 
 
-def _packed_width(declared: int, physical_batch: int) -> int:
+def _packed_width(network: Network, declared: int) -> int:
     """Return the width of the fewest equal batches that hold the patients, at a row each."""
-    most = max(physical_batch, min(PACKED_BATCHES * physical_batch, PACKED_ROWS))
+    model = network.architecture
+    most = max(model.spec.voting_width, 0 if network.device == CPU else GPU_ROWS)
+    most = min(most, PHYSICAL_BATCHES * model.physical_batch)
     room, step = SPARE_ROWS * declared, 2 * WHOLE_VECTORS  # Each distinct width costs a trial.
     return step * math.ceil(room / math.ceil(room / most) / step)
 
