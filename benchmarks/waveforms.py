@@ -4,13 +4,14 @@ Each record is 500 samples of heartbeats, at a rate and phase of its own, with w
 """
 
 import argparse
-import time
 import warnings
 
 import numpy as np
+import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 import fedpate
+from benchmarks.manual import add_write_option, publish
 from learners.devices import CPU
 from learners.examples import Examples
 from learners.prediction import predict_logits
@@ -18,7 +19,7 @@ from learners.settings import plain_training
 from learners.training import train
 
 LEADS, SAMPLES, HERTZ = 12, 500, 100
-SIGNS = ("raised", "wide", "flutter", "spike")
+SIGNS = ("raised", "wide", "flutter", "spike", "order")
 STUDENTS = {
     "logistic": {},
     "cnn1d": {"student_model": "cnn1d"},
@@ -47,7 +48,9 @@ def waveforms(count: int, sign: str, seed: int = 0) -> tuple[np.ndarray, np.ndar
         "wide": 0 * beat,
         "flutter": 0.08 * np.sin(2 * np.pi * draw(5, 0.4, 1) * seconds + draw(0, 5, 1)),
         "spike": 0.6 * wave(seconds, generator.uniform(0.3, 4.7, (count, 1)), 0.04),
+        "order": 0.1 * (wave(beat, 0.62, 0.02) - wave(beat, 0.67, 0.02)),
     }[sign]
+    degree = 2 * degree - 1 if sign == "order" else degree  # which of two waves comes first
     wander = np.sin(draw(1.5, 0.5, 1) * seconds + draw(0, 5, 1))
     parts = wave(beat, 0.1, 0.025), wave(beat, 0.25, width), wave(beat, 0.48, 0.05), wander
     sources = np.stack([*parts, degree * extra], 1, dtype=np.float32)
@@ -78,24 +81,27 @@ def main() -> None:
     parser.add_argument("--patients", type=int, default=10_000)
     parser.add_argument("--pool", type=int, default=1_000)
     parser.add_argument("--seed", type=int, default=0)
+    add_write_option(parser)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    print(f"AUROC with {options.patients:,} patients at ε = 3.54, and CPU seconds")
+    rows = []
     for sign in options.signs:
         (values, labels), (pool, _), (test, truth) = (
             waveforms(count, sign, 3 * options.seed + at)
             for at, count in enumerate((options.patients, options.pool, 3_000))
         )
-        test, line = fedpate.array_records(test), f"{sign:8}"
+        test, row = fedpate.array_records(test), {"Sign": sign}
+        records = fedpate.array_records(values, labels=labels)
         for name in options.students:
-            records, started = fedpate.array_records(values, labels=labels), time.process_time()
             run = fedpate.simulate(
                 records, pool=pool, epsilon=3.54, seed=options.seed, **STUDENTS[name]
             )
-            seconds, risks = time.process_time() - started, run.student.predict_proba(test)[:, 1]
-            line += f"  {name} {roc_auc_score(truth, risks):.3f} ({seconds:.0f} s)"
+            row[f"`{name}`"] = f"{roc_auc_score(truth, run.student.predict_proba(test)[:, 1]):.3f}"
+            if run.student.model.base:
+                row[f"Share of `{name}` kept"] = f"{run.student.model.share:.2f}"
         scores = without_privacy(run, records, labels, test)
-        print(f"{line}  without privacy {roc_auc_score(truth, scores):.3f}", flush=True)
+        rows.append(row | {"`cnn1d` without privacy": f"{roc_auc_score(truth, scores):.3f}"})
+    publish(pd.DataFrame(rows), "arrays.md", "waveforms", write=options.write)
 
 
 if __name__ == "__main__":

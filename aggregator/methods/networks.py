@@ -28,6 +28,10 @@ MIN_ROUNDS, MAX_ROUNDS = 2, 100
 RADIUS = 0.1  # a step's length in the Fisher metric
 FULL_SIGNAL = 10_000  # patients over the noise of all rounds together. With less, steps shorten.
 MAX_POOL_ROWS = 6_000
+HEAD_START = (
+    " The network began as a copy, distilled on the pool, of the linear terms in the arrays' "
+    "summaries, and took their place to the same extent."
+)
 
 
 class NetworkCorrection(Stage):
@@ -57,6 +61,7 @@ class NetworkCorrection(Stage):
             linear.model,
             pool=pool.inputs,
             baseline=learning.baseline,
+            encoding=study.encoding,
             device=study.running.device,
         )
         steps = study.steps(NetworkVotes)
@@ -81,11 +86,12 @@ class NetworkCorrection(Stage):
 
     def sentence(self, study: Study) -> str:
         rounds = counted(len(study.steps(NetworkVotes)), "more round")
+        flat = model_spec(study.method.teacher_model).flat
         return (
             f"In {rounds} of graded votes, a network ({study.method.teacher_model}) learnt a "
             f"correction to it, which was kept as far as one {study.unit} in {JUDGES}, who did not "
             "teach the network, voted for it."
-        )
+        ) + (HEAD_START if study.encoding.arrays and not flat else "")
 
     def explanation(self, study: Study) -> str:
         return (
@@ -117,7 +123,7 @@ def voted_weights(facts: Facts, name: str) -> int:
 
 def _linear_part(learning: Learning, network: Model) -> Model:
     """Return the linear student, with as much of the network's correction as it can take."""
-    inputs, base = learning.pool.inputs, learning.model
+    inputs, base = learning.pool.inputs, network.base or learning.model
     if not network.share:
         return base
     size = len(inputs(LINEAR))

@@ -24,7 +24,7 @@ from learners.networks.network import WHOLE_VECTORS, Batch, Network
 from learners.networks.places import MAX_ROWS_EACH, SLOTS, Places
 from learners.networks.whitening import Gradient, Whitening, by_matrix, by_patient
 from learners.plugins import failures_explained
-from protocols.arrays import Bools, Ints
+from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
 from protocols.study.methods.networks import CHECKS, MAX_RANK
 
@@ -48,6 +48,7 @@ class Voters:
     """The `rows` that vote, with each one's `patient` and a keyed hash of that patient.
 
     `judges` marks, among all the examples, those who judge the network and do not teach it.
+    `replaced` has each example's logits, among its `offsets`, that the network stands in for.
     `declared` is about how many patients there are, and `most_rows` about how many rows one has.
     Both must be public.
     """
@@ -56,6 +57,7 @@ class Voters:
     patient: Ints
     keys: Ints
     judges: Bools
+    replaced: Floats
     declared: int
     most_rows: int = 1
 
@@ -77,18 +79,21 @@ def patient_votes(
     for places in Places(voters.patient, voters.keys, narrow, packed).batches():
         own = rows[places]
         judges = upload(voters.judges[own[:, :1]], network.device, np.bool_)
-        yield own[:, 0], _votes(network, queries, loader.by_patient(own, unused), judges)[1]
+        # As in the batch, a patient is padded with a row of their own.
+        padded, batch = np.where(own < 0, own[:, :1], own).ravel(), loader.by_patient(own, unused)
+        replaced = upload(voters.replaced[padded], network.device)
+        yield own[:, 0], _votes(network, queries, batch, judges, replaced)[1]
 
 
 @full_precision()
 def _votes(
-    network: Network, queries: Queries, batch: Batch, judges: Tensor
+    network: Network, queries: Queries, batch: Batch, judges: Tensor, replaced: Tensor | float = 0
 ) -> tuple[Tensor, list[Gradient]]:
     """Return a batch's logits and its patients' votes. `judges` is a (patients, 1) mask."""
     patients, size = len(judges), batch.inputs.shape[1]
     # The copy is aligned in memory alike every time, which some kernels' rounding turns on.
     logits, backward = network.differentiated(batch.inputs.clone())
-    correction = logits.nan_to_num()
+    correction = (logits - replaced).nan_to_num()
     before, after = (-network.residuals(each, batch) for each in (0 * correction, correction))
     terms = torch.stack([before, before - after], 3) * correction[..., None] * queries.judging
     whole = (terms.double().nan_to_num().clamp(-LARGEST_TERM, LARGEST_TERM) * VERDICT_STEPS).round()
@@ -106,9 +111,14 @@ def made_up_votes(
 ) -> Iterator[tuple[Ints, list[Gradient]]]:
     """Return `patient_votes` on random queries, where each of the `rows` is a patient who teaches."""
     ranks = [(min(MAX_RANK, o - 1), min(MAX_RANK, i - 1)) for o, i in network.matrices]
-    judges = np.zeros(len(examples.inputs), bool)
     voters = Voters(
-        rows=rows, patient=rows, keys=rows, judges=judges, declared=declared, most_rows=most_rows
+        rows=rows,
+        patient=rows,
+        keys=rows,
+        judges=np.zeros(len(examples.inputs), bool),
+        replaced=np.zeros((len(examples.inputs), network.architecture.outputs)),
+        declared=declared,
+        most_rows=most_rows,
     )
     return patient_votes(network, _random_queries(network, ranks), examples, voters)
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learners.architecture import Architecture, Weights
+from learners.architecture import Architecture
 from learners.devices import choose_device, upload
 from learners.model import Inputs, Model
 from learners.networks.clipping import Activations
@@ -22,9 +22,10 @@ from learners.networks.whitening import Gradients, Whitening, by_matrix, by_pati
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
 from protocols.outcomes import OutcomeKind
+from protocols.records.encode.study import Encoding
 from protocols.study.methods.networks import CHECKS, MAX_RANK, NetworkRequest, judge_votes
 from protocols.study.request import Request
-from student.graded import sparse_inputs
+from student.graded import head_start, sparse_inputs
 from student.graded.judging import Verdict, best_rounds
 
 MIN_PROBED, MAX_PROBED, MAX_PROBED_VALUES = 256, 2_000, 2**23
@@ -68,6 +69,7 @@ class NetworkFit:
     Args:
         base: The linear student.
         baseline: (heads, cells), the released mean of the outcome's counts.
+        encoding: The study's. With arrays, the network gets a `head_start`.
     """
 
     def __init__(
@@ -78,14 +80,18 @@ class NetworkFit:
         *,
         pool: Inputs,
         baseline: Floats,
+        encoding: Encoding,
         device: str,
     ) -> None:
         self._kind, self._architecture, self._base = kind, architecture, base
         self._pool, self._baseline = pool, baseline
-        start = None
+        start, self._replaced = None, None
         if architecture.spec.flat:
             self._features = pool(LINEAR)[self._pool_rows(0)]
             start = sparse_inputs.first_weights(architecture, base, self._features)
+        elif encoding.arrays:
+            self._replaced = part = head_start.summaries_part(base, encoding, pool(LINEAR))
+            start = head_start.distilled(architecture, part, encoding, pool, device)
         network = build(architecture, choose_device(device), start=start)
         assert isinstance(network, Network)
         self._network, self._velocity = network, torch.zeros_like(network.start)
@@ -114,10 +120,11 @@ class NetworkFit:
         clip = np.quantile(squares, UNCLIPPED_SHARE, weights=squares, method="inverted_cdf") ** 0.5
         queries = [(left, right, scale / clip) for left, right, scale in whitening]
         return NetworkRequest(
-            self._model(weights, 1).weights,
+            Model(self._architecture, weights).correcting(self._base, 1).weights,
             self._baseline,
             [tuple(side.nan_to_num(0, 0, 0).cpu().numpy() for side in own) for own in queries],
             self._judging(probe),
+            self._replaced.weights if self._replaced else {},
         )
 
     def learn(self, request: Request, sums: Floats, variance: float, *, radius: float) -> None:
@@ -151,10 +158,11 @@ class NetworkFit:
         """Return the linear student, with as much of the network as the judges' votes support."""
         rounds, share = best_rounds(self._verdicts)
         weights = torch.stack(self._judged[rounds] or [self._network.start]).mean(0)
-        return self._model(self._network.export(weights), share)
-
-    def _model(self, weights: Weights, share: float) -> Model:
-        return Model(self._architecture, weights).correcting(self._base, share)
+        base = self._base
+        if self._replaced:
+            rows = base.rows - share * self._replaced.rows
+            base = Model.linear(base.architecture, rows, base.expansion)
+        return Model(self._architecture, self._network.export(weights)).correcting(base, share)
 
     def _pool_rows(self, seed: int) -> Ints:
         model = self._architecture
@@ -169,8 +177,10 @@ class NetworkFit:
         rows, generator = self._pool_rows(len(self._judged)), np.random.default_rng(0)
         inputs = upload(self._pool(self._architecture.name)[rows], network.device)[None]
         outputs, backward = network.differentiated(inputs)
-        linear = network.link.head_logits(self._base.logits(self._pool(LINEAR)[rows]))
-        correction = np.nan_to_num(network.link.head_logits(outputs[0].cpu().numpy()))
+        features = self._pool(LINEAR)[rows]
+        linear = network.link.head_logits(self._base.logits(features))
+        replaced = self._replaced.logits(features) if self._replaced else 0
+        correction = np.nan_to_num(network.link.head_logits(outputs[0].cpu().numpy() - replaced))
         logits = linear + correction
         curvature = kind.curvature(logits, baseline) + TINY
         errors = np.sqrt(curvature) * generator.choice([-1, 1], curvature.shape)

@@ -36,6 +36,7 @@ def network_votes(step: NetworkVotes, request: Request, context: Context) -> Wor
     ]
     queries = Queries(whitening, upload(asked.judging, network.device))
     baseline = asked.baseline.astype(float)
+    part = asked.replaced and checked_student(asked.replaced, LINEAR, encoder, study.outcome)
 
     def residuals(rows: Ints, logits: Floats) -> Floats:
         own = kind.residuals(link.head_logits(logits), cohort.truth[rows], baseline)
@@ -44,8 +45,9 @@ def network_votes(step: NetworkVotes, request: Request, context: Context) -> Wor
     def work() -> Vectors:
         rows = cohort.asked(step)
         keys, lot = np.divmod(cohort.teacher(2**62), JUDGES)
-        linear = np.zeros((len(cohort), link.outputs), np.float32)
-        linear[rows] = base.logits(Subset(cohort.inputs(LINEAR, encoder), rows))
+        linear, replaced = np.zeros((2, len(cohort), link.outputs), np.float32)
+        features = Subset(cohort.inputs(LINEAR, encoder), rows)
+        linear[rows], replaced[rows] = base.logits(features), part.logits(features) if part else 0
         examples = Examples(inputs=cohort.inputs(name, encoder), offsets=linear)
         if kind.has_classes:
             targets = link.class_probabilities(cohort.truth.astype(np.float32))
@@ -57,6 +59,7 @@ def network_votes(step: NetworkVotes, request: Request, context: Context) -> Wor
             patient=cohort.patient[rows],
             keys=keys[rows],
             judges=lot == 0,
+            replaced=replaced,
             declared=context.hospital.patients,
             most_rows=study.data.most_rows or 1,
         )

@@ -14,6 +14,7 @@ from learners import plugins
 from learners.architecture import Architecture
 from learners.model import Model
 from protocols.errors import InputError
+from protocols.records.encode.study import Encoding
 from protocols.study.methods.networks import NetworkVotes
 from protocols.study.request import RefusedError, Request
 from student.graded.judging import Verdict, best_rounds
@@ -143,9 +144,8 @@ def test_noise_alone_cannot_blow_up_a_layer_that_hardly_moves_the_logits():
     linear = Architecture(name="logistic", input_shape=(3,), outputs=2)
     pool = {kind.name: rng.random((50, *kind.input_shape), np.float32) for kind in (series, linear)}
     base, baseline = Model.linear(linear, np.ones((1, 4))), np.array([[0.8, 0.2]])
-    fit = NetworkFit(
-        task_of(outcome).kind, series, base, pool=pool.get, baseline=baseline, device="cpu"
-    )
+    facts = {"baseline": baseline, "encoding": Encoding(), "device": "cpu"}
+    fit = NetworkFit(task_of(outcome).kind, series, base, pool=pool.get, **facts)
     size = 2 + sum(map(math.prod, series.spec.shapes(series).values()))
     for _ in range(3):
         fit.learn(Request(b"", 0, fit.request().content()), rng.normal(size=size), 1, radius=0.1)

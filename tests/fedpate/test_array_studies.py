@@ -14,9 +14,17 @@ from protocols.records.arrays.fitting import fit_arrays
 from protocols.records.arrays.stored import Arrays
 from protocols.records.encode.study import Encoding
 from protocols.records.faults import raise_faults
+from student.graded import head_start
+from tests.cohorts import Federation, honest_requests, simulation, with_table
+from tests.teacher_node.test_one_patient import assert_charged
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-STUDY = {"seed": 0, "epsilon": 50, "rounds": 2}
+STUDY = {"seed": 0, "epsilon": 50, "rounds": 2, "hospitals": 2}
+
+
+@pytest.fixture(autouse=True)
+def brief_head_start(monkeypatch):
+    monkeypatch.setattr(head_start, "STEPS", 150)
 
 
 def spikes(count, seed, shape=(2, 80)):
@@ -52,6 +60,41 @@ def test_a_student_learns_from_arrays_and_survives_saving(shape, options, tmp_pa
     assert roc_auc_score(ill, risks[:, 1]) > 0.9
 
 
+def test_a_network_stands_in_for_the_summaries_and_leaves_the_other_columns(monkeypatch):
+    values, spiked = spikes(600, 0)
+    old = np.arange(600) % 3 == 0
+    records = fedpate.array_records(values[:500], labels=(spiked | old)[:500], old=old[:500])
+    pool = fedpate.array_records(values[500:], old=old[500:])
+    monkeypatch.setattr("student.graded.network_fit.best_rounds", lambda _: (slice(0, 1), 1.0))
+    student = fedpate.simulate(records, pool=pool, student_model="cnn1d", **STUDY).student
+    names = np.array(student.description.encoding.names)
+    assert set(names[student.model.base.rows[1, 1 : 1 + len(names)] != 0]) <= {*names[:2]}
+    risks = student.predict_proba(pool)[:, 1]
+    for others, cause in ((old, spiked), (spiked == 1, old)):
+        assert roc_auc_score(cause[500:][~others[500:]], risks[~others[500:]]) > 0.9
+
+
+def test_one_patients_wild_waveforms_move_no_release_by_more_than_is_charged():
+    def records(values, first=0):
+        ids = np.arange(first, 120) // 2
+        return fedpate.array_records(values[first:], died=ill[first:], patient=ids)
+
+    values, ill = spikes(120, 0)
+    values[0], values[1, 0] = 3e38, np.nan
+    pool = spikes(50, 1)[0]
+    prepared = simulation(
+        dict.fromkeys("AB", records(values)), unlabeled=pool, student_model="cnn1d", rounds=1
+    )
+    parties = Federation(prepared), Federation(with_table(prepared, "A", records(values, 2)))
+    moves = [
+        (step, parties[0].total(request) - parties[1].total(request))
+        for step, request in zip(prepared.study.plan, honest_requests(prepared), strict=True)
+    ]
+    assert any(moved.any() for step, moved in moves if step.kind == "network votes")
+    for step, moved in moves:
+        assert_charged(step.release, moved)
+
+
 def test_a_plug_in_gets_the_arrays_as_they_are():
     seen = []
 
@@ -83,6 +126,14 @@ def test_columns_of_lists_are_read_beside_the_other_columns(cli):
     np.savez("ecg.npz", arrays=values, age=table.age.to_numpy())
     assert cli("predict", "run", "ecg.npz", "--out=q.csv")[0] == 0
     np.testing.assert_array_equal(pd.read_csv("q.csv").p_1, pd.read_csv("p.csv").p_1)
+
+
+@pytest.mark.parametrize(("lengths", "shape"), [((200, 200), (2, 200)), ((300, 7), (307,))])
+def test_every_entry_of_a_column_of_vectors_is_a_feature(lengths, shape):
+    rng = np.random.default_rng(0)
+    columns = {n: pd.Series(list(rng.normal(size=(30, lengths[at])))) for at, n in enumerate("ab")}
+    encoding = fit_arrays(Arrays.of_columns(columns), "The pool")
+    assert (encoding.shape, encoding.cells) == (shape, shape[-1:])
 
 
 def test_no_array_changes_what_a_model_reads_of_another():

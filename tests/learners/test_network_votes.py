@@ -43,6 +43,7 @@ def batches(network, whitening, examples, rows, *, judges=(), most_rows=4, on_ho
         patient=PATIENT[rows],
         keys=KEYS[rows],
         judges=np.isin(PATIENT, judges),
+        replaced=np.zeros((len(PATIENT), 3)),
         declared=40,
         most_rows=most_rows,
     )

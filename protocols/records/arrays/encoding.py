@@ -133,6 +133,11 @@ class ArrayEncoding(Frozen):
         samples[:, : self.sides[0]] = scores.mT
         return samples.reshape(len(arrays), steps, values)
 
+    def shifted(self, folded: Floats, generator: np.random.Generator) -> Floats:
+        """Return `folded` waveforms, rotated in time by a random number of samples."""
+        samples = folded.reshape(len(folded), -1, self.channels)
+        return np.roll(samples, generator.integers(self.sides[0]), axis=1).reshape(folded.shape)
+
     def rows(self, arrays: Arrays, *, folded: bool) -> ArrayRows:
         """Return the records' `folded` waveforms, or else their `values`."""
         if folded:

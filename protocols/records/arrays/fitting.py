@@ -50,7 +50,7 @@ def fit_arrays(pool: Arrays, source: str) -> ArrayEncoding:
         channel_axis=axis,
         centre=centre,
         spread=spread,
-        cells=_cells(sample),
+        cells=_cells(sample, columns=len(pool.names)),
     )
     sizes = encoding.sizes(pool[rows])
     usual = np.median(sizes[sizes > 0]) if sizes.any() else 1
@@ -94,13 +94,17 @@ def _scale(values: Floats) -> tuple[float, float]:
     return float(np.float32(centre)), float(f"{spread:.4g}") if spread > 1e-20 else 1.0
 
 
-def _cells(sample: Floats) -> tuple[int, ...]:
-    """Return a grid for (records, channels, *sides). A vector's entries stay apart."""
+def _cells(sample: Floats, columns: int) -> tuple[int, ...]:
+    """Return a grid for (records, channels, *sides). Each of the `columns` may hold a vector.
+
+    A vector's entries stay apart. A long one whose neighbours are alike is a waveform instead.
+    """
     channels, *sides = sample.shape[1:]
-    if channels == 1 and len(sides) == 1 and sides[0] <= LONGEST_VECTOR:
-        entries = np.nan_to_num(sample[:, 0], posinf=0, neginf=0)
+    if channels in (1, columns) and len(sides) == 1 and channels * sides[0] <= LONGEST_VECTOR:
+        entries = np.nan_to_num(sample, posinf=0, neginf=0)
         entries = (entries - entries.mean(axis=0)) / (entries.std(axis=0) + 1e-30)
-        if sides[0] <= LONGEST_SMOOTH_VECTOR or np.mean(entries[:, 1:] * entries[:, :-1]) < SMOOTH:
+        short = channels * sides[0] <= LONGEST_SMOOTH_VECTOR
+        if short or np.mean(entries[..., 1:] * entries[..., :-1]) < SMOOTH:
             return (sides[0],)
     each = round((USUAL_CELLS / min(channels, MAX_GROUPS)) ** (1 / len(sides)))
     return tuple(min(side, each) for side in sides)

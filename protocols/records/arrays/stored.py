@@ -86,8 +86,10 @@ def _numbers(cell: Any) -> Floats:
 
 
 def _stacked(cells: Sequence[Floats]) -> Floats:
-    """A blank cell among others is a channel of gaps."""
+    """A blank cell among others is a channel of gaps. Cells of unlike shapes go end to end."""
     shapes = {cell.shape for cell in cells if cell.ndim}
     if len(cells) == 1 or not shapes:
         return cells[0]
-    return np.stack(np.broadcast_arrays(*cells)) if len(shapes) == 1 else MISFIT
+    if len(shapes) > 1:
+        return np.concatenate([cell.ravel() for cell in cells])
+    return np.stack(np.broadcast_arrays(*cells))

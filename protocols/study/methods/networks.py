@@ -56,19 +56,22 @@ class NetworkRequest:
         baseline: (heads, cells), the released mean of the task's counts.
         queries: For each of the network's weight matrices, the arrays of its `Whitening`.
         judging: What a judge's two votes are multiplied by.
+        replaced: The weights of any linear model that the network stands in for. The correction is
+            the network's logits less this model's.
     """
 
     student: Content
     baseline: Floats
     queries: list[tuple[Floats, ...]]
     judging: Floats
+    replaced: Content
 
     def content(self) -> Content:
         arrays = {"baseline": self.baseline, "judging": self.judging}
         for at, own in enumerate(self.queries):
             arrays |= nested(f"queries/{at}", dict(zip(SIDES, own, strict=True)))
         floats = {name: values.astype(np.float32) for name, values in arrays.items()}
-        return floats | nested("student", self.student)
+        return floats | nested("student", self.student) | nested("replaced", self.replaced)
 
     @classmethod
     def read(
@@ -85,7 +88,8 @@ class NetworkRequest:
             for at, (outputs, inputs) in enumerate(matrices)
         ]
         baseline = request.floats("baseline", heads, cells)
-        return cls(request.section("student"), baseline, queries, request.floats("judging", CHECKS))
+        judging, replaced = request.floats("judging", CHECKS), request.section("replaced")
+        return cls(request.section("student"), baseline, queries, judging, replaced)
 
 
 def judge_votes(
