@@ -24,7 +24,7 @@ from simulations.comparison.trial import EncodedRecords, Trial
 # A linear model's defaults, which were chosen on other splits than those in docs/results.md.
 STEPS, SAMPLING_RATE, AVERAGED = 200, 0.1, 0.75
 ADDED, DAMPING = 2.0, 5.0
-CLIPPED_DEVIATIONS, LEAST_CLIPPED = 2.0, 0.8  # the residual at which a typical record is clipped
+CLIPPED_RESIDUAL = 0.8  # at which a typical record's gradient is clipped
 LOGIT_NOISE = 0.8  # the deviation that all the steps' noise would add to a logit, if none decayed
 PENALTY = 2.0  # in multiples of the prior's precision
 LONGEST_STEP = 0.5  # as a share of Newton's
@@ -78,9 +78,8 @@ class LinearLearner(Learner):
     def recipe(self, patients: float, epsilon: float, factors: Factors) -> Recipe:
         """The noise adds (steps × rate) × clip × norm / (patients × μ) to the deviation of a logit."""
         norm, delta = math.sqrt(self.whitening.squares.sum()), self.features.trial.study.delta
-        residual = max(LEAST_CLIPPED, CLIPPED_DEVIATIONS * math.sqrt(self._curvature))
         steps, sampling_rate = _schedule(STEPS, SAMPLING_RATE, factors)
-        clip, mu = factors.clip * residual * norm, gaussian_budget(epsilon, delta)
+        clip, mu = factors.clip * CLIPPED_RESIDUAL * norm, gaussian_budget(epsilon, delta)
         rate = LOGIT_NOISE * patients * mu / (steps * clip * norm)
         decay = factors.penalty * PENALTY / patients
         stiffest = self._curvature + decay * self.whitening.precisions.max()

@@ -69,6 +69,12 @@ def opening(results: Results) -> Section:
         section.paragraphs.append(cost)
     if FEDPATE in score:
         section.paragraphs += _rivals(results)
+    if setup.study.encoding.tokens:
+        section.paragraphs.append(
+            "Codes and words reach every baseline as one score, which graded votes learnt at all the "
+            "hospitals: almost without noise for those without privacy. That head start "
+            "flatters the private ones, and a hospital alone."
+        )
     points["label"] = [
         title + ("" if ARMS[arm].budgeted or np.isinf(spent) else f" (ε={budget(spent)})")
         for arm, title, spent in zip(
