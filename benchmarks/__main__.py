@@ -8,6 +8,7 @@ SPEED = (
     "linear_teachers",
     "stacked_teachers",
     "dp_sgd",
+    "network_votes",
     "deployment",
     "reply_time",
     "release",
