@@ -1,7 +1,7 @@
 """From records to what a model reads."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
@@ -105,7 +105,8 @@ class Encoder:
         if not self.encoding.tokens:
             return self, records
         scores = pd.DataFrame(self.token_scores(records), records.table.index, self.encoding.scores)
-        return self.without_tokens, records.with_columns(dict(scores))
+        table = pd.concat([records.without(*self.encoding.scores).table, scores], axis="columns")
+        return self.without_tokens, replace(records, table=table)
 
     @cached_property
     def without_tokens(self) -> "Encoder":

@@ -23,7 +23,7 @@ from protocols.records.images.backbones import TEXT_ENCODERS
 
 LAYERS, HEADS, LAYER_NORM_EPSILON = 6, 12, 1e-12
 PIECE = 128  # word pieces that the network reads at once, as it did in training
-PADDED_TO = 8
+PADDED_TO, NOTES_AT_ONCE = 8, 2**12
 LONGEST_WORD, KNOWN_WORDS = 100, 2**16
 _HAN = r"\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"
 _WORD = re.compile(rf"[^\W_{_HAN}]+|\S")
@@ -64,17 +64,22 @@ class TextEncoder:
     def __call__(self, notes: Sequence[str]) -> Floats:
         """Return (notes, width). Each row depends on its own note alone, and is 0 for a blank one."""
         places, different = pd.factorize(pd.Series(notes, dtype=object))
+        sums = np.zeros((len(different), self.width), np.float32)
+        for first in range(0, len(different), NOTES_AT_ONCE):
+            self._add(different[first : first + NOTES_AT_ONCE].tolist(), sums[first:])
+        return np.asarray(sums / np.linalg.norm(sums, axis=1, keepdims=True).clip(1e-12))[places]
+
+    def _add(self, notes: Sequence[str], sums: Floats) -> None:
+        """Add the responses to each note's pieces to its row of `sums`."""
         by_length: dict[int, list[tuple[int, list[int]]]] = defaultdict(list)
-        for row, note in enumerate(different):
+        for row, note in enumerate(notes):
             for piece in self.pieces(note):
                 padded = piece + [0] * (-len(piece) % PADDED_TO)
                 by_length[len(padded)].append((row, padded))
-        sums = np.zeros((len(different), self.width), np.float32)
         for length in sorted(by_length):  # So each note's pieces add up in an order of its own.
             rows, ids = zip(*by_length[length], strict=True)
             own = each_alone(self._summed, np.array(ids, np.float32), self.width, self._device)
             np.add.at(sums, list(rows), own)
-        return np.asarray(sums / np.linalg.norm(sums, axis=1, keepdims=True).clip(1e-12))[places]
 
     def _summed(self, ids: Tensor) -> Tensor:
         """Return the sum of each piece's responses (Devlin et al. 2019). An id of 0 is padding."""

@@ -3,6 +3,7 @@
 Every value lies on a grid on which sums are exact, so no row's result depends on another row.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,7 +20,7 @@ from protocols.records.records import Records
 
 BUCKETS, WEIGHTS, DENSE = NAMES = "token buckets", "token weights", "note weights"
 PRODUCT_STEPS = 2**12
-ROWS_AT_ONCE = 2**14
+ROWS_AT_ONCE, MADE_UP_ROWS = 2**14, 64
 
 
 def vector_width(tokens: TokenEncoding) -> int:
@@ -51,10 +52,7 @@ class TokenInputs:
 
     def among(self, buckets: Ints, rows: Ints, checks: int = 1) -> sparse.csr_array:
         """Return some rows' weights in some rising buckets, or in each one's `checks`."""
-        places = np.full(self.bag.shape[1] // CHECKS, -1, np.int32)
-        places[buckets] = np.arange(len(buckets))
-        own = self.bag[rows]
-        place = places[own.indices // CHECKS]
+        own, place = self._placed(buckets, rows)
         kept = np.flatnonzero(place >= 0)
         columns = place[kept] * checks + own.indices[kept] % checks
         entries = (
@@ -63,6 +61,31 @@ class TokenInputs:
             kept.searchsorted(own.indptr),
         )
         return sparse.csr_array(entries, (len(rows), len(buckets) * checks))
+
+    def _placed(self, buckets: Ints, rows: Ints) -> tuple[sparse.csr_array, Ints]:
+        """Return the rows of the bag, and each entry's place among the buckets, or −1."""
+        places, own = np.full(self.bag.shape[1] // CHECKS, -1, np.int32), self.bag[rows]
+        places[buckets] = np.arange(len(buckets))
+        return own, places[own.indices // CHECKS]
+
+
+class MadeUpTokens(TokenInputs):
+    """Inputs that take as long as real ones could: every token is in a bucket that is asked about."""
+
+    @classmethod
+    def like(cls, tokens: TokenEncoding, rows: int, generator: np.random.Generator) -> Self:
+        size = math.ceil(sum(source.usual for source, _ in tokens.levels))
+        places = generator.integers(
+            tokens.buckets * CHECKS, size=size * MADE_UP_ROWS, dtype=np.int32
+        )
+        entries = np.ones(len(places), np.float32), places, size * np.arange(MADE_UP_ROWS + 1)
+        vector = snap_features(generator.standard_normal(vector_width(tokens), np.float32))
+        bag = sparse.csr_array(entries, (MADE_UP_ROWS, tokens.buckets * CHECKS))
+        return cls(bag, np.broadcast_to(vector, (rows, len(vector))))
+
+    def _placed(self, buckets: Ints, rows: Ints) -> tuple[sparse.csr_array, Ints]:
+        own, places = super()._placed(buckets, rows % MADE_UP_ROWS)
+        return own, own.indices % len(buckets) if len(buckets) else places
 
 
 @dataclass(frozen=True)

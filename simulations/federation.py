@@ -61,6 +61,7 @@ def _side_by_side(simulation: Simulation) -> list[list[str]]:
         sys.platform != "linux"
         or multiprocessing.current_process().daemon
         or study.encoding.images
+        or study.data.text_encoder
         or study.running.device == "cuda"
         or not all(step.numpy_only for step in study.plan)
         or not all(model_spec(name).linear for name in models)

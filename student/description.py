@@ -67,6 +67,7 @@ def model_card(student: Description) -> str:
     whom = (
         origin.population or f"about {origin.patients:,} patients at {origin.hospitals} hospitals"
     )
+    tokens = student.encoding.tokens
     lines = [
         f"# Model card: {_text(student.label)}",
         "",
@@ -82,6 +83,7 @@ def model_card(student: Description) -> str:
         *_quality(student),
         "\n## Inputs\n",
         ", ".join(_text(column.name) for column in student.encoding.columns),
+        *([f"\nA score is made from {_text(tokens.described)}."] if tokens else []),
         "\n## Limits\n",
         *(f"- {_text(note)}" for note in origin.notes),
         "- It has learnt associations at these hospitals, not causes. It is not a certified medical "

@@ -17,7 +17,7 @@ from protocols.errors import InputError
 from protocols.records.encode.tokens import TokenEncoding
 from protocols.study.formatting import counted
 from protocols.study.methods.tokens import TokenCounts, TokenRequest, TokenVotes
-from protocols.study.steps import ClippedStep, Step
+from protocols.study.steps import Step
 from protocols.study.study import Study
 from protocols.study.totals import Payload
 from protocols.threads import one_blas_thread
@@ -29,8 +29,9 @@ COUNTS_SHARE, CHECKS_SHARE = 0.1, 0.02  # of this stage's budget
 #: Its budget against the other teaching stages': so much for each token of a record, over the
 #: table's columns, within a least and a most.
 TOKEN_WEIGHT, WEIGHTS = 3, (0.05, 9)
-#: From this many patients times μ, noise matters less than time, and there are fewer rounds.
-LARGE_SIGNAL, ROUNDS, LARGE_ROUNDS, PURE_ROUNDS = 20_000, 8, 5, 3
+#: There are fewer rounds under this weight, and from this many patients times the stage's μ.
+MINOR_WEIGHT, LARGE_SIGNAL = 0.25, 20_000
+ROUNDS, LARGE_ROUNDS, FEW_ROUNDS = 8, 5, 3
 #: How many buckets get a weight, for each unit of that signal, and within what limits.
 BUCKETS_FOR_SIGNAL, LEAST_BUCKETS, MOST_BUCKETS, MOST_WEIGHTS = 2, 128, 4_096, 2**15
 NOISE_DRAWS = 1_200_000  # that the copies of a small study's round may cost
@@ -45,30 +46,27 @@ class Tokens(Stage):
     def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
         if not (tokens := facts.encoding.tokens):
             return []
-        signal = facts.patients * facts.mu
-        rounds = (
-            PURE_ROUNDS if not facts.delta else ROUNDS if signal < LARGE_SIGNAL else LARGE_ROUNDS
-        )
-        most = min(MOST_BUCKETS, MOST_WEIGHTS // facts.heads)
-        buckets = int(np.clip(BUCKETS_FOR_SIGNAL * signal, LEAST_BUCKETS, most))
-        axes = 1 + min(TABLE_AXES, facts.features) + (NOTE_AXES if tokens.encoder else 0)
-        generous = replace(facts, tuning=replace(facts.tuning, most_noise_draws=NOISE_DRAWS))
-
-        def planned(step: ClippedStep, facts: Facts = facts) -> ClippedStep:
-            own = {"noise": facts.noise, "norm": 2 if facts.delta else 1}
-            return facts.copied(step.model_copy(update=own))
-
-        votes = TokenVotes(heads=facts.heads, axes=axes, buckets=buckets)
-        votes_share = (1 - COUNTS_SHARE - CHECKS_SHARE) / rounds
-        steps = [
-            (planned(TokenCounts(buckets=tokens.buckets)), COUNTS_SHARE),
-            *[(planned(votes, generous if signal < LARGE_SIGNAL else facts), votes_share)] * rounds,
-            (planned(TokenCounts(buckets=LISTED, checked=True)), CHECKS_SHARE),
-        ]
         each = sum(source.usual for source in tokens.sources)
         columns = len(facts.encoding.static.columns) + len(facts.encoding.summaries) / 2
         weight = float(np.clip(TOKEN_WEIGHT * each / (1 + columns), *WEIGHTS))
-        return [(step, weight * share) for step, share in steps]
+        signal = facts.patients * facts.mu * math.sqrt(weight / (1 + weight))
+        minor, large = weight < MINOR_WEIGHT or not facts.delta, signal >= LARGE_SIGNAL
+        rounds = FEW_ROUNDS if minor else LARGE_ROUNDS if large else ROUNDS
+        most = min(MOST_BUCKETS, MOST_WEIGHTS // facts.heads)
+        votes = TokenVotes(
+            heads=facts.heads,
+            axes=1 + min(TABLE_AXES, facts.features) + (NOTE_AXES if tokens.encoder else 0),
+            buckets=int(np.clip(BUCKETS_FOR_SIGNAL * signal, LEAST_BUCKETS, most)),
+        )
+        shares = [
+            (TokenCounts(buckets=tokens.buckets), COUNTS_SHARE),
+            *[(votes, (1 - COUNTS_SHARE - CHECKS_SHARE) / rounds)] * rounds,
+            (TokenCounts(buckets=LISTED, checked=True), CHECKS_SHARE),
+        ]
+        if not (minor or large):
+            facts = replace(facts, tuning=replace(facts.tuning, most_noise_draws=NOISE_DRAWS))
+        noise = {"noise": facts.noise, "norm": 2 if facts.delta else 1}
+        return [(facts.copied(e.model_copy(update=noise)), weight * share) for e, share in shares]
 
     def run(self, learning: Learning, released: Released) -> None:
         study, whole = learning.study, learning.pool

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from aggregator.planning.tokens import named_columns, text_columns, with_tokens
+from aggregator.planning.tokens import named_columns, reads_tokens, text_columns, with_tokens
 from learners.specs import model_spec
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
@@ -85,7 +85,7 @@ def study_encoding(
         data = data.model_copy(update={"columns": data.columns | drafted})
         table = declared_encoding(drafted)
     encoding = encoding.model_copy(update={"columns": table.columns})
-    if not synthetic:
+    if reads_tokens(settings.method):
         encoding = with_tokens(
             encoding, settings, pool, texts=texts, stated=stated, observer=observer
         )
@@ -151,9 +151,9 @@ def _with_both_arms(setting: ColumnSetting, column: pd.Series) -> ColumnSetting:
 
 def _attachments(settings: Settings, pool: Records) -> Encoding:
     method = settings.method
-    if (pool.attachments or settings.data.text) and method.queries == "synthetic":
+    if pool.attachments and method.queries == "synthetic":
         raise InputError(
-            "Synthetic queries suit tables only. Events, notes, images and arrays need the pool's."
+            "Synthetic queries suit tables only. Events, images and arrays need the pool's."
         )
     if pool.arrays:
         if settings.images.backbone != "pool":
@@ -172,7 +172,7 @@ def _attachments(settings: Settings, pool: Records) -> Encoding:
         return Encoding()
     models = filter(None, (method.teacher_model, method.student_model))
     timed = not all(model_spec(name).flat for name in models)
-    kept = ["*"] if timed else named_columns(settings)
+    kept = ["*"] if timed or not reads_tokens(method) else named_columns(settings)
     return Encoding(events=fit_events(pool.hourly, settings.series, kept))
 
 

@@ -12,10 +12,16 @@ from protocols.records.events.fitting import has_codes
 from protocols.records.images.backbones import TEXT_ENCODERS
 from protocols.records.read.headers import matching
 from protocols.records.records import Records
-from protocols.study.settings import Settings
+from protocols.study.settings import MethodSettings, Settings
 from student.tokens.naming import dictionary_digest, read_dictionary
 
 LEAST_WORDS = 0.5  # that a note of the pool has on average
+
+
+def reads_tokens(method: MethodSettings) -> bool:
+    """Return whether it has a real pool, and a budget for sums. A trusted party's labels take all."""
+    sums = method.mechanism in ("laplace", "skellam") or method.votes == "graded"
+    return sums and method.queries == "pool"
 
 
 def text_columns(
@@ -30,6 +36,8 @@ def text_columns(
             problems.append(f"--text {pattern!r} names an id, an outcome or an ignored column.")
     if data.text_encoder and not data.text:
         problems.append("--text-encoder reads the columns that --text names. Name one.")
+    if data.text and not reads_tokens(settings.method):
+        problems.append("--text needs --queries pool, and Laplace or Skellam noise.")
     raise_problems(problems)
     if names := matching(allowed, data.text):
         observer.notice(

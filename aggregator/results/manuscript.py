@@ -136,7 +136,9 @@ _MISSING = (
 
 def _answers(run: "Report") -> dict[str, str]:
     study, scored = run.study, (*run.validation, *run.test)
-    columns = study.encoding.given
+    columns = [each.name for each in study.encoding.static.columns]
+    if study.encoding.tokens:
+        columns.append(f"a score of {study.encoding.tokens.described}")
     if study.encoding.events:
         columns += [each.name for each in study.encoding.events.variables]
     if study.encoding.arrays:

@@ -7,31 +7,26 @@ import pandas as pd
 
 from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Category, Number
-from protocols.records.encode.tokens import Codes, Words
 from protocols.records.records import Records
 
 #: Records share this many images or arrays, so that any number of them fit in memory.
 DISTINCT_IMAGES = 64
 #: The most events, or distinct values of arrays, that all the records have together.
 MAX_VALUES = 1 << 24
-_NAMES = [f"madeup{number}" for number in range(4_096)]
 
 
 def made_up_records(encoding: Encoding, rows: int, generator: np.random.Generator) -> Records:
     """Return `rows` records with the encoding's columns, and any events, images or arrays."""
     columns = {each.name: _cells(each, rows, generator) for each in encoding.static.columns}
-    sources = encoding.tokens.sources if encoding.tokens else ()
-    for each in sources[::-1]:
-        names = round(each.usual) if isinstance(each, Words) else 1
-        columns |= {name: _notes(rows, names, generator) for name in each.columns}
+    coded = encoding.tokens.columns if encoding.tokens else []
+    columns = {name: np.full(rows, "made up", object) for name in coded} | columns
     table, source = pd.DataFrame(columns, index=range(rows)), "The made-up records"
     if events := encoding.events:
         from protocols.records.hourly import Hourly, packed, slot
 
-        codes = sum(each.usual for each in sources if isinstance(each, Codes))
-        names = [each.name for each in events.variables] + (_NAMES if codes else [])
+        names = [each.name for each in events.variables]
         sizes = rows, len(names), int(slot(events.window) - slot(-events.lookback))
-        count = min(MAX_VALUES, rows * (len(events.variables) * events.window + math.ceil(codes)))
+        count = min(MAX_VALUES, rows * len(names) * events.window)
         record, variable, hour = (generator.integers(max(size, 1), size=count) for size in sizes)
         values = generator.random(count, "f4")
         return Records(
@@ -50,12 +45,6 @@ def made_up_records(encoding: Encoding, rows: int, generator: np.random.Generato
         stack = arrays.unscaled(generator.standard_normal((count, *arrays.shape), np.float32))
         return Records(table, source, arrays=Arrays.repeating(stack, rows))
     return Records(table, source)
-
-
-def _notes(rows: int, words: int, generator: np.random.Generator) -> np.ndarray:
-    """Records share a few notes, so that a frozen network has little to read."""
-    notes = [" ".join(generator.choice(_NAMES, words)) for _ in range(DISTINCT_IMAGES)]
-    return generator.choice(np.array(notes, object), rows)
 
 
 def _cells(column: Number | Category, rows: int, generator: np.random.Generator) -> np.ndarray:

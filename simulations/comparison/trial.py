@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, cast
 import numpy as np
 import pandas as pd
 
+from aggregator.planning.tokens import reads_tokens
 from aggregator.pool import Pool, patient_column
 from learners.architecture import Architecture
 from learners.encoder import Encoder
@@ -23,6 +24,7 @@ from protocols.records.encode.study import Encoding
 from protocols.records.records import Records
 from protocols.study.settings import Settings
 from protocols.study.study import Study
+from simulations.comparison.common_tokens import with_common_tokens
 from simulations.preparing import Simulation, draft_for_sizes
 from simulations.splitting import Split
 from student.counts import CountTable
@@ -227,6 +229,11 @@ class Trial:
 
     @cached_property
     def encoder(self) -> Encoder:
+        """How the baselines read a record."""
+        return with_common_tokens(self._first_encoder, self.data.pool)
+
+    @cached_property
+    def _first_encoder(self) -> Encoder:
         running = self.study.running
         return Encoder.learn(
             self.study.encoding, self.data.pool, seed=running.seed or 0, device=running.device
@@ -266,6 +273,7 @@ class Trial:
             return self.study
         own, other = self.study.method, settings.method
         alike = own.queries == other.queries and own.teacher_model == other.teacher_model
+        alike &= reads_tokens(own) == reads_tokens(other)
         alike &= own.student_model == (other.student_model or other.teacher_model)
         encoding = reusable_encoding(self.study) if alike else None
         return self.once(settings.model_dump_json(), lambda: self._drafted(settings, encoding))
@@ -276,7 +284,7 @@ class Trial:
     def pool(self, study: Study) -> Pool:
         if study.encoding != self.study.encoding:
             return Pool.open(study, self.data.pool)
-        return Pool(self.data.pool, self.encoder, patient_column(study.data, study.outcome))
+        return Pool(self.data.pool, self._first_encoder, patient_column(study.data, study.outcome))
 
     def _drafted(self, settings: Settings, encoding: Encoding | None) -> Study:
         patients = self.teachers_patients

@@ -29,6 +29,7 @@ UNLIMITED_SHARE, UNCLIPPED_SHARE = 0.7, 0.5
 LEAST_DEVIATION = 0.25  # of the logits, by which a score is divided
 LEAST_EVIDENCE = 3.0  # the log Bayes factor that tokens need, to have a score at all
 NEGLIGIBLE = 1e-3  # the share of a score's variance that is dropped with its smallest weights
+MISFIT_EVIDENCE = 0.005  # and more for each bucket: what a variance 15% too low would make up
 SHIFTS = np.linspace(-4, 4, 17)
 QUERY_STEPS = 20
 
@@ -146,7 +147,7 @@ class TokenFit:
     def shown(self) -> Bools:
         """Whether the votes show that tokens matter, for each head."""
         evidence = np.array([head.evidence[self._dropped :].sum() for head in self._heads])
-        return evidence > LEAST_EVIDENCE
+        return evidence > LEAST_EVIDENCE + MISFIT_EVIDENCE * len(self.buckets)
 
     @property
     def degrees_of_freedom(self) -> Floats:

@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 
+from learners.tokens import MadeUpTokens
 from protocols.arrays import Ints
 from protocols.outcomes import outcome_kind
 from protocols.privacy.noise import Entropy
@@ -64,6 +65,8 @@ def made_up_cohort(study: Study, entropy: Entropy, *, patients: int, rows: int) 
     if study.data.patient:
         columns[study.data.patient] = pd.Series(ids)
     records = made_up_records(study.encoding, len(ids), generator).with_columns(columns)
+    if tokens := study.encoding.tokens:
+        records.memo[tokens] = MadeUpTokens.like(tokens, len(ids), generator)
     even = kind.flat_baseline()
     truth = kind.sample(np.tile(kind.first_logits(even), (len(ids), 1)), even, generator)
     return _MadeUp(records, study, entropy, truth=truth)

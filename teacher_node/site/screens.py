@@ -137,10 +137,16 @@ def _reading(review: "Review") -> list[str]:
     study, local = review.study, review.dataset.sources.local
     read = columns_read(study)
     lines = _wrapped(f"Columns read: {', '.join(map(repr, read))}.")
-    if events := study.encoding.events:
+    if (events := study.encoding.events) and events.variables:
         lines += _wrapped(
             f"Events read: {', '.join(repr(each.name) for each in events.variables)}."
         )
+    if tokens := study.encoding.tokens:
+        lines += _wrapped(f"Read as hashed codes or words: {tokens.described}. No name is sent.")
+        for pin in tokens.pins:
+            lines += _wrapped(
+                f"Pretrained network: {tokens.encoder}, with a file of SHA-256 {pin}."
+            )
     if images := study.encoding.images:
         lines.append("  Each record's image is read, and none of its file's tags.")
         for name, pin in images.pins.items():

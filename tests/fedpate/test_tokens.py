@@ -128,7 +128,7 @@ def test_codes_that_do_not_matter_get_no_weight():
         ({"text": "letter"}, "matches no column"),
         ({"text": "patient"}, "names an id"),
         ({"text_encoder": "minilm"}, "Name one"),
-        ({"text": "note", "queries": "synthetic"}, "Synthetic queries suit tables only"),
+        ({"text": "note", "queries": "synthetic"}, "needs --queries pool"),
         ({"dictionary": "absent.csv"}, "absent.csv"),
     ],
 )

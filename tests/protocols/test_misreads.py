@@ -22,6 +22,7 @@ from protocols.records.images.pictures import Pictures
 from protocols.records.images.settings import ImageSettings
 from protocols.records.loading import load_records
 from protocols.records.read.times import Clock, parse_times
+from protocols.records.select.formulas import Formula
 from protocols.study.settings import Settings
 from tests import cohorts
 
@@ -63,6 +64,11 @@ def test_the_alphabet_does_not_choose_the_event(pair):
 @pytest.mark.parametrize("pair", [("0", "1"), ("No", "Yes"), ("-1", "1"), ("Alive", "Dead")])
 def test_an_event_that_is_certain_needs_no_option(pair):
     assert declared(*pair[::-1]) == pair
+
+
+def test_a_formula_takes_the_start_of_a_code():
+    groups = Formula("left(`dx`, 3)").values(pd.DataFrame({"dx": ["I10.9", "042", "NA", None]}))
+    assert groups.tolist() == ["I10", "042", "", ""]
 
 
 def test_a_code_for_unknown_is_no_class():

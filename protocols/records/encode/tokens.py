@@ -150,7 +150,7 @@ class Categories(Source):
         keyed = [cells.keyed(records.column(name), self.skipped) for name in self.columns]
         firsts = np.cumsum([0, *(len(each.spellings) for each in keyed)])
         places = np.concatenate([at + e.places for at, e in zip(firsts, keyed, strict=False)])
-        merged, names = pd.factorize(pd.Series([key for e in keyed for key in e.spellings]))
+        merged, names = pd.factorize(np.array([key for e in keyed for key in e.spellings], object))
         rows = np.tile(np.arange(len(records)), len(keyed))
         yield Named.of(rows, merged[places], list(names), len(records))
 
@@ -239,6 +239,12 @@ class TokenEncoding(Frozen):
         return list(dict.fromkeys(name for source in self.sources for name in source.columns))
 
     @property
+    def described(self) -> str:
+        """What the sources read, for a person."""
+        events = ["every code among the events" for each in self.sources if isinstance(each, Codes)]
+        return ", ".join([*map(repr, self.columns), *events])
+
+    @property
     def texts(self) -> list[str]:
         """Those of them that hold notes."""
         return list(dict.fromkeys(e.columns[0] for e in self.sources if isinstance(e, Words)))
@@ -264,9 +270,8 @@ class TokenEncoding(Frozen):
 def notes_in(records: Records, column: str) -> pa.Array:
     """Return a column as text, whatever its type, with "" for a gap."""
     own = cells.distinct(records.column(column))
-    notes = ("" if each.casefold() in cells.MISSING else each for each in own.spellings)
-    encoded = [each.encode(errors="replace") for each in notes]
-    return pa.array(encoded, pa.large_string()).take(own.places)
+    notes = ["" if each.casefold() in cells.MISSING else each for each in own.spellings]
+    return pa.array(notes, pa.large_string()).take(own.places)
 
 
 def _joined(first: pa.Array | str, second: pa.Array, between: str) -> pa.Array:
