@@ -1,5 +1,6 @@
 """From a ranking to risks, by noisy outcome counts in bands of the student's score."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -105,6 +106,22 @@ def trend(banded: CountTable) -> Floats:
     variance = _variance(sizes, rate, banded.variance.T[..., None])
     rise = (place * (positives - rate * sizes)).sum(axis=1)
     return np.asarray(rise / np.sqrt((place**2 * variance).sum(axis=1)).clip(1e-9))
+
+
+def implied_counts(scores: Floats, banded: CountTable) -> CountTable:
+    """Return the table as it would be if typical records' `scores` were right but for their level.
+
+    A band without a typical record keeps its counts.
+    """
+    counts = banded.counts.copy()
+    for score, band, own in zip(scores.T, band_of(scores, banded.edges).T, counts, strict=True):
+        sizes, typical = own.sum(axis=1).clip(1), np.bincount(band, minlength=len(own))
+        weights, rate = (sizes / typical.clip(1))[band], own[:, 1].sum() / sizes.sum()
+        mean = np.average(special.expit(score), weights=weights)
+        shift = np.subtract(*special.logit(np.clip([rate, mean], 1e-3, 1 - 1e-3)))
+        cases = np.bincount(band, weights * special.expit(score + shift), len(own))
+        own[typical > 0] = np.column_stack([sizes - cases, cases])[typical > 0]
+    return replace(banded, counts=counts)
 
 
 def _curve(

@@ -16,10 +16,13 @@ from protocols.study.cohort_counts import MAX_DESCRIBED, CohortCounts
 from protocols.study.steps import Counts, CountsRequest, Step
 from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
+from student.calibration import implied_counts
 from student.counts import CountTable, equal_edges, matched_to_bands, rows_in
 from student.tasks.tables import exact_table
 
 CLEAR_TREND = 2.0  # standard errors
+# A trend is suspect if it is so many standard errors below this share of what the student implies.
+SHORTFALL, LEAST_KEPT = 3.0, 0.85
 CHANGED_REACH = 1.4  # A hospital that joined late may lie in the pool's tails, unsurveyed.
 IMPLIED_ROWS = 20_000
 
@@ -119,7 +122,10 @@ class Calibrating(Stage):
             for table in tables
         ]
         learning.calibration = task.calibrate(scores, tables or implied, fitted=student.fitted)
-        learning.warnings += _chance_warnings(trend, student.shows_signal)
+        promised = None
+        if banded and student.fitted and task.kind.has_classes:
+            promised = task.trend(implied_counts(student.scores, banded))
+        learning.warnings += _chance_warnings(trend, promised, student.shows_signal)
         if banded is None and learning.study.steps(Counts, "calibration"):
             risks = "are right only on average" if tables else "rest on the votes alone"
             learning.warnings.append(
@@ -221,8 +227,13 @@ def matched_scores(learning: Learning, table: CountTable) -> Floats:
     return np.column_stack(matched)
 
 
-def _chance_warnings(trend: float | None, votes_show_signal: bool | None) -> list[str]:
-    """`trend` is by how many standard errors the outcome rises from band to band, if known."""
+def _chance_warnings(
+    trend: float | None, promised: float | None, votes_show_signal: bool | None
+) -> list[str]:
+    """`trend` is by how many standard errors the outcome rises from band to band, if known.
+
+    `promised` is what it would be if the student's own risks were right.
+    """
     advice = "Do not use it before scoring it on labelled records."
     shown = votes_show_signal
     if shown is None:
@@ -231,6 +242,11 @@ def _chance_warnings(trend: float | None, votes_show_signal: bool | None) -> lis
         found = "The hospitals' noisy counts show a student worse than chance."
     elif not shown:
         found = "The noisy releases do not show that the student is better than chance."
+    elif trend is not None and promised and trend < LEAST_KEPT * promised - SHORTFALL:
+        return [
+            "The hospitals' noisy counts rise far less with the student's score than its own risks "
+            f"imply, so some hospital's votes may have been wrong. {advice}"
+        ]
     else:
         return []
     return [UnprovenWarning(f"{found} {advice}")]

@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 from aggregator.journal import Journal
+from aggregator.pool import Pool
 from aggregator.releases import MAX_BAD_SUMS, SIZE_SLACK, SecureSums
+from aggregator.rounds import run_rounds
+from benchmarks import faults
 from protocols.errors import InputError
 from protocols.privacy.secure_sum import tally
 from protocols.study.request import Request
 from protocols.study.totals import Payload
 from tests.aggregator.test_absences import attendance, auroc, consortium
-from tests.cohorts import Federation, honest_requests
+from tests.cohorts import Federation, honest_requests, patients, simulation
 
 
 def random_bytes(reply):
@@ -134,3 +137,19 @@ def test_a_step_that_stands_alone_keeps_the_other_hospitals_slots(four, payloads
     assert total.request.absent == (3,) and total.coverage == 0.75
     assert (total.values == obtained(Federation(four), payloads, place)[0].values[:3]).all()
     assert sums.participation()[0].hospitals == tuple("ABC")
+
+
+def test_votes_that_lie_within_the_bounds_show_in_the_calibration_counts():
+    table = patients(12_000).rename(columns={"died": faults.LABEL})
+    prepared = simulation(table, label=faults.LABEL, rounds=6, hospitals=6)
+    liar = prepared.study.hospitals[0].name
+    flip = faults.lies(prepared, liar)["Votes from flipped labels"]
+
+    def warnings(times):
+        journal, study = Journal(prepared.study), prepared.study
+        sums = SecureSums(study, journal, faults.Hospitals(prepared, liar))
+        lied_to = faults.LiedTo(sums, lambda total: times * flip(total))
+        return run_rounds(study, Pool.open(study, prepared.data.pool), lied_to).warnings
+
+    assert not warnings(0)
+    assert any("far less" in each for each in warnings(2.8))
