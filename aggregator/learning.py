@@ -114,7 +114,7 @@ class Learning:
         validation: The student's quality in a private validation, overall and in each group.
         by_hospital: The same at each hospital.
         counted: With `--validate`, the hospitals that were away, and the others' patients.
-        points: It named a column that holds no risks, so its predictions are the recalibrated ones.
+        cutoffs: If it named a column of points: some of their values, each with its fitted risk.
         warnings: What the releases show to have gone wrong, or not to have been learnt.
     """
 
@@ -142,7 +142,7 @@ class Learning:
     validation: list[Quality] = field(default_factory=list)
     by_hospital: list[Quality] = field(default_factory=list)
     counted: tuple[tuple[int, ...], Estimate] | None = None
-    points: bool = False
+    cutoffs: dict[float, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     def add_round(self, total: NoisyTotal[Step], labels: pd.DataFrame) -> None:

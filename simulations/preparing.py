@@ -66,7 +66,7 @@ def prepare(
     events: Events | None = None,
 ) -> Simulation:
     """Tables that are not given are read from the settings' files."""
-    settings = resolved_subject(settings).with_death_competing()
+    settings = resolved_subject(settings, observer).with_death_competing()
     with observer.about_patients():
         tables, pool_records, test_records = load_simulation(
             settings, observer, records=records, pool=pool, test=test, events=events

@@ -20,10 +20,12 @@ class Provenance(Frozen):
     """Where a student came from, as far as its user needs to know.
 
     `population` says in words to whom its predictions are calibrated, and `population_notes` which
-    of the study's figures cover other hospitals.
+    of the study's figures cover other hospitals. If the study trained nothing, it only
+    `recalibrates` an earlier student or a score.
     """
 
     study: str
+    recalibrates: str = ""
     hospitals: int
     patients: int
     population: str = ""
@@ -68,15 +70,21 @@ def model_card(student: Description) -> str:
         origin.population or f"about {origin.patients:,} patients at {origin.hospitals} hospitals"
     )
     tokens = student.encoding.tokens
+    made, guarantee = "trained it on the noisy votes of teachers", origin.guarantee
+    if origin.recalibrates:
+        made = f"recalibrated {_text(origin.recalibrates)} to make it"
+        guarantee += (
+            " This covers the recalibration and the scores, and not how the model was made."
+        )
     lines = [
         f"# Model card: {_text(student.label)}",
         "",
         f"A {_text(task.model_text(student.architecture.name))} model that predicts "
-        f"{_text(task.outcome_text(student.label))}. fedpate trained it on the noisy votes of "
-        f"teachers, in study {_text(origin.study)}. It describes {_text(whom)}.",
+        f"{_text(task.outcome_text(student.label))}. fedpate {made}, in study {_text(origin.study)}. "
+        f"It describes {_text(whom)}.",
         *map(_text, origin.population_notes),
         "\n## Privacy\n",
-        _text(origin.guarantee),
+        _text(guarantee),
         "\n## Operating point\n",
         _text(task.operating_point(student.calibration)),
         "\n## Quality\n",

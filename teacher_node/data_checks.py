@@ -175,7 +175,11 @@ def _suspects(
     kind, encoding = outcome_kind(study.outcome), study.encoding
     # Like an image, a waveform may show the outcome plainly, and be no leak.
     own = encoding.static if encoding.arrays else encoding
-    columns = [c for c in own.columns if not matching([c.name], study.data.confirm)]
+    known = [
+        *study.data.confirm,
+        *filter(None, [study.method.validate]),
+    ]  # A good score is no leak.
+    columns = [c for c in own.columns if not matching([c.name], known)]
     table = own.select(encoding.table(records), records.source)
     return columns, table, kind.events(kind.read(records, study.label)[1])
 

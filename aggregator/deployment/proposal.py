@@ -84,7 +84,7 @@ def propose(
 ) -> Study:
     """Write a new study, under a new id, to `out`."""
     host_and_port(coordinator.address)
-    settings = resolved_subject(settings)
+    settings = resolved_subject(settings, observer)
     raise_problems(simulation_only(settings))
     settings = settings.with_death_competing()
     competing = settings.data.censored and settings.data.positive

@@ -15,6 +15,7 @@ from learners.model import Model
 from learners.specs import LINEAR
 from protocols.arrays import Floats
 from protocols.errors import InputError
+from protocols.outcomes.scoring import Subject
 from protocols.study.methods.validation import (
     Survey,
     ValidationRequest,
@@ -50,9 +51,10 @@ class Validation(Stage):
         if not patients:
             return []
         column = method.validate not in (None, STUDENT)
+        subject: Subject = "column" if column else "earlier" if method.validate else "own"
         common: dict[str, Any] = {
-            "subject": "column" if column else "earlier" if method.validate else "own",
-            "rankings": 1 if column else own.scoring.rankings,
+            "subject": subject,
+            "rankings": own.scoring.rankings(subject),
             "bands": BANDS,
             "cells": own.scoring.cells,
             "noise": facts.noise,
@@ -95,6 +97,7 @@ class Validation(Stage):
             learning.validation += _named(qualities, "", everyone)
             asking.groups(predictor)
             if study.method.validate:
+                learning.counted = everyone.request.absent, asking.fit.patients()
                 _recalibrate(learning, asking.fit, predictor, qualities)
         elif study.method.validate:
             raise InputError("A release that the validation needs was lost, so it has no results.")
@@ -119,7 +122,6 @@ class _Asking:
             validator_of(learning.task),
             first,
             None if column else learning.calibration,
-            learning.tuning,
             repeated=bool(study.data.patient) and not learning.task.kind.splits_patients,
         )
         self._surveyed: tuple[int, ...] | None = None
@@ -133,8 +135,6 @@ class _Asking:
 
         for total in self._released(learning.study.steps(Survey), request):
             fit.add_survey(self._weights(total), total.values, total.variance)
-            if self._surveyed is None and learning.study.method.validate:
-                learning.counted = total.request.absent, fit.patients
             self._surveyed = total.request.absent
         if fit.unscored:
             learning.warnings.append(
@@ -218,11 +218,18 @@ def _recalibrate(
         architecture = learning.pool.encoder.architecture(LINEAR, learning.study.outcome)
         rows = np.column_stack([np.zeros_like(column.weights), column.weights])
         learning.taught = _untaught(Model.linear(architecture, rows))
-        learning.calibration, learning.points = predictor.calibration, not predictor.stated
+        learning.calibration = predictor.calibration
+        if (risks := qualities[0].risks) and not predictor.stated:
+            learning.cutoffs = fit.cutoffs(risks)
+        if (r2 := qualities[0].estimates.get("r2")) and r2.high < -1:
+            learning.warnings.append(
+                "The column is far from the outcome, so it may be in another unit. Its recalibration "
+                "is then rough. Convert it with a formula."
+            )
         if judged and column.weights[0] < 0:
             learning.warnings.append(
                 "Higher scores go with a lower outcome. If that is meant, validate the score's "
-                "negative, as in --validate '0 - score'."
+                "negative, as in --validate '-score'."
             )
     elif judged:
         learning.calibration = fit.validator.recalibrated(fit.tables, predictor)

@@ -7,7 +7,8 @@ from typing import Any
 
 from safetensors.numpy import save
 
-from protocols.errors import InputError, raise_problems
+from protocols.errors import InputError
+from protocols.observer import Observer
 from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Number
 from protocols.records.outcome import Outcome
@@ -20,11 +21,11 @@ from student.student import DESCRIPTION, Student
 
 STUDENT, FORMULA = "an earlier student", "validated_score"
 #: The settings of the method that mean something without training.
-APPLY = {"validate", "validation", "groups", "by_hospital", "thresholds", "mechanism"}
+APPLY = "validate", "groups", "by_hospital", "thresholds", "mechanism"
 _FORMULA_MARKS = re.compile(r"[-+*/<>=`(]")
 
 
-def resolved_subject(settings: Settings) -> Settings:
+def resolved_subject(settings: Settings, observer: Observer) -> Settings:
     """Return settings whose `validate` is a column's name, or says that `files.student` is meant.
 
     A formula becomes a derived column. A student supplies whatever the settings leave open of its
@@ -34,8 +35,8 @@ def resolved_subject(settings: Settings) -> Settings:
         return settings
     folder = settings.files.student if named == STUDENT else _student_folder(named)
     files = settings.files.model_copy(update={"student": folder})
-    settings = settings.model_copy(update={"files": files}).with_options(validation=0)
-    _refuse_training(settings.method)
+    method = _without_training(settings.method, observer)
+    settings = settings.model_copy(update={"files": files, "method": method})
     if folder or named == STUDENT:
         return _with_student(settings, earlier_student(settings)).with_options(validate=STUDENT)
     if _is_formula(named):
@@ -44,8 +45,7 @@ def resolved_subject(settings: Settings) -> Settings:
     own = [settings.data.label or "", *settings.data.outcome_columns.values()]
     if found := matching([named, *settings.cohort.sources(named)], own):
         raise InputError(f"--validate reads {found[0]!r}, which is part of the outcome.")
-    confirm = dict.fromkeys([*settings.data.confirm, named])  # A good score is no leak.
-    return settings.with_options(validate=named, confirm=tuple(confirm))
+    return settings.with_options(validate=named)
 
 
 def earlier_student(settings: Settings) -> Student:
@@ -66,12 +66,9 @@ def subject_of(settings: Settings) -> tuple[Outcome, Encoding]:
     named, outcome = settings.method.validate or "", settings.declared_outcome()
     if named == STUDENT:
         found = earlier_student(settings).description
-        if (found.outcome.task, found.outcome.parameters.get("horizons")) != (
-            outcome.task,
-            outcome.parameters.get("horizons"),
-        ) or len(found.outcome.columns) != len(outcome.columns):
+        if _form(found.outcome) != _form(outcome):
             raise InputError(
-                "The student predicts another kind of outcome, or other horizons. Leave out the "
+                "The student predicts another outcome, or by other horizons. Leave out the "
                 "outcome's options, and the student's own are used."
             )
         return found.outcome.model_copy(update={"columns": outcome.columns}), found.encoding
@@ -90,6 +87,13 @@ def subject_text(settings: Settings) -> str:
         return named or ""
     formula = settings.cohort.derive.get(FORMULA) if named == FORMULA else None
     return f"the formula “{formula}”" if formula else f"the column “{named}”"
+
+
+def _form(outcome: Outcome) -> object:
+    """Return what must not change between a student's outcome and that on which it is scored."""
+    event = outcome.heads[0] if outcome.binary or outcome.columns else None
+    limits = [outcome.parameters.get(name) for name in ("horizons", "bounds")]
+    return outcome.task, len(outcome.heads), len(outcome.columns), event, limits
 
 
 def _student_folder(named: str) -> Path | None:
@@ -114,17 +118,19 @@ def _is_formula(named: str) -> bool:
         return False
 
 
-def _refuse_training(method: MethodSettings) -> None:
-    fields = MethodSettings.model_fields
-    stated = [name for name in fields if getattr(method, name) != fields[name].default]
-    problems = [
-        f"--validate trains nothing. Leave out {flag_of(name, fields[name])}."
-        for name in stated
-        if name not in APPLY | {"student_model"}
-    ]
+def _without_training(method: MethodSettings, observer: Observer) -> MethodSettings:
     if method.mechanism not in ("laplace", "skellam"):
-        problems.append("--validate needs the hospitals to add the noise. Leave out --mechanism.")
-    raise_problems(problems)
+        raise InputError("--validate needs the hospitals to add the noise. Leave out --mechanism.")
+    kept = MethodSettings(**{name: getattr(method, name) for name in APPLY})
+    fields = MethodSettings.model_fields
+    flags = [
+        flag_of(name, fields[name])
+        for name, value in method
+        if value != getattr(kept, name) and name not in ("validation", "student_model")
+    ]
+    if flags:
+        observer.notice(f"--validate trains nothing, so it ignores {', '.join(flags)}.")
+    return kept
 
 
 def _with_student(settings: Settings, student: Student) -> Settings:

@@ -85,14 +85,15 @@ class Item(NamedTuple):
 def methods_paragraph(run: "Report") -> str:
     """Return a description of the study that an author can paste."""
     study, privacy = run.study, run.privacy
+    verb = f"validated {run.subject} as a" if run.subject else "developed a"
     sentences = [
-        f"We developed a model of {_outcome(run)} with fedpate {version('fedpate')}. It describes "
-        f"{run.population}",
+        f"We {verb} model of {_outcome(run)} with fedpate {version('fedpate')}. "
+        f"{'The validation covers' if run.subject else 'It describes'} {run.population}",
         run.population_notes,
         design.eligibility(study),
         design.window(study),
         design.follow_up(study),
-        _model(run),
+        "" if run.subject else _model(run),
         f"This was a simulation of {counted(len(study.hospitals), 'hospital')} on one machine."
         if privacy.simulated
         else "No patient's record left its hospital.",
@@ -103,7 +104,8 @@ def methods_paragraph(run: "Report") -> str:
     ]
     if privacy.seeded:
         sentences.append("The noise was drawn from a known seed, so this run carries no guarantee.")
-    sentences += [*privacy.caveats, _ENCODING, _MISSING, _evaluation(run), _measures(run)]
+    inputs = [_UNSCORED] if run.subject else [_ENCODING, _MISSING]
+    sentences += [*privacy.caveats, *inputs, _evaluation(run), _measures(run)]
     if "effects" in run.figures:
         sentences.append(
             f"Each column's adjusted {run.student.task.effect_name} is that of an additive model, "
@@ -116,7 +118,7 @@ def methods_paragraph(run: "Report") -> str:
 
 
 def checklist(run: "Report") -> list[Item]:
-    answers = _answers(run)
+    answers = _answers(run) | (_validation_answers(run) if run.subject else {})
     return [
         Item(number, topic, answer := answers.get(number, ""), not (answer and number in SETTLED))
         for number, topic in ITEMS.items()
@@ -127,6 +129,7 @@ _ENCODING = (
     "Numbers were rescaled by a piecewise linear map and categories became indicators, both from "
     "public information or noisy releases."
 )
+_UNSCORED = "Records without an outcome or a score were left out."
 _MISSING = (
     "Records without an outcome were left out. A missing number was set to the column's centre, "
     "with an indicator where gaps were common in the unlabeled records, and a missing category "
@@ -215,6 +218,27 @@ def _answers(run: "Report") -> dict[str, str]:
     }
 
 
+def _validation_answers(run: "Report") -> dict[str, str]:
+    """Return those that differ when nothing was trained."""
+    updating = "The model's level, slope and curvature were refitted to the same releases."
+    return dict.fromkeys(("9a", "12b", "12c", "13"), "Not applicable: nothing was trained.") | {
+        "1": f"An evaluation of {run.subject}, which predicts {_outcome(run)}.",
+        "4": "Evaluation only.",
+        "5a": f"The records of {run.population}",
+        "10": f"There were {run.population} Privacy noise adds to the sampling error.",
+        "11": _UNSCORED,
+        "12d": "Each hospital released its own noised sums."
+        if run.by_hospital
+        else "Not examined.",
+        "12f": updating,
+        "12g": f"At each hospital, from {run.subject}.",
+        "16": "",
+        "18e": "validation.csv and privacy.json hold the results and their cost.",
+        "21": f"There were {run.population}",
+        "24": "The folder student/ holds the recalibrated model. It was not evaluated again.",
+    }
+
+
 def _outcome(run: "Report") -> str:
     return run.student.task.outcome_text(run.study.label)
 
@@ -245,6 +269,8 @@ def _evaluation(run: "Report") -> str:
         f"A keyed hash held out {run.study.method.validation:.0%} of {run.study.unit}s from "
         "training, and the model was validated on noisy counts over them, within the same ε."
     )
+    if run.subject:
+        held_out = "All the hospitals' patients were scored, and the model was then recalibrated."
     tested = "The model was evaluated without noise on separate test records."
     alone = "Each hospital also released its own counts, to which it added the whole noise."
     parts = (held_out, run.validation), (alone, run.by_hospital), (tested, run.test)

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -19,7 +19,11 @@ from aggregator.results.charts import number_text
 from aggregator.results.exposure import ExposureResults
 from aggregator.results.page import Rows, render
 from aggregator.results.privacy_record import PrivacyRecord, rounded_up
-from aggregator.results.validation_table import validation_source, validation_table
+from aggregator.results.validation_table import (
+    validated_headline,
+    validation_source,
+    validation_table,
+)
 from protocols.records.encode.table import Number
 from protocols.study.study import Study
 from student.quality.quality import Quality, quality_table
@@ -67,8 +71,8 @@ class Report:
 
     `validation` is the private score on held-out patients, if the study has one, and `by_hospital`
     is the same at each hospital. `test` is the score on a simulation's test records, which is not
-    private. `effects` and `cohort` are the tables of effects.csv and cohort.csv. `points` says that a
-    validated column holds no risks.
+    private. `effects` and `cohort` are the tables of effects.csv and cohort.csv. `cutoffs` has
+    the fitted risk at some values of a validated column of points.
     """
 
     study: Study
@@ -85,7 +89,7 @@ class Report:
     exposure: ExposureResults | None = None
     trends: Trends | None = None
     notices: tuple[str, ...] = ()
-    points: bool = False
+    cutoffs: Mapping[float, float] = field(default_factory=dict)
 
     @property
     def subject(self) -> str:
@@ -102,7 +106,7 @@ class Report:
         )
         thresholds = self._thresholds([each for each in self.validation if not each.group])
         qualities = [*self.validation, *named]
-        return validation_table(qualities, thresholds, self.student.task, points=self.points)
+        return validation_table(qualities, thresholds, self.student.task, self.cutoffs)
 
     @property
     def population(self) -> str:
@@ -119,24 +123,15 @@ class Report:
     @property
     def headline(self) -> str | None:
         """The student's quality in one sentence, if it was scored."""
+        if self.subject:
+            return validated_headline(self.validation, self.student.task, bool(self.cutoffs))
         where = "test records" if self.test else "held-out records (a private estimate)"
         if self.test and self.student.description.provenance.hospitals < len(self.study.hospitals):
             where += ", which are not limited to those hospitals"
         overall = [each for each in self.test or self.validation if each.judged and not each.group]
         if not overall:
             return None
-        if self.subject and self.validation:
-            return self._validated_headline
         return f"On {overall[0].rows:,} {where}, {self.student.task.headline(overall)}"
-
-    @property
-    def _validated_headline(self) -> str | None:
-        overall = [each for each in self.validation if each.judged and not each.group]
-        if not overall:
-            return None
-        text = self.student.task.headline(overall).replace("the student's", "the model's", 1)
-        text = f"{text.partition(', and its risks')[0]}." if self.points else text
-        return f"On {overall[0].rows:,} records (a private estimate), {text}"
 
     @property
     def operating_point(self) -> str:
@@ -209,7 +204,7 @@ class Report:
             Scored(
                 "validation",
                 "Private validation",
-                validation_source(self.study, self.points),
+                validation_source(self.study, bool(self.cutoffs)),
                 self.validation,
             ),
             Scored("test", "On the test records", TESTED, self.test),
@@ -229,7 +224,12 @@ class Report:
         chosen = self._thresholds([quality])
         # Held-out patients cannot be scored again, so their table also has every whole per cent.
         every = _telling(risks, np.arange(1, 100) / 100) if ending.startswith("validation") else []
-        tables = (decision_rows([risks.decision(t) for t in own]) for own in (chosen, every))
+        tables = [decision_rows([risks.decision(t) for t in own]) for own in (chosen, every)]
+        if self.cutoffs and not self.study.method.thresholds:
+            rows = decision_rows([risks.decision(t) for t in self.cutoffs.values()])
+            tables[0] = [
+                {"Score": f"{s:g}"} | row for s, row in zip(self.cutoffs, rows, strict=True)
+            ]
         return Head(quality.head, calibration, f"decision-curve-{ending}", *tables)
 
     @property

@@ -7,6 +7,7 @@ from typing import Self
 import pandas as pd
 
 from aggregator.learning import Learning
+from aggregator.planning.validated import subject_text
 from aggregator.results.cohort_table import cohort_table
 from aggregator.results.effects import effects_table
 from aggregator.results.exposure import ExposureResults
@@ -91,6 +92,7 @@ def student_of(learning: Learning, guarantee: str = "") -> Student:
     stated = StatedPopulation.of(learning)
     provenance = Provenance(
         study=study.id,
+        recalibrates=subject_text(study),
         hospitals=stated.hospitals,
         patients=stated.patients,
         population=str(stated),
@@ -98,7 +100,7 @@ def student_of(learning: Learning, guarantee: str = "") -> Student:
         guarantee=guarantee,
         notes=learning.warnings,
         quality=validation,
-        quality_source=validation_source(study, learning.points) if validation else "",
+        quality_source=validation_source(study, bool(learning.cutoffs)) if validation else "",
     )
     description = Description(
         label=study.label,
@@ -140,13 +142,13 @@ def assemble(learning: Learning, privacy: PrivacyRecord, observer: Observer) -> 
         effects=exposure.put_into(effects) if exposure else effects,
         exposure=exposure,
         trends=learning.trends,
-        cohort=cohort_table(learning, StatedPopulation.of(learning)),
+        cohort=None if learning.counted else cohort_table(learning, StatedPopulation.of(learning)),
         strongest=tuple(strongest),
         tokens=learning.tokens,
         validation=provenance.quality,
         by_hospital=tuple(learning.by_hospital),
         notices=tuple(observer.notices),
-        points=learning.points,
+        cutoffs=learning.cutoffs,
     )
 
 

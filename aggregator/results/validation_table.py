@@ -1,6 +1,6 @@
 """validation.csv: every figure of a private validation, one to a row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -25,8 +25,24 @@ def validation_source(study: Study, points: bool) -> str:
     return f"From noisy counts over {whom}. The intervals include the noise."
 
 
+def validated_headline(qualities: Sequence[Quality], task: Task, points: bool) -> str | None:
+    """Return what `--validate` found in one sentence, if it could judge."""
+    if not (overall := [each for each in qualities if each.judged and not each.group]):
+        return None
+    last, measure = overall[-1], task.measures[0]
+    found = _mean([each.auroc for each in overall]) if task.kind.has_classes else None
+    text = f"{'mean ' * bool(found and overall[1:])}{measure.name} is "
+    text += f"{found or last.estimates[measure.key]:.3f}"
+    if not (points or (found and overall[1:])):
+        text += f", and its predictions are off by {last.calibration_error:.3f} on average"
+    return f"By a private estimate, its {text}."
+
+
 def validation_table(
-    qualities: Sequence[Quality], thresholds: Sequence[float], task: Task, *, points: bool
+    qualities: Sequence[Quality],
+    thresholds: Sequence[float],
+    task: Task,
+    cutoffs: Mapping[float, float],
 ) -> pd.DataFrame:
     """Return everyone's rows, and then each group's. Only the headline measure is ever blank.
 
@@ -34,45 +50,40 @@ def validation_table(
     horizons, or else the classes' mean AUROC.
 
     Args:
-        points: The risks were fitted to these patients, so everyone's calibration says nothing.
+        cutoffs: The risks of a column of points. They were fitted to these patients, so everyone's
+            calibration says nothing.
     """
     rows, headline = [], "auroc" if task.chance else task.measures[0].key
+    named = {f"{each:g}": each for each in thresholds}
+    named |= {f"score_{score:g}": risk for score, risk in cutoffs.items()}
     for group, each in groupby(qualities, lambda quality: quality.group):
-        heads = {own.head: _figures(own, thresholds, bool(group) or not points) for own in each}
-        found = list(heads.values())[-1]
+        heads = {own.head: _figures(own, named, bool(group or not cutoffs)) for own in each}
+        found = {headline: None} | list(heads.values())[-1]
+        if len(heads) > 1 and task.kind.has_classes:
+            found = {headline: _mean([own[headline] for own in heads.values()])}
         if len(heads) > 1:
-            found = (
-                {"auroc": _mean([own["auroc"] for own in heads.values()])}
-                if task.kind.has_classes
-                else found
-            )
-            found = found | {
-                f"{k} ({head})": v for head, own in heads.items() for k, v in own.items()
-            }
-        found = {headline: None} | found
+            found |= {f"{k} ({head})": v for head, own in heads.items() for k, v in own.items()}
+        if not group:
+            found |= {f"risk_at_score_{score:g}": risk for score, risk in cutoffs.items()}
         rows += [(group or EVERYONE, name, *_ends(figure)) for name, figure in found.items()]
     table = pd.DataFrame(rows, columns=COLUMNS)
     return table[table["estimate"].notna() | (table["metric"] == headline)].reset_index(drop=True)
 
 
-def _figures(quality: Quality, thresholds: Sequence[float], calibration: bool) -> dict[str, Figure]:
+def _figures(
+    quality: Quality, thresholds: dict[str, float], calibration: bool
+) -> dict[str, Figure]:
     found: dict[str, Figure] = {**quality.estimates, "rows": quality.rows}
-    risks = quality.risks
     if calibration:
-        found["predicted"], found["calibration_error"] = (
-            quality.predicted,
-            quality.calibration_error,
-        )
-    if risks and calibration:
-        found["calibration_slope"], found["calibration_intercept"] = (
-            risks.slope(),
-            risks.intercept(),
-        )
-    if risks:
-        found.setdefault("brier_score", risks.brier_score())
-        for each in map(risks.decision, thresholds):
-            names = "flagged", *AT_THRESHOLD, "net_benefit"
-            found |= {f"{name}_at_{each.threshold:g}": getattr(each, name) for name in names}
+        found |= {"predicted": quality.predicted, "calibration_error": quality.calibration_error}
+    if not (risks := quality.risks):
+        return found
+    if calibration:
+        found |= {"calibration_slope": risks.slope(), "calibration_intercept": risks.intercept()}
+    found["brier_score"] = risks.brier_score()
+    for at, threshold in thresholds.items():
+        decision, names = risks.decision(threshold), ("flagged", *AT_THRESHOLD, "net_benefit")
+        found |= {f"{name}_at_{at}": getattr(decision, name) for name in names}
     return found
 
 

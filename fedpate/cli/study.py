@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @takes(
     study_fields,
     without=("test", "site", "engine", "device", "seed", "hospitals"),
-    pool="The unlabeled records. Synthetic queries can do without.",
+    pool="The unlabeled records. Synthetic queries and --validate can do without.",
 )
 def init(
     cards: Annotated[
@@ -109,10 +109,10 @@ def check(
 
 
 def _describe(study: "Study") -> None:
-    from protocols.study.formatting import counted, release_lines, roster_lines
+    from protocols.study.formatting import aim_text, counted, release_lines, roster_lines
 
     lines = [
-        f"Study {study.id}: predict {study.label!r} from about "
+        f"Study {study.id}: {aim_text(study)} from about "
         f"{counted(study.patients, study.unit)} at {counted(len(study.hospitals), 'hospital')}, at "
         f"ε = {study.privacy.epsilon:g}, δ = {study.delta:.3g} for each {study.unit}.",
         *release_lines(study),

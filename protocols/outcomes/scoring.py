@@ -6,14 +6,19 @@ that row and from a few `public` numbers, to the last bit.
 """
 
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from scipy import special
 
 from protocols.arrays import Floats
+from protocols.outcomes.classes import SeveralClasses
 from protocols.outcomes.kind import OutcomeKind, Targets
 from protocols.outcomes.number import Number
 from protocols.outcomes.survival import Survival
+
+Subject = Literal["own", "earlier", "column"]
+"""What is validated: the study's own student, an earlier one, or the encoding's one column."""
 
 BEND_WIDTH = 3.0
 ERROR_KNOTS = np.sinh(np.linspace(-6.5, 6.5, 81)) / np.sinh(6.5)  # as shares of the bounds' span
@@ -25,13 +30,23 @@ class Scoring:
 
     parameters = 0
     """How many `public` numbers it needs."""
+    combines = False
+    """Whether a prediction depends on several heads. Rows are then ranked by the log odds of each
+    prediction, and after those by the heads' own scores, which only a recalibration needs. The
+    public numbers begin with the heads' calibration curves."""
 
     def __init__(self, kind: OutcomeKind) -> None:
-        self.kind = kind
+        self.kind, self.heads = kind, len(kind.outcome.heads)
 
     @property
-    def rankings(self) -> int:
-        return len(self.kind.outcome.heads)
+    def judged(self) -> int:
+        """How many rankings there are by which a student is judged."""
+        return self.heads
+
+    def rankings(self, subject: Subject) -> int:
+        if subject == "column":
+            return 1
+        return self.judged + (self.heads if self.combines and subject == "earlier" else 0)
 
     @property
     def cells(self) -> int:
@@ -39,11 +54,34 @@ class Scoring:
 
     def ranked(self, scores: Floats, public: Floats) -> Floats:
         """Return (rows, rankings), from a student's scores."""
-        return scores
+        if not self.combines:
+            return scores
+        (centre, *curves), rest = np.split(public.reshape(-1, self.heads), [4])
+        risks = self.risks(bent_line(scores - centre, *curves), rest)
+        return np.hstack([special.logit(risks.clip(1e-9, 1 - 1e-9)), scores])
+
+    def risks(self, logits: Floats, public: Floats) -> Floats:
+        """Return the (rows, judged) predictions that it `combines`, from calibrated logits."""
+        raise NotImplementedError
 
     def counts(self, targets: Targets, ranked: Floats, public: Floats) -> Floats:
         """Return (rows, rankings, cells). If all rankings have the same, one may stand for them."""
         return self.kind.counts(targets)
+
+
+class SeveralClassScoring(Scoring):
+    kind: SeveralClasses
+    combines = True
+
+    def __init__(self, kind: SeveralClasses) -> None:
+        super().__init__(kind)
+        self.parameters = 4 * self.heads
+
+    def risks(self, logits: Floats, public: Floats) -> Floats:
+        return self.kind.probabilities(special.expit(logits))
+
+    def counts(self, targets: Targets, ranked: Floats, public: Floats) -> Floats:
+        return np.tile(self.kind.counts(targets), (1, 2, 1))[:, : ranked.shape[1]]
 
 
 class NumberScoring(Scoring):
@@ -81,36 +119,31 @@ class SurvivalScoring(Scoring):
     With delayed entry, the time at risk in each band and a count of the patients replace the
     censoring. A patient's rows then add up to one follow-up, however their score changes.
 
-    With competing events, a risk depends on both heads. The rankings are then the log odds of the
-    risk by each horizon, and after those the heads' own scores. The public numbers are each head's
-    calibration curve, and its cumulative hazards.
+    With competing events, the risk by each horizon combines both heads, under their public
+    cumulative hazards.
     """
 
     kind: Survival
 
     def __init__(self, kind: Survival) -> None:
         super().__init__(kind)
-        outcome, causes = kind.outcome, len(kind.outcome.heads)
+        outcome, self.combines = kind.outcome, kind.outcome.competing
         ends = sorted({*kind.edges[1:], *(kind.horizons[-1] * np.array(LATE_BANDS))})
         parameters = outcome.parameters | {"bands": tuple(map(float, ends))}
         self.life = Survival(outcome.model_copy(update={"parameters": parameters}))
-        self.parameters = causes * (4 + kind.bands) if outcome.competing else 0
+        self.parameters = self.heads * (4 + kind.bands) if self.combines else 0
 
     @property
-    def rankings(self) -> int:
-        return len(self.kind.horizons) + 2 if self.kind.outcome.competing else 1
+    def judged(self) -> int:
+        return len(self.kind.horizons) if self.combines else 1
 
     @property
     def cells(self) -> int:
-        return (len(self.kind.outcome.heads) + 1) * self.life.bands + 1
+        return (self.heads + 1) * self.life.bands + 1
 
-    def ranked(self, scores: Floats, public: Floats) -> Floats:
-        if not self.kind.outcome.competing:
-            return scores
-        (centre, intercept, slope, bend), hazards = np.split(public.reshape(-1, 2), [4])
-        risks = self.kind.incidence(bent_line(scores - centre, intercept, slope, bend), hazards.T)
-        by_horizon = risks[:, np.searchsorted(self.kind.edges[1:], self.kind.horizons)]
-        return np.hstack([special.logit(by_horizon.clip(1e-9, 1 - 1e-9)), scores])
+    def risks(self, logits: Floats, public: Floats) -> Floats:
+        at_horizons = np.searchsorted(self.kind.edges[1:], self.kind.horizons)
+        return self.kind.incidence(logits, public.T)[:, at_horizons]
 
     def counts(self, targets: Targets, ranked: Floats, public: Floats) -> Floats:
         life, counts = self.life, self.life.counts(targets)
@@ -125,6 +158,8 @@ class SurvivalScoring(Scoring):
 def scoring_of(kind: OutcomeKind) -> Scoring:
     if isinstance(kind, Survival):
         return SurvivalScoring(kind)
+    if isinstance(kind, SeveralClasses):
+        return SeveralClassScoring(kind)
     return NumberScoring(kind) if isinstance(kind, Number) else Scoring(kind)
 
 

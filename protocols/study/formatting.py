@@ -22,6 +22,13 @@ def release_lines(study: Study) -> list[str]:
     return lines
 
 
+def aim_text(study: Study) -> str:
+    """Return what the study sets out to do."""
+    named = study.method.validate
+    subject = f"validate {named!r} as a model of" if named else "predict"
+    return f"{subject} {study.label!r}"
+
+
 def columns_read(study: Study) -> list[str]:
     """Return every column of a hospital's table that the study reads, by the study's names."""
     rules, series, encoding = study.cohort, study.series, study.encoding

@@ -7,7 +7,7 @@ from typing import get_args
 
 from learners.plugins import Factory, plugin_factory
 from learners.specs import model_spec
-from protocols.errors import raise_problems
+from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
 from protocols.records.encode.study import Encoding
 from protocols.study.settings import MethodSettings, Settings
@@ -94,6 +94,10 @@ class Design:
             seed=settings.running.seed or 0,
             engine="local",
         )
+        if settings.method.validate:
+            raise InputError(
+                "A comparison trains its arms. For --validate, use `fedpate simulate`."
+            )
         self.first = prepare(self._given, observer)
         study, self._task = self.first.study, task_of(self.first.study.outcome)
         resolved = self._given.model_copy(update={"data": study.data})

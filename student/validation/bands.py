@@ -9,15 +9,17 @@ from scipy import special
 from protocols.arrays import Bools, Floats
 
 BANDS = 48
-CLEAR = 4.0  # deviations of the noise, above which a count among many empty ones is believed
+CLEAR = 5.5  # deviations of the noise, above which a count among many empty ones is believed
 NORMAL_RANGE = (-2.5, 3.0)  # of the bands' edges. The top is finer, since events gather there.
 TAIL = 2.4  # the width of an outer band, in a normal tail's mean excess
 RARE = 1e-4  # the share of the rows beyond which a tail is not followed
 POINTS = 8  # that stand for the scores in a band
 USUAL_SEPARATION = 1.0  # between cases and controls, in standard deviations of the score
 CORNER = 1.5  # the frequency above which the released curves fade
-#: The first edges of a column in any unit: about three for each power of ten, and a band around 0.
-ANY_NUMBER = np.r_[-np.logspace(5, -2, 15), -1e-6, 1e-6, np.logspace(-4, 17 / 3, 30)]
+#: The first edges of a column in any unit: up to three for each power of ten, and a band around 0.
+ANY_NUMBER = np.r_[
+    -(10 ** np.r_[12, 8, 5, 3:-2:11j]), -1e-6, 1e-6, 10 ** np.r_[-4:4:25j, 5, 6, 7, 8, 10, 12]
+]
 #: Those of a student's score, which is on a logit's scale.
 ANY_LOGIT = 2 * np.sinh(np.linspace(-3, 3, BANDS - 1))
 
@@ -94,7 +96,7 @@ class Bands:
     def within(self, low: float, high: float, noise: float) -> Self:
         """Return it with these limits, if the rows beyond them could be noise alone."""
         inside = (np.r_[self.edges, np.inf] > low) & (np.r_[-np.inf, self.edges] < high)
-        if self.sizes @ ~inside > min(1.5 * CLEAR * noise, self.sizes @ inside):
+        if self.sizes @ ~inside > min(CLEAR * noise, self.sizes @ inside):
             return self
         return replace(self, sizes=self.sizes * inside, limits=(low, high))
 

@@ -27,9 +27,10 @@ class ClassValidator(Validator):
 
     def largest(self, powers: Floats, totals: Floats) -> float:
         """A row is a case for only a few of the heads."""
-        present = self.task.most_present(totals / totals.sum(axis=1, keepdims=True))
-        extra = np.sort(powers[:, 1] - powers[:, 0])[::-1][:present]
-        return float(powers[:, 0].sum() + extra.clip(0).sum())
+        heads = self.scoring.heads
+        present = self.task.most_present(totals[:heads] / totals[:heads].sum(axis=1, keepdims=True))
+        extra = (powers[:, 1] - powers[:, 0]).reshape(-1, heads).sum(axis=0).clip(0)
+        return float(powers[:, 0].sum() + np.sort(extra)[-present:].sum())
 
     def derivatives(self, at: int, table: ScoreTable, predictor: Predictor) -> Floats:
         return table.derivatives(lambda counts: band_auroc(_status(counts)))
@@ -40,10 +41,11 @@ class ClassValidator(Validator):
 
     def qualities(self, tables: Sequence[ScoreTable], predictor: Predictor) -> list[Quality]:
         found = []
-        for at, (head, table) in enumerate(zip(self.task.outcome.heads, tables, strict=True)):
-            risk = predictor.calibration.risks(predictor.scores(table))[:, at]
+        for at, (head, table) in enumerate(zip(self.task.outcome.heads, tables, strict=False)):
+            if (risk := self.stated(table, predictor)) is None:
+                risk = predictor.calibration.risks(predictor.scores(table))[:, at]
             rows = round(table.counts.sum())
-            if judged := judged_risks(table, table.points if predictor.stated else risk, _status):
+            if judged := judged_risks(table, risk, _status):
                 found.append(Quality.of_risks(head, rows, judged[0], **judged[1]))
             else:
                 found.append(Quality(head=head, rows=rows))

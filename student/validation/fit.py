@@ -16,12 +16,13 @@ from protocols.study.methods.validation import ROWS_EACH, Survey
 from student.calibration import Calibration
 from student.quality.estimate import Estimate
 from student.quality.quality import Quality
-from student.tuning import Tuning
+from student.quality.risk_table import RiskTable
 from student.validation.bands import ANY_LOGIT, ANY_NUMBER, CLEAR, Bands
 from student.validation.table import ScoreTable, Sums, fitted_table
 from student.validation.validator import Predictor, Validator
 
 CURVES = 6
+MAX_CUTOFFS = 25
 # A survey's weights: of the bands, the cells, the patients by their rows, and the two flags
 FIRST_SURVEY, LATER_SURVEY = (1, 0.5, 0.7, 0.3, 1), (1, 1, 0, 0, 0)
 # Prior deviations, in the logarithm of a count
@@ -32,7 +33,8 @@ BEND = 0.3  # of a feature along the j-th cosine, times j
 GROUP_SIZE, GROUP_MIX, GROUP_BAND = 2.0, 0.8, 0.2  # a group's own, about everyone's
 BENDS = 10
 HEADROOM = 1.02  # Weights leave a row this far inside its bound, so that rounding clips nobody.
-AUROC_NOISE = 6.0  # the deviation of a usual AUROC, in that of one count over the rows
+AUROC_NOISE = 1.5  # the deviation of a usual AUROC, in that of a survey's count over the rows
+ATTENDER_BIAS = 0.5  # of an AUROC, for the share of the rows that the bound takes away
 RISKS, LEAST_RISK = (0, 1), 1e-4
 ROW_CORRELATION = 0.3  # of one patient's rows' influence on a measure, which errs high
 
@@ -47,7 +49,7 @@ class ValidationFit:
     Attributes:
         bands: For each ranking, as last surveyed.
         bound: The most rows that count in full for one patient. Sums are in units of so many rows.
-        patients, unscored: How many have a score, and the share that clearly has none.
+        unscored: The share of the patients that clearly has no score.
         tables: For each ranking, of everyone. There are none until the smooth sums are in.
     """
 
@@ -56,17 +58,16 @@ class ValidationFit:
         validator: Validator,
         survey: Survey,
         calibration: Calibration | None,
-        tuning: Tuning,
         *,
         repeated: bool,
     ) -> None:
-        self.validator, self._calibration, self._tuning = validator, calibration, tuning
+        self.validator, self._calibration = validator, calibration
         self._survey, rankings = survey, survey.rankings
         self.public, self._repeated = validator.public(calibration), repeated
         edges = (ANY_LOGIT if calibration else ANY_NUMBER).astype(np.float32).astype(float)
         self.bands = [Bands(edges, np.zeros(len(edges) + 1))] * rankings
         self.bound, self.unscored, self._design_effect = 1, 0.0, 1.0
-        self.patients = Estimate(value=0, low=0, high=0)
+        self._rows_each = 1.0
         self._surveyed = False
         self._cells: list[tuple[Floats, Floats]] = []  # each survey's, with their precision
         self.tables: list[ScoreTable] = []
@@ -105,14 +106,15 @@ class ValidationFit:
     def aimed_weights(self, variance: float) -> Floats:
         """Return the measures' derivatives, cut where the noise saved outweighs the rows' loss."""
         predictor, weights = self.predictor(), []
-        for at, table in enumerate(self.tables):
+        for at, table in enumerate(self.tables[: self.validator.scoring.judged]):
             found = self.validator.derivatives(at, table, predictor) * (table.means > 0)[..., None]
             norms = np.linalg.norm(found, axis=2).clip(1e-300)
             limits = norms.max() * np.logspace(-3, 0, 60)
             lost = np.square((norms - limits[:, None, None]).clip(0)) * table.counts
-            noise = variance * self.bound**2 * len(self.tables) * limits**2
+            noise = variance * self.bound**2 * self.validator.scoring.judged * limits**2
             limit = limits[(lost.sum(axis=(1, 2)) + noise).argmin()]
             weights.append(found / np.maximum(norms, limit)[..., None])
+        weights += [0 * weights[0]] * (len(self.tables) - len(weights))
         return self._bounded(np.array(weights))
 
     def _bounded(self, weights: Floats) -> Floats:
@@ -156,7 +158,6 @@ class ValidationFit:
         clear = np.r_[True, self._repeated & (by_rows[1:] > 3 * noise[2])]
         by_rows = (by_rows * clear).clip(0) + 1e-9
         patients = float(by_rows.sum())
-        self.patients = Estimate.normal(patients, clear.sum() * noise[2] ** 2, (0, np.inf))
         if unscored > CLEAR * noise[4]:
             self.unscored = unscored / (unscored + patients)
         if not self._calibration:
@@ -167,9 +168,9 @@ class ValidationFit:
         visits = np.r_[1, (ROWS_EACH[1:] + ROWS_EACH[:-1] + 1) / 2]
         kept = np.minimum(visits, ROWS_EACH[:, None]) * by_rows
         lost, rows = 1 - kept.sum(axis=1) / kept[-1].sum(), kept[-1].sum()
-        deviations = AUROC_NOISE * np.sqrt(variance / 10) * ROWS_EACH / rows
-        best = np.hypot(self._tuning.attender_risk * lost, deviations).argmin()
-        self.bound = int(ROWS_EACH[best])
+        deviations = AUROC_NOISE * np.sqrt(variance) * ROWS_EACH / rows
+        best = np.hypot(ATTENDER_BIAS * lost, deviations).argmin()
+        self.bound, self._rows_each = int(ROWS_EACH[best]), kept[best].sum() / patients
         if self.bound > 1:
             self._cells.clear()
         cluster = np.average(visits.clip(max=self.bound), weights=kept[best])
@@ -222,6 +223,13 @@ class ValidationFit:
             tables.append(self._fitted(at, [own], share * table.means, terms))
         return self.validator.qualities(tables, predictor)
 
+    def patients(self) -> Estimate:
+        """Return how many have a score, with the interval of the noise alone."""
+        table, each = self.tables[0], self._rows_each
+        weights = self.validator.rows(np.eye(table.counts.shape[1])) + 0 * table.counts
+        noise = replace(table, sampling=0 * table.sampling).variance(weights / each)
+        return Estimate.normal(float((weights * table.counts).sum() / each), noise, (0, np.inf))
+
     def predictor(self) -> Predictor:
         """Return what is judged. A column of points has no predictions but its recalibrated ones."""
         if self._calibration:
@@ -235,6 +243,19 @@ class ValidationFit:
         first = Predictor(Calibration.none(heads), own.column_model(table, knots, scale))
         calibration = own.recalibrated(self.tables, first)
         return replace(first, calibration=calibration, stated=stated)
+
+    def cutoffs(self, risks: RiskTable) -> dict[float, float]:
+        """Return round values of a column among its middle 99% of rows, each with its risk."""
+        (bands,) = self.bands
+        points, sizes = bands.points.ravel(), risks.cases + risks.controls
+        levels = np.linspace(0.005, 0.995, 199) if bands.whole else np.arange(1, 10) / 10
+        values = np.unique(np.quantile(points, levels, weights=sizes, method="inverted_cdf"))
+        values = values[:: 1 + len(values) // MAX_CUTOFFS]
+        if not bands.whole:
+            values = values.round(2 - int(np.floor(np.log10(np.ptp(values) + 1e-12))))
+        order = np.argsort(points)
+        found = np.interp(values, points[order], risks.risk[order])
+        return dict(zip(values.tolist(), found.tolist(), strict=True))
 
     def _trends(self, bands: Bands) -> Floats:
         """Return (bands, functions): the ways in which a count may change along the score.

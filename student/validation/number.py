@@ -69,7 +69,10 @@ class NumberValidator(Validator):
         noise = table.variance(np.ones_like(table.counts)) - rows
         if rows < LEAST_TO_JUDGE + 6 * np.sqrt(max(noise, 0)):
             return self.unjudged(round(rows))
-        return [self.task.quality(self._scored(table, predictor))]
+        quality = self.task.quality(self._scored(table, predictor))
+        if predictor.column:  # It has no range of its own.
+            del quality.measures["Range coverage"]
+        return [quality]
 
     def recalibrated(self, tables: Sequence[ScoreTable], predictor: Predictor) -> Calibration:
         """It is fitted to made-up rows that lie as the table's do."""

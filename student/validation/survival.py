@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy  # which loads `linalg` only for a study that uses it
-from scipy import special
 
 from protocols.arrays import Floats
 from protocols.outcomes.life_table import TINY, band_hazards
 from protocols.outcomes.scoring import SurvivalScoring
-from student.calibration import Calibration
 from student.quality.estimate import Estimate
 from student.quality.quality import Quality, calibration_figures
 from student.tasks.survival import SurvivalTask
@@ -20,9 +18,8 @@ from student.validation.classes import band_auroc, judged_risks
 from student.validation.table import ScoreTable
 from student.validation.validator import Predictor, Validator
 
-# Against the event's: of competing events, of the time at risk and the patients under delayed
-# entry, and of a ranking that serves only to recalibrate.
-COMPETING_WEIGHT, AT_RISK_WEIGHT, PATIENTS_WEIGHT, HEAD_WEIGHT = 0.6, 0.6, 0.3, 0.5
+# Against the event's: of competing events, and under delayed entry of time at risk and of patients
+COMPETING_WEIGHT, AT_RISK_WEIGHT, PATIENTS_WEIGHT = 0.6, 0.6, 0.3
 EVENT_COSINES, OTHER_COSINES = (1, 0.6), (1, 0.7, 0.4)  # the sizes of the trends in time
 AUROC_WEIGHT = 0.6  # against Harrell's C
 
@@ -56,12 +53,6 @@ class SurvivalValidator(Validator):
             self.sampling = self.sampling.copy()
             self.sampling[self._rest, self._rest] = 1  # The same patients are at risk band by band.
 
-    def public(self, calibration: Calibration | None) -> Floats:
-        if not (calibration and self.scoring.parameters):
-            return super().public(None)
-        curves = calibration.centre, calibration.intercept, calibration.slope, calibration.bend
-        return np.vstack([curves, self.task.hazards(calibration).T]).ravel()
-
     def totals(self, counts: Floats, noise: Floats) -> Floats:
         """Events are few, so theirs are shrunk towards a constant hazard among the rows at risk."""
         totals = np.concatenate([believed(counts[run], noise[run]) for run in self._runs])
@@ -93,13 +84,8 @@ class SurvivalValidator(Validator):
             features[-1] *= PATIENTS_WEIGHT
         return features
 
-    def importance(self, rankings: int) -> Floats:
-        return np.where(np.arange(rankings) < len(self._lasts), 1, HEAD_WEIGHT)
-
     def derivatives(self, at: int, table: ScoreTable, predictor: Predictor) -> Floats:
         lasts = self._lasts[at : at + 1] if self.kind.outcome.competing else self._lasts
-        if not lasts:
-            return np.zeros((*table.counts.shape, self.aims))
 
         def measures(counts: Floats) -> Floats:
             aurocs = np.concatenate([band_auroc(self._status(last, counts)) for last in lasts], -1)
@@ -155,10 +141,8 @@ class SurvivalValidator(Validator):
         return np.hstack([events, censored, *[life.patients] * bool(self.kind.entry)])
 
     def _risk(self, at: int, table: ScoreTable, predictor: Predictor) -> Floats:
-        if predictor.stated:
-            return table.points
-        if self.kind.outcome.competing and not predictor.column:
-            return np.asarray(special.expit(table.points))
+        if (stated := self.stated(table, predictor)) is not None:
+            return stated
         outputs = self.task.outputs(list(predictor.scores(table).T), predictor.calibration)
         return list(outputs.values())[at]
 
@@ -183,7 +167,11 @@ class SurvivalValidator(Validator):
         ended, total = events + competing, at_risk.sum(axis=-2, keepdims=True).clip(TINY)
         through = (1 - ended.sum(axis=-2, keepdims=True) / total).clip(TINY)
         weights = life.patients.sum(axis=-2, keepdims=True) * through.cumprod(-1) / through / total
-        spared = (at_risk - ended)[..., -1] * weights[..., -1]
+        # Those at risk at the horizon lie as those in the two bands around it do.
+        spared = (at_risk - ended)[..., -1]
+        around = spared + life.at_risk[..., last + 1] + TINY
+        spared = spared.sum(axis=-1, keepdims=True) * weights[..., -1]
+        spared = spared * around / around.sum(axis=-1, keepdims=True)
         controls = spared + (competing * weights).sum(axis=-1)
         return np.concatenate([(events * weights).sum(axis=-1), controls + TINY], axis=-1)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from protocols.arrays import Floats, Ints
 from protocols.outcomes.scoring import scoring_of
@@ -17,6 +18,7 @@ from student.validation.bands import POINTS
 from student.validation.table import ScoreTable
 
 TYPICAL_ROWS = 4_000
+RECALIBRATING_WEIGHT = 0.5  # of a ranking that serves nothing else
 
 
 class Recalibrated(NamedTuple):
@@ -74,7 +76,11 @@ class Validator:
 
     def public(self, calibration: Calibration | None) -> Floats:
         """Return the numbers that the `scoring` needs, from a student's calibration or for a column."""
-        return np.zeros(self.scoring.parameters)
+        if not (calibration and self.scoring.combines):
+            return np.zeros(self.scoring.parameters)
+        curves = calibration.centre, calibration.intercept, calibration.slope, calibration.bend
+        hazards = np.reshape(calibration.baseline, (self.scoring.heads, -1)).T
+        return np.vstack([curves, hazards]).ravel()
 
     def largest(self, powers: Floats, totals: Floats) -> float:
         """Return a usual row's largest power of its norm, from those of the (rankings, extremes)."""
@@ -94,11 +100,17 @@ class Validator:
 
     def importance(self, rankings: int) -> Floats:
         """Return (rankings,): how precisely each is needed."""
-        return np.ones(rankings)
+        return np.where(np.arange(rankings) < self.scoring.judged, 1, RECALIBRATING_WEIGHT)
 
     def derivatives(self, at: int, table: ScoreTable, predictor: Predictor) -> Floats:
         """Return (bands, cells, aims): of the headline measures, each scaled by its importance."""
         raise NotImplementedError
+
+    def stated(self, table: ScoreTable, predictor: Predictor) -> Floats | None:
+        """Return the risks at a table's points, if rows are ranked by those themselves."""
+        if predictor.column:
+            return table.points if predictor.stated else None
+        return np.asarray(special.expit(table.points)) if self.scoring.combines else None
 
     def unjudged(self, rows: int) -> list[Quality]:
         return [Quality(head=head, rows=rows) for head in self.task.outcome.heads]

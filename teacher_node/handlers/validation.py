@@ -106,7 +106,7 @@ def _placing(
         rows, ranked = cohort.asked(step), np.zeros((len(cohort), step.rankings))
         if model:
             scores = student_scores(model, encoder, rows, context).astype(float)
-            ranked[rows] = scoring.ranked(scores, asked.public)
+            ranked[rows] = scoring.ranked(scores, asked.public)[:, : step.rankings]
         else:
             ranked[rows, 0] = cohort.cells.values(0, rows)
         scored = np.isfinite(ranked).all(axis=1)

@@ -11,7 +11,7 @@ from protocols.outcomes import outcome_kind
 from protocols.records.read.headers import folded
 from protocols.records.settings import LocalColumn
 from protocols.study import plan
-from protocols.study.formatting import columns_read, counted, release_lines, roster_lines
+from protocols.study.formatting import aim_text, columns_read, counted, release_lines, roster_lines
 from teacher_node.kernel.ledger import Ledger
 from teacher_node.site.approved import Approved, approved_studies
 from teacher_node.site.folder import Site
@@ -29,7 +29,7 @@ def approval_screen(review: "Review") -> str:
     allies = len(study.hospitals) - study.honest_hospitals
     return "\n".join(
         [
-            f"Study {study.id}: predict {study.label!r}.",
+            f"Study {study.id}: {aim_text(study)}.",
             f"Your data: {review.dataset.records}",
             f"  {_rows(review)}",
             *_wrapped(outcome_kind(study.outcome).summary(review.cohort.truth)),

@@ -83,7 +83,7 @@ STUDIES = {
         "exposure": "sex",
         "validation": 0.5,
     },
-    "three classes": {"relabel": three_classes},
+    "three classes": {"relabel": three_classes, "validation": 0.4},
     "graded findings": {"relabel": findings, "findings": "|"},
     "findings": {"relabel": findings, "findings": "|", "votes": "class"},
 }

@@ -14,15 +14,13 @@ from pydantic import Field, PositiveInt
 from protocols.arrays import Floats
 from protocols.limits import MAX_CLASSES
 from protocols.outcomes import outcome_kind
-from protocols.outcomes.scoring import scoring_of
+from protocols.outcomes.scoring import Subject, scoring_of
 from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Category, Number
 from protocols.records.outcome import Outcome
 from protocols.study.request import Content, Request, nested
 from protocols.study.settings import Settings
 from protocols.study.steps import ClippedStep, Step
-
-Subject = Literal["own", "earlier", "column"]
 
 ROWS_EACH = np.array([1, 2, 3, 5, 8, 16, 32])
 """A survey counts patients by the first of these that their rows do not exceed, or else the last."""
@@ -32,14 +30,13 @@ class ValidationStep(ClippedStep):
     """It scores the study's own student on the held-out patients, or else `--validate` on all.
 
     Attributes:
-        subject: The study's `own` student, an `earlier` one, or the encoding's one `column`.
         student: The SHA-256 of an earlier student, by which the coordinator knows it again.
     """
 
     numpy_only: ClassVar[bool] = True
     subject: Subject
     student: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
-    rankings: PositiveInt = Field(le=MAX_CLASSES)
+    rankings: PositiveInt = Field(le=2 * MAX_CLASSES)
     bands: int = Field(ge=2, le=100)
     cells: PositiveInt = Field(le=200)
 
@@ -58,7 +55,7 @@ class ValidationStep(ClippedStep):
         scoring, column = scoring_of(outcome_kind(outcome)), self.subject == "column"
         fits = (
             self.held_out == (not settings.method.validate)
-            and (self.rankings, self.cells) == (1 if column else scoring.rankings, scoring.cells)
+            and (self.rankings, self.cells) == (scoring.rankings(self.subject), scoring.cells)
             and (not column or [type(each) for each in encoding.columns] == [Number])
         )
         return [] if fits else ["The plan's validation does not fit the outcome or the settings."]
