@@ -17,9 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fedpate
 from benchmarks.manual import add_write_option, publish
-from protocols.study.methods.networks import NetworkVotes
 from simulations.synthetic_icu import synthetic_icu
-from teacher_node.handlers import HANDLERS
+from teacher_node.handlers import networks
 from teacher_node.kernel.work import bounded_work
 
 PATIENTS = 1_200
@@ -30,11 +29,11 @@ def last_round(window: int) -> Callable[[], object]:
     """Run a study, and return the hospital's work on its last round."""
     cohort, handler, asked = (
         synthetic_icu(patients=2 * PATIENTS + 300, hours=window),
-        HANDLERS[NetworkVotes],
+        networks.network_votes,
         [],
     )
     stays = cohort.stays[["stay", "age", "died"]]
-    with patch.dict(HANDLERS, {NetworkVotes: lambda *own: asked.append(own) or handler(*own)}):
+    with patch.object(networks, "network_votes", lambda *own: asked.append(own) or handler(*own)):
         fedpate.simulate(
             [stays[:PATIENTS], stays[PATIENTS : 2 * PATIENTS]],
             pool=stays[2 * PATIENTS :].drop(columns="died"),

@@ -5,53 +5,37 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, SerializeAsAny
 
+from protocols.catalogue import Catalogue
 from protocols.privacy import accounting
 from protocols.privacy.releases import Release
-from protocols.study.cohort_counts import CohortCounts
-from protocols.study.methods.ensemble import Training, Votes
-from protocols.study.methods.exposure import (
-    ArmCohort,
-    ArmLogits,
-    ArmOutcomes,
-    ExposureGradients,
-    ExposureInformation,
-    ExposureScore,
-)
-from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histograms, Means
-from protocols.study.methods.hazards import HazardResiduals
-from protocols.study.methods.hospitals import HospitalResiduals
-from protocols.study.methods.networks import NetworkVotes
-from protocols.study.methods.tokens import TokenCounts, TokenVotes
-from protocols.study.methods.validation import Survey, ValidationSums
-from protocols.study.steps import Counts, Moments, Step
+from protocols.study.steps import Step
 
-STEPS: dict[str, type[Step]] = {
-    step.model_fields["kind"].default: step
-    for step in (
-        Counts,
-        CohortCounts,
-        Moments,
-        Histograms,
-        Means,
-        ColumnProducts,
-        HospitalResiduals,
-        HazardResiduals,
-        TokenCounts,
-        TokenVotes,
-        GradedVotes,
-        ArmOutcomes,
-        ArmCohort,
-        ArmLogits,
-        ExposureInformation,
-        ExposureGradients,
-        ExposureScore,
-        NetworkVotes,
-        Training,
-        Votes,
-        Survey,
-        ValidationSums,
-    )
-}
+STEPS = Catalogue[type[Step]](
+    {
+        "counts": "protocols.study.steps:Counts",
+        "cohort": "protocols.study.cohort_counts:CohortCounts",
+        "moments": "protocols.study.steps:Moments",
+        "histograms": "protocols.study.methods.graded:Histograms",
+        "means": "protocols.study.methods.graded:Means",
+        "column products": "protocols.study.methods.graded:ColumnProducts",
+        "hospital residuals": "protocols.study.methods.hospitals:HospitalResiduals",
+        "hazard residuals": "protocols.study.methods.hazards:HazardResiduals",
+        "token counts": "protocols.study.methods.tokens:TokenCounts",
+        "token votes": "protocols.study.methods.tokens:TokenVotes",
+        "graded votes": "protocols.study.methods.graded:GradedVotes",
+        "outcomes by arm": "protocols.study.methods.exposure:ArmOutcomes",
+        "cohort by arm": "protocols.study.methods.exposure:ArmCohort",
+        "logits by arm": "protocols.study.methods.exposure:ArmLogits",
+        "exposure information": "protocols.study.methods.exposure:ExposureInformation",
+        "exposure gradients": "protocols.study.methods.exposure:ExposureGradients",
+        "exposure score": "protocols.study.methods.exposure:ExposureScore",
+        "network votes": "protocols.study.methods.networks:NetworkVotes",
+        "training": "protocols.study.methods.ensemble:Training",
+        "votes": "protocols.study.methods.ensemble:Votes",
+        "survey": "protocols.study.methods.validation:Survey",
+        "validation": "protocols.study.methods.validation:ValidationSums",
+    }
+)
 """Every kind of step that a plan may hold."""
 
 

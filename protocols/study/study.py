@@ -18,10 +18,9 @@ from protocols.records.encode.table import Category
 from protocols.records.outcome import Outcome
 from protocols.records.settings import Reading
 from protocols.study.fingerprint import fingerprint
-from protocols.study.methods.validation import ValidationSums
 from protocols.study.plan import Plan
 from protocols.study.settings import Settings
-from protocols.study.steps import AnyStep, Counts, Step, of_kind
+from protocols.study.steps import AnyStep, Step, of_kind
 
 
 class Hospital(Frozen):
@@ -140,8 +139,7 @@ class Study(Settings):
     @property
     def groups(self) -> list[Category]:
         """The groupings that private validation counts by."""
-        steps = (each for each in self.plan if isinstance(each, Counts | ValidationSums))
-        return [step.group for step in steps if step.group]
+        return [group for step in self.plan if (group := getattr(step, "group", None))]
 
     @property
     def teachers(self) -> int:

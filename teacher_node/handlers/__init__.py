@@ -1,66 +1,40 @@
 """How a hospital works out each patient's part of a step. The kernel bounds and sums the parts."""
 
-from collections.abc import Callable
-from typing import Any
-
-from protocols.study.cohort_counts import CohortCounts
-from protocols.study.methods.ensemble import Training, Votes
-from protocols.study.methods.exposure import (
-    ArmCohort,
-    ArmLogits,
-    ArmOutcomes,
-    ExposureGradients,
-    ExposureInformation,
-    ExposureScore,
-)
-from protocols.study.methods.graded import ColumnProducts, GradedVotes, Histograms, Means
-from protocols.study.methods.hazards import HazardResiduals
-from protocols.study.methods.hospitals import HospitalResiduals
-from protocols.study.methods.networks import NetworkVotes
-from protocols.study.methods.tokens import TokenCounts, TokenVotes
-from protocols.study.methods.validation import Survey, ValidationSums
+from protocols.catalogue import Catalogue
 from protocols.study.request import Refusal, RefusedError, Request
-from protocols.study.steps import Counts, Moments, Step
-from teacher_node.handlers import (
-    counting,
-    ensemble,
-    exposure,
-    graded,
-    hazards,
-    networks,
-    tokens,
-    validation,
-)
-from teacher_node.kernel.work import Context, Work
+from protocols.study.steps import Step
+from teacher_node.kernel.work import Context, Handler, Work
 
-HANDLERS: dict[type[Step], Callable[[Any, Request, Context], Work]] = {
-    Counts: counting.counts,
-    CohortCounts: counting.cohort_counts,
-    Moments: counting.moments,
-    Histograms: counting.histograms,
-    Means: graded.means,
-    ColumnProducts: graded.column_products,
-    HospitalResiduals: graded.hospital_residuals,
-    HazardResiduals: hazards.hazard_residuals,
-    TokenCounts: tokens.token_counts,
-    TokenVotes: tokens.token_votes,
-    GradedVotes: graded.graded_votes,
-    ArmOutcomes: exposure.arm_outcomes,
-    ArmCohort: exposure.arm_cohort,
-    ArmLogits: exposure.arm_logits,
-    ExposureInformation: exposure.information,
-    ExposureGradients: exposure.gradients,
-    ExposureScore: exposure.score,
-    NetworkVotes: networks.network_votes,
-    Training: ensemble.training,
-    Votes: ensemble.votes,
-    Survey: validation.survey,
-    ValidationSums: validation.validation_sums,
-}
+HANDLERS = Catalogue[Handler](
+    {
+        "counts": "teacher_node.handlers.counting:counts",
+        "cohort": "teacher_node.handlers.counting:cohort_counts",
+        "moments": "teacher_node.handlers.counting:moments",
+        "histograms": "teacher_node.handlers.counting:histograms",
+        "means": "teacher_node.handlers.graded:means",
+        "column products": "teacher_node.handlers.graded:column_products",
+        "hospital residuals": "teacher_node.handlers.graded:hospital_residuals",
+        "hazard residuals": "teacher_node.handlers.hazards:hazard_residuals",
+        "token counts": "teacher_node.handlers.tokens:token_counts",
+        "token votes": "teacher_node.handlers.tokens:token_votes",
+        "graded votes": "teacher_node.handlers.graded:graded_votes",
+        "outcomes by arm": "teacher_node.handlers.exposure:arm_outcomes",
+        "cohort by arm": "teacher_node.handlers.exposure:arm_cohort",
+        "logits by arm": "teacher_node.handlers.exposure:arm_logits",
+        "exposure information": "teacher_node.handlers.exposure:information",
+        "exposure gradients": "teacher_node.handlers.exposure:gradients",
+        "exposure score": "teacher_node.handlers.exposure:score",
+        "network votes": "teacher_node.handlers.networks:network_votes",
+        "training": "teacher_node.handlers.ensemble:training",
+        "votes": "teacher_node.handlers.ensemble:votes",
+        "survey": "teacher_node.handlers.validation:survey",
+        "validation": "teacher_node.handlers.validation:validation_sums",
+    }
+)
 
 
 def handle(step: Step, request: Request, context: Context) -> Work:
     """Return the work for a step, or refuse a request that does not fit it."""
-    if type(step) not in HANDLERS:
+    if step.kind not in HANDLERS:
         raise RefusedError(Refusal.NOT_PLANNED)
-    return HANDLERS[type(step)](step, request, context)
+    return HANDLERS[step.kind](step, request, context)

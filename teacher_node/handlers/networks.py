@@ -4,8 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from learners.devices import choose_device, upload
 from learners.examples import Examples
+from learners.networks.lookup import build
+from learners.networks.network import Network
+from learners.networks.whitening import Whitening
 from learners.specs import LINEAR
+from learners.teachers.networks import Queries, Voters, patient_votes
 from protocols.arrays import Floats, Ints
 from protocols.batches import Subset
 from protocols.outcomes import outcome_kind
@@ -17,12 +22,6 @@ from teacher_node.kernel.work import Context, Work
 
 
 def network_votes(step: NetworkVotes, request: Request, context: Context) -> Work:
-    from learners.devices import choose_device, upload  # These import torch.
-    from learners.networks.lookup import build
-    from learners.networks.network import Network
-    from learners.networks.whitening import Whitening
-    from learners.teachers.networks import Queries, Voters, patient_votes
-
     study, cohort, encoder = context.study, context.cohort, checked_encoder(request, context)
     name, kind = study.method.teacher_model, outcome_kind(study.outcome)
     model = checked_student(request.section("student"), name, encoder, study.outcome)

@@ -8,13 +8,13 @@ may be NumPy's or torch's, on any device, and give the same sums. A sum is in un
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from scipy import sparse
 
 from protocols.arrays import Bools, Floats, Ints, Matrix, beside, namespace, on_host
 from protocols.batches import LEAST_ROWS_AT_ONCE
-from protocols.study.methods.ensemble import Training, Votes
 from protocols.study.steps import CLIP, ClippedStep, Step
 from protocols.threads import threaded_map
 from teacher_node.kernel.parts import (
@@ -26,6 +26,9 @@ from teacher_node.kernel.parts import (
     Table,
     Vectors,
 )
+
+if TYPE_CHECKING:
+    from protocols.study.methods.ensemble import Votes
 
 LEFT_STEPS = 2**10
 RIGHT_STEPS = CLIP // LEFT_STEPS
@@ -50,9 +53,9 @@ def exact_sum(step: Step, parts: Parts, rows: Ints, patient: Ints) -> Ints:
             return _table(step, parts, rows, patient)
         case ClippedStep(), Vectors():
             return _vectors(step, parts, rows, patient)
-        case Votes(), Ballots():
-            return _ballots(step, parts)
-        case Training(), PrivateTeachers():
+        case Step(kind="votes"), Ballots():
+            return _ballots(cast("Votes", step), parts)
+        case Step(kind="training"), PrivateTeachers():
             return np.zeros(step.shape, np.int64)
     raise TypeError(f"A step of kind {step.kind!r} is not charged for {type(parts).__name__}.")
 
@@ -110,7 +113,7 @@ def _vectors(step: ClippedStep, parts: Vectors, rows: Ints, patient: Ints) -> In
     return np.zeros(step.shape, np.int64) if total is None else on_host(total).astype(np.int64)
 
 
-def _ballots(step: Votes, parts: Ballots) -> Ints:
+def _ballots(step: "Votes", parts: Ballots) -> Ints:
     counts, voted = np.zeros(step.shape, np.int64), set[int]()
     for teachers, answers in parts.polls:
         if answers.shape != (len(teachers), step.queries, step.heads):

@@ -10,24 +10,32 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 import pandas as pd
 import pyarrow as pa
 
+from protocols.catalogue import Catalogue
 from protocols.errors import InputError
 from protocols.limits import MAX_ROWS, memory_bytes
-from protocols.records.read import grids, meds, statistical, typed
+from protocols.records.read import grids, meds
 from protocols.records.read.file_format import FileFormat, table_name
 from protocols.records.read.headers import distinct_names, folded, is_key, second_header
 from protocols.records.read.stacking import GrowingColumn
 from protocols.threads import prefetched, threaded_map
 
 WORKBOOKS, DATABASES = (".xlsx", ".xlsm"), (".duckdb", ".ddb", ".db")
-READERS: dict[str, Callable[[Path, FileFormat], Iterator[pa.Table]]] = {
-    **dict.fromkeys((".parquet", ".pq"), typed.read_parquet),
-    **dict.fromkeys(statistical.READERS, statistical.read_statistical),
-    **dict.fromkeys((".csv", ".tsv", ".psv"), grids.read_delimited),
-}
+STATISTICAL = (".dta", ".sav", ".zsav", ".sas7bdat", ".xpt")
+READERS = Catalogue[Callable[[Path, FileFormat], Iterator[pa.Table]]](
+    dict.fromkeys((".csv", ".tsv", ".psv"), "protocols.records.read.grids:read_delimited")
+    | dict.fromkeys((".parquet", ".pq"), "protocols.records.read.typed:read_parquet")
+    | dict.fromkeys(STATISTICAL, "protocols.records.read.statistical:read_statistical")
+)
+CONTAINERS = Catalogue[ModuleType](
+    dict.fromkeys(WORKBOOKS, "protocols.records.read.grids")
+    | dict.fromkeys(DATABASES, "protocols.records.read.typed")
+)
+"""Files that hold several tables. Each module has `table_names` and `read_named`."""
 UNREAD_SUFFIXES = (".xls", ".xlsb", ".ods", ".zip", ".json", ".rds", ".rdata", ".sqlite")
 MERGED_ROWS = 1 << 17
 
@@ -121,11 +129,11 @@ def tables_in(path: Path) -> list[Path]:
             t for t in tables if folded(t.name.rpartition(".")[0] or "main") == folded(path.name)
         ]
         return schema or [path]
-    if _suffix(path) not in WORKBOOKS + DATABASES:
+    if _suffix(path) not in CONTAINERS:
         return [path]
     with _explained(path):
         path.stat()
-        names = (grids.sheet_names if _suffix(path) in WORKBOOKS else typed.database_tables)(path)
+        names = CONTAINERS[_suffix(path)].table_names(path)
     return [path / name for name in names]
 
 
@@ -165,7 +173,7 @@ def _stored_pieces(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
     whole = path.parent if path.parent.is_file() else path
     if (suffix := _suffix(whole)) in UNREAD_SUFFIXES:
         raise InputError(f"{path} is a {suffix} file. Save it as CSV, Parquet or .xlsx.")
-    if suffix not in WORKBOOKS + DATABASES:
+    if suffix not in CONTAINERS:
         return READERS.get(suffix, grids.read_delimited)(path, saved_as)
     names = [each.name for each in tables_in(whole)]
     chosen = names if whole == path else [n for n in names if folded(n) == folded(path.name)]
@@ -177,7 +185,8 @@ def _stored_pieces(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
             f"{whole} has the {'sheets' if suffix in WORKBOOKS else 'tables'} {names[:40]}. Name "
             f"the one to read, as in {str(whole / names[0])!r}."
         )
-    return (grids.read_sheet if suffix in WORKBOOKS else typed.read_database_table)(whole, *chosen)
+    pieces: Iterator[pa.Table] = CONTAINERS[suffix].read_named(whole, *chosen)
+    return pieces
 
 
 def _renamed(names: Sequence[str], columns: dict[str, str], path: Path) -> list[str]:

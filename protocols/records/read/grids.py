@@ -140,7 +140,7 @@ def _check_quotes(cells: pa.Array, delimiter: str, width: int, path: Path) -> No
             )
 
 
-def sheet_names(path: Path) -> list[str]:
+def table_names(path: Path) -> list[str]:
     """A workbook's sheets that have content."""
     import openpyxl
 
@@ -148,7 +148,7 @@ def sheet_names(path: Path) -> list[str]:
         return [sheet.title for sheet in book.worksheets if next(_filled_rows(sheet), None)]
 
 
-def read_sheet(path: Path, name: str) -> Iterator[pa.Table]:
+def read_named(path: Path, name: str) -> Iterator[pa.Table]:
     """Stream one sheet. Empty rows, and cells beyond the header's last, take no room."""
     import openpyxl
 

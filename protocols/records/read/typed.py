@@ -31,7 +31,7 @@ def read_parquet(path: Path, _: FileFormat) -> Iterator[pa.Table]:
         yield pa.table(columns, names)
 
 
-def database_tables(path: Path) -> dict[str, tuple[str, str]]:
+def table_names(path: Path) -> dict[str, tuple[str, str]]:
     """Return the schema and name of each table and view. Outside `main`, its key has both."""
     with _database(path) as database:
         listed = "SELECT table_schema, table_name FROM information_schema.tables ORDER BY ALL"
@@ -41,11 +41,11 @@ def database_tables(path: Path) -> dict[str, tuple[str, str]]:
     }
 
 
-def read_database_table(path: Path, name: str) -> Iterator[pa.Table]:
-    """`name` is one of `database_tables`. No other text ever reaches the database."""
+def read_named(path: Path, name: str) -> Iterator[pa.Table]:
+    """`name` is one of `table_names`. No other text ever reaches the database."""
     with _database(path) as database:
         [(catalog,)] = database.execute("SELECT current_database()").fetchall()
-        parts = (part.replace('"', '""') for part in (catalog, *database_tables(path)[name]))
+        parts = (part.replace('"', '""') for part in (catalog, *table_names(path)[name]))
         rows = database.sql("FROM " + ".".join(f'"{part}"' for part in parts))
         for batch in rows.to_arrow_reader(BATCH_ROWS):
             yield pa.table(list(map(_plain, batch.columns)), batch.schema.names)
