@@ -48,12 +48,13 @@ from protocols.transport.terms import (
 log = logging.getLogger(__name__)
 
 POLL = "/v1/fleet/pull-messages"
+REPLY = "/v1/fleet/push-messages"
 HEARTBEAT = "/v1/fleet/send-node-heartbeat"
 #: Each forwarded call, with the largest body that it may have. Fetching a bundle is not one.
 CALLS = {
     "/v1/fleet/activate-node": 4096,
     "/v1/fleet/deactivate-node": 4096,
-    "/v1/fleet/push-messages": MAX_INLINE_BYTES + ENVELOPE_BYTES,
+    REPLY: MAX_INLINE_BYTES + ENVELOPE_BYTES,
     HEARTBEAT: 4096,
     POLL: 4096,
 }
@@ -82,6 +83,8 @@ class Front:
     ) -> None:
         #: Set when a hospital joins, leaves, replies or answers the bell.
         self.news = threading.Event()
+        #: The paths of the calls that have set it, for whoever clears it to take.
+        self.calls: set[str] = set()
         #: When each hospital last made a signed call, and last polled in vain, by `time.monotonic`.
         self.heard = dict.fromkeys(roster, -math.inf)
         self.polled = dict(self.heard)
@@ -181,6 +184,7 @@ class Front:
             self.nonces[name] = bytes.fromhex(nonce)
         self.heard[name] = time.monotonic()
         if rung or path not in (POLL, HEARTBEAT):
+            self.calls.add(path)
             self.news.set()
         if path == POLL and not response.body and not self._finished:
             # Hold the answer until there is something to fetch. It stays empty and the node asks

@@ -28,9 +28,10 @@ from protocols.transport.terms import (
 
 log = logging.getLogger(__name__)
 
-FIRST_DELAY = 0.25
+#: The wait between tries grows slowly, so that a coordinator that is starting is not kept waiting.
+FIRST_DELAY, DELAY_GROWTH = 0.25, 1.2
 #: Between empty polls. The front holds each one, so this only guards against a busy loop.
-MIN_POLL_SECONDS = 0.05
+MIN_POLL_SECONDS = 0.01
 
 
 def run_node(
@@ -68,7 +69,7 @@ def run_node(
             if (left := heard + patience() - time.monotonic()) <= 0:
                 return False
             time.sleep(min(left, delay * random.uniform(0.5, 1)))
-            delay = min(1.5 * delay, MAX_DELAY)
+            delay = min(DELAY_GROWTH * delay, MAX_DELAY)
 
 
 def _serve_one(app: ClientApp, fleet: Fleet) -> None:

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -183,17 +183,18 @@ class SuperLinkRun:
         nodes = self._runtime.GetNodes(GetNodesRequest()).nodes
         return {node.node_id: node.last_activated_at for node in nodes}
 
-    def push(self, packed: PackedMessage, node_id: int) -> str:
-        """Send a node a copy of a message in this run, and return the copy's id."""
-        tree = identify(packed)
-        packed.metadata.dst_node_id = node_id
-        packed.metadata.run_id = self.run.run_id
-        packed.metadata.created_at = time.time()
-        packed.metadata.ttl = TTL_SECONDS
-        self._runtime.PushMessages(
-            PushAppMessagesRequest(messages_list=[packed], message_object_trees=[tree])
-        )
-        return tree.object_id
+    def push(self, messages: Sequence[tuple[PackedMessage, int]]) -> list[str]:
+        """Send a copy of each message to its node in this run, and return the copies' ids."""
+        request = PushAppMessagesRequest()
+        for packed, node_id in messages:
+            request.message_object_trees.append(identify(packed))
+            packed.metadata.dst_node_id = node_id
+            packed.metadata.run_id = self.run.run_id
+            packed.metadata.created_at = time.time()
+            packed.metadata.ttl = TTL_SECONDS
+            request.messages_list.append(packed)
+        self._runtime.PushMessages(request)
+        return [tree.object_id for tree in request.message_object_trees]
 
     def pull(self, ids: Collection[str]) -> list[PackedMessage]:
         """The replies to these copies that have arrived, and the SuperLink's notices of loss."""

@@ -20,7 +20,7 @@ from flwr.supercore.run import Run
 
 from protocols.errors import InputError
 from protocols.transport.certificates import Certificate
-from protocols.transport.front import Contents, Front
+from protocols.transport.front import POLL, REPLY, Contents, Front
 from protocols.transport.messages import attach, pack
 from protocols.transport.roster_grid import RosterGrid
 from protocols.transport.superlink import SuperLink, SuperLinkRun
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 RESEND_SECONDS = 30.0
 JOINING_SECONDS = 5.0
 MAX_FAILURES = 8
+#: A call to the SuperLink is slow. So it is asked only about the front's news, and once in this time.
+ROUTINE_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +82,7 @@ class SuperLinkGrid(RosterGrid):
         self._online: dict[int, str] = {}
         self._deliveries: dict[str, _Delivery] = {}
         self._replies: dict[str, Message] = {}
+        self._routine_due = 0.0
         self._exchange()
         self.settled = time.monotonic() + MAX_DELAY + JOINING_SECONDS
 
@@ -106,7 +109,7 @@ class SuperLinkGrid(RosterGrid):
         """The replies that have arrived, after waiting up to a second for one."""
         wanted = list(message_ids)
         if self._replies.keys().isdisjoint(wanted):
-            self.front.news.wait(1)
+            self.front.news.wait(ROUTINE_SECONDS)
             self._exchange()
         return [self._replies.pop(id_) for id_ in wanted if id_ in self._replies]
 
@@ -133,14 +136,19 @@ class SuperLinkGrid(RosterGrid):
     def _exchange(self) -> None:
         """Collect replies and send what is due, mending the SuperLink and the run as needed."""
         self.front.news.clear()
+        calls = {self.front.calls.pop() for _ in range(len(self.front.calls))}
         for failures in range(MAX_FAILURES):
             try:
+                if routine := self._run is None or time.monotonic() >= self._routine_due:
+                    self._routine_due = time.monotonic() + ROUTINE_SECONDS
                 run = self._run or self._start_run(restart=failures > 1)
-                joined = run.online()
-                self._online = {
-                    n: joined[id_] for n, id_ in self._node_ids.items() if id_ in joined
-                }
-                self._collect(run)
+                if routine or calls - {POLL, REPLY}:
+                    joined = run.online()
+                    self._online = {
+                        n: joined[id_] for n, id_ in self._node_ids.items() if id_ in joined
+                    }
+                if routine or REPLY in calls:
+                    self._collect(run)
                 self._send(run)
             except httpx.HTTPError as error:
                 reason = str(error).partition("\n")[0] or type(error).__name__
@@ -183,16 +191,22 @@ class SuperLinkGrid(RosterGrid):
                 delivery.joined = ""
 
     def _send(self, run: SuperLinkRun) -> None:
-        for delivery in self._deliveries.values():
-            if (node := delivery.node) not in self._online:
-                continue
-            idle = self.front.polled[self.names[node]] > delivery.due
-            if delivery.joined == self._online[node] and not idle:
-                continue
-            delivery.copies.add(run.push(delivery.message, self._node_ids[node]))
-            delivery.joined = self._online[node]
+        due = [each for each in self._deliveries.values() if self._is_due(each)]
+        if not due:
+            return
+        copies = run.push([(each.message, self._node_ids[each.node]) for each in due])
+        for delivery, copy in zip(due, copies, strict=True):
+            delivery.copies.add(copy)
+            delivery.joined = self._online[delivery.node]
             delivery.due = time.monotonic() + RESEND_SECONDS
-            self.front.ring(self.names[node])
+            self.front.ring(self.names[delivery.node])
+
+    def _is_due(self, delivery: _Delivery) -> bool:
+        """Whether its node is there, and has joined since the last copy or polls without replying."""
+        if (node := delivery.node) not in self._online:
+            return False
+        idle = self.front.polled[self.names[node]] > delivery.due
+        return idle or delivery.joined != self._online[node]
 
     def _attendance(self) -> Attendance:
         awaited = {delivery.node for delivery in self._deliveries.values()}

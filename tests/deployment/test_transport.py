@@ -199,7 +199,7 @@ def test_a_shipped_bundle_is_neither_fetched_nor_run(federation):
     bundle = {**EMPTY_BUNDLE, "none.py": f"open({str(trace)!r}, 'w')\napp = None".encode()}
     node = federation.grid.link.register(federation.roster)["steady"]
     with closing(SuperLinkRun(federation.grid.link, bundle=bundle)) as run:
-        copy = run.push(pack(Message(records(NUMBERS), node, "query.double"))[0], node)
+        [copy] = run.push([(pack(Message(records(NUMBERS), node, "query.double"))[0], node)])
         federation.grid.front.ring("steady")
         while not (replies := run.pull([copy])):
             time.sleep(0.1)
