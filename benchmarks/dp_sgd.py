@@ -7,7 +7,7 @@ rows and drawing noise are timed.
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
@@ -19,7 +19,7 @@ from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import Tensor, nn
 
 from benchmarks.reference_models import as_flat, as_parameters, reference_module
-from benchmarks.timing import chosen_device, describe, least_seconds
+from benchmarks.timing import least_seconds, publish_speed_ups
 from learners.architecture import Architecture
 from learners.engine.loader import Loader
 from learners.engine.private import noisy_descent, samples
@@ -34,11 +34,11 @@ PATIENTS, BATCH = 4096, 256
 SERIES = {"input_shape": (48, 3 * 37 + 8), "variables": 37, "outputs": 2}
 # Each model, with the steps to time and the speed-up that it should reach.
 CASES = [
-    (Architecture(name="logistic", input_shape=(100,), outputs=2), 200, 3),
-    (Architecture(name="mlp", input_shape=(100,), outputs=2), 100, 3),
-    (Architecture(name="grud", **SERIES), 2, 2.3),
-    (Architecture(name="cnn1d", **SERIES), 6, 2.3),
-    (Architecture(name="cnn", input_shape=(1, 28, 28), outputs=10), 6, 2.3),
+    (Architecture(name="logistic", input_shape=(100,), outputs=2), 200),
+    (Architecture(name="mlp", input_shape=(100,), outputs=2), 100),
+    (Architecture(name="grud", **SERIES), 2),
+    (Architecture(name="cnn1d", **SERIES), 6),
+    (Architecture(name="cnn", input_shape=(1, 28, 28), outputs=10), 6),
 ]
 MODES = ("hooks", "functorch", "ew", "ghost")
 ENTROPY = Entropy.for_simulation(0)
@@ -114,22 +114,20 @@ class Case:
         return modes
 
 
-def main() -> None:
-    device = chosen_device(__doc__)
+def speed_ups(device: torch.device) -> Iterator[dict[str, str]]:
     warnings.simplefilter("ignore")
-    print(f"DP-SGD, ms a step of about {BATCH} patients, {describe(device)}")
-    print(f"{'model':10}{'ours':>9}{'Opacus':>9}  {'its mode':10}{'speed-up':>9}{'target':>8}")
-    for model, steps, target in CASES:
+    for model, steps in CASES:
         case = Case(model, steps, device)
         setups = {mode: partial(case.opacus, mode) for mode in case.agreeing_modes()}
         seconds = least_seconds(setups | {"ours": lambda case=case: case.ours}, device, repeats=5)
         ours, mode = seconds.pop("ours"), min(setups, key=seconds.get)
-        print(
-            f"{model.name:10}{1e3 * ours / steps:9.2f}{1e3 * seconds[mode] / steps:9.2f}  "
-            f"{mode:10}{seconds[mode] / ours:8.1f}×{target:7}×",
-            flush=True,
-        )
+        yield {
+            f"A DP-SGD step of {BATCH} patients": f"`{model.name}`",
+            "fedpate": f"{1e3 * ours / steps:.2f} ms",
+            "Opacus": f"{1e3 * seconds[mode] / steps:.2f} ms, {mode}",
+            "Speed-up": f"{seconds[mode] / ours:.1f}×",
+        }
 
 
 if __name__ == "__main__":
-    main()
+    publish_speed_ups(__doc__, "dp-sgd", speed_ups)

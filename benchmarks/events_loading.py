@@ -12,6 +12,7 @@ import pyarrow as pa
 import typer
 from pyarrow import csv, parquet
 
+from benchmarks.manual import publish
 from protocols.records.events.fitting import fit_events
 from protocols.records.events.reading import read_events
 from protocols.records.events.settings import EventSettings
@@ -19,7 +20,7 @@ from protocols.records.events.settings import EventSettings
 EVENTS_A_STAY, VARIABLES, WINDOW, STAYS_A_FILE = 400, 40, 48, 5_000
 
 
-def write(folder: Path, stays: int, text: bool) -> None:
+def write_events(folder: Path, stays: int, text: bool) -> None:
     """Every event is inside the window, and nearly all have an hour to themselves."""
     random, names = np.random.default_rng(0), pa.array([f"v{at}" for at in range(VARIABLES)])
     for first in range(0, stays, STAYS_A_FILE):
@@ -34,22 +35,25 @@ def write(folder: Path, stays: int, text: bool) -> None:
         writer(pa.table(table), folder / f"{first}.{suffix}")
 
 
-def main(events: int = 50_000_000, text: bool = False) -> None:
+def main(events: int = 50_000_000, text: bool = False, write: bool = False) -> None:
     stays = pd.DataFrame({"stay": np.arange(events // EVENTS_A_STAY), "intime": "1970-01-01"})
     settings = EventSettings(window=WINDOW, start="intime")
     with tempfile.TemporaryDirectory() as folder:
-        writer = multiprocessing.Process(target=write, args=(Path(folder), len(stays), text))
+        writer = multiprocessing.Process(target=write_events, args=(Path(folder), len(stays), text))
         writer.start()
         writer.join()
-        wall, cpu = time.perf_counter(), time.process_time()
+        started = time.perf_counter()
         hourly, _ = read_events([Path(folder)], stays, settings, record="stay")
     encoding = fit_events(hourly[np.arange(len(stays) // 10)], settings)
     summary = encoding.summary(hourly)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(
-        f"{events:,} events to a {summary.shape} table: {time.perf_counter() - wall:.1f} s, "
-        f"{time.process_time() - cpu:.1f} s of CPU, {peak:.1f} GiB at the peak"
-    )
+    row = {
+        "Events": f"{events:,}, from {'CSV' if text else 'Parquet'}",
+        "Summary table": "{:,} by {:,}".format(*summary.shape),
+        "Time": f"{time.perf_counter() - started:.0f} s",
+        "Peak memory": f"{peak:.1f} GiB",
+    }
+    publish(pd.DataFrame([row]), "benchmarks.md", "events loading", write=write)
 
 
 if __name__ == "__main__":

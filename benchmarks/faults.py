@@ -11,7 +11,7 @@ from aggregator.pool import Pool
 from aggregator.releases import SIZE_SLACK, SecureSums, step_name
 from aggregator.results.run import student_of
 from aggregator.rounds import run_rounds
-from benchmarks.deployment import LABEL
+from benchmarks.deployed_study import LABEL
 from benchmarks.tasks import stroke
 from protocols.arrays import Floats
 from protocols.observer import Observer

@@ -1,23 +1,27 @@
 """Each feature on a small and a large made-up input, through the command line and the Python API.
 
-The command's time is the whole process. The API's is one call, with the imports already made.
+Times are CPU seconds on one thread. The command's is the whole process, and is set beside the last
+release's if that had the feature. The API's is one call, with the imports already made.
 """
 
 import argparse
+import os
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from threadpoolctl import threadpool_limits
 
 import fedpate
 from benchmarks import made_up
-from benchmarks.commands import FEDPATE, cost
+from benchmarks.commands import FEDPATE, RELEASE, cost, released_source
+from benchmarks.manual import add_write_option, publish_rows
 
 Options = dict[str, object]
 NAMED: Options = {"label": "died", "site": "site", "patient": "patient"}
@@ -49,6 +53,19 @@ def survival(folder: Path, rows: int) -> tuple[Path, Options]:
     death, lost = RNG.exponential(np.exp((50 - records["x1"]) / 20)), RNG.uniform(0, 2, rows)
     timed = records.assign(died=(death < lost).astype(int), years=np.minimum(death, lost).round(3))
     return saved(folder, timed, duration="years", horizon=1)
+
+
+def competing(folder: Path, rows: int) -> tuple[Path, Options]:
+    path, options = survival(folder, rows)
+    records = pd.read_csv(path)
+    causes = records["died"] * RNG.integers(1, 3, rows)
+    entered = records.assign(died=causes, entry=(records["years"] * RNG.random(rows) / 2).round(4))
+    return saved(folder, entered, **options, positive=1, censored=0, entry="entry")
+
+
+def validated(folder: Path, rows: int) -> tuple[Path, Options]:
+    records = table(rows)
+    return saved(folder, records.assign(risk=(records["x1"] / 400).clip(0, 1)), validate="risk")
 
 
 def number(folder: Path, rows: int) -> tuple[Path, Options]:
@@ -84,7 +101,6 @@ STUDIES: dict[str, Callable[[Path], tuple[Path, Options]]] = {
     "10 classes, 5,000 rows": partial(classes, rows=5_000, count=10),
     "50 classes, 100,000 rows": partial(classes, rows=100_000, count=50),
     "300 columns, 5,000 rows": lambda folder: saved(folder, table(5_000, 295)),
-    "1,500 columns, 20,000 rows": lambda folder: saved(folder, table(20_000, 1_495)),
     "survival, 5,000 rows": partial(survival, rows=5_000),
     "survival, 200,000 rows": partial(survival, rows=200_000),
     "a number, 5,000 rows": partial(number, rows=5_000),
@@ -92,35 +108,54 @@ STUDIES: dict[str, Callable[[Path], tuple[Path, Options]]] = {
     "joins, 5,000 rows": partial(joined, rows=5_000),
     "joins, 200,000 rows": partial(joined, rows=200_000),
     "100 hospitals, 20,000 rows": lambda folder: saved(folder, table(20_000, hospitals=100)),
-    "1,000 hospitals, 200,000 rows": lambda folder: saved(folder, table(200_000, hospitals=1_000)),
     "class votes, 5,000 rows": partial(plain, rows=5_000, votes="class"),
     "class votes, 200,000 rows": partial(plain, rows=200_000, votes="class"),
     "2,000 images": partial(images, rows=2_000),
     "20,000 images": partial(images, rows=20_000),
 }
-USED = "5,000 rows of 25 columns", "300 columns, 5,000 rows"
+NEW_STUDIES: dict[str, Callable[[Path], tuple[Path, Options]]] = {
+    f"{name}, {rows:,} rows": partial(make, rows=rows)
+    for name, make in {
+        "an exposure": partial(plain, exposure="x1"),
+        "competing risks with delayed entry": competing,
+        "validating a score": validated,
+    }.items()
+    for rows in (5_000, 200_000)
+}
+USED = "5,000 rows of 25 columns"
 PLURALS = {"horizon": "horizons", "code_list": "code_lists"}
 
 
-def row(name: str, words: list[object], call: Callable[[], object], folder: Path) -> None:
-    command, started = cost(FEDPATE, *words, cwd=folder), time.perf_counter()
+def row(
+    name: str, words: list[object], call: Callable[[], object], folder: Path, release: Path | None
+) -> dict[str, str]:
+    """Each side has a folder of its own, in which it keeps its own run."""
+    command, started = cost(FEDPATE, *words, cwd=folder / "now"), time.process_time()
     call()
-    seconds = time.perf_counter() - started
-    print(
-        f"| {name} | {command.seconds:.1f} s | {seconds:.2g} s |",
-        flush=True,
-    )
+    seconds = time.process_time() - started
+    timed = {
+        "Work": name,
+        "API": f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s",
+        "Command": f"{command.cpu_seconds:.1f} s",
+    }
+    if release:
+        before = cost(FEDPATE, *words, cwd=folder / "before", source=release)
+        timed[f"Ratio to {RELEASE.lower()}"] = f"{command.cpu_seconds / before.cpu_seconds:.2f}"
+    return timed
 
 
-def time_study(name: str, folder: Path) -> None:
-    records, options = STUDIES[name](folder)
+def time_study(name: str, folder: Path, release: Path | None) -> Iterator[dict[str, str]]:
+    (folder / "before").mkdir()
+    (folder / "now").mkdir()
+    records, options = (STUDIES | NEW_STUDIES)[name](folder)
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
     keywords = {PLURALS.get(key, key): value for key, value in options.items()}
     simulate = partial(fedpate.simulate, records, **keywords)
-    row(f"`simulate`, {name}", ["simulate", records, *flags, "--out=run"], simulate, folder)
-    if name not in USED:
+    words: list[object] = ["simulate", records, *flags, "--out=run"]
+    yield row(f"`simulate`, {name}", words, simulate, folder, release)
+    if name != USED:
         return
-    student, one = fedpate.load_student(folder / "run"), pd.read_csv(records, nrows=1)
+    student, one = fedpate.load_student(folder / "now/run"), pd.read_csv(records, nrows=1)
     one.to_csv(folder / "one.csv", index=False)
     student.predict_proba(one)
     for what, words, call in (
@@ -131,7 +166,7 @@ def time_study(name: str, folder: Path) -> None:
         ),
         (
             "`predict`, one row",
-            ["predict", "run", "one.csv", "--out=p.csv"],
+            ["predict", "run", folder / "one.csv", "--out=p.csv"],
             partial(student.predict_proba, one),
         ),
         ("`evaluate`", ["evaluate", "run", records], partial(fedpate.evaluate, student, records)),
@@ -144,22 +179,24 @@ def time_study(name: str, folder: Path) -> None:
             for form in ("sql", "onnx")
         ),
     ):
-        row(f"Then {what}", words, call, folder)
+        yield row(f"Then {what}", words, call, folder, release)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="parts of the names to run")
-    only = parser.parse_args().only or [""]
+    add_write_option(parser)
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    threadpool_limits(1)
     warnings.simplefilter("ignore")
     fedpate.simulate(table(500), **NAMED)  # for its imports
-    for name in STUDIES:
-        if any(part in name for part in only):
-            with tempfile.TemporaryDirectory() as folder:
-                try:
-                    time_study(name, Path(folder))
-                except SystemExit as failure:
-                    print(failure)
+    with released_source() as release:
+        for name in STUDIES | NEW_STUDIES:
+            if any(part in name for part in options.only or [""]):
+                with tempfile.TemporaryDirectory() as folder:
+                    rows = time_study(name, Path(folder), release if name in STUDIES else None)
+                    publish_rows(list(rows), "benchmarks.md", "features", write=options.write)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """Training and polling 1,000 logistic teachers, beside a scikit-learn loop on the same shards."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import sklearn
+import torch
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
-from benchmarks.timing import chosen_device, describe, least_seconds
+from benchmarks.timing import least_seconds, publish_speed_ups
 from learners.linear.fixed_point import snap_features
 from learners.links import Binary
 from learners.teachers.linear import LinearTeachers
@@ -53,16 +56,17 @@ def compare(size: int, device) -> dict[str, float]:
     return least_seconds(work, device, repeats=3)
 
 
-def main() -> None:
-    device = chosen_device(__doc__)
-    print(f"{TEACHERS:,} logistic teachers, {ROWS:,} rows, {QUERIES:,} queries, {describe(device)}")
-    print(f"{'features':10}{'loop':>9}{'class votes':>20}")
+def speed_ups(device: torch.device) -> Iterator[dict[str, str]]:
     for size in (60, 400):
         with threadpool_limits(1):
             seconds = compare(size, device)
-        ours, loop = seconds["class"], seconds["loop"]
-        print(f"{size:<10}{loop:7.2f} s{ours:9.3f} s {loop / ours:7.0f}×")
+        yield {
+            f"{TEACHERS:,} logistic teachers": f"{size} features",
+            "fedpate": f"{seconds['class']:.2f} s",
+            "A scikit-learn loop": f"{seconds['loop']:.2f} s",
+            "Speed-up": f"{seconds['loop'] / seconds['class']:.0f}×",
+        }
 
 
 if __name__ == "__main__":
-    main()
+    publish_speed_ups(__doc__, "linear teachers", speed_ups)

@@ -12,11 +12,22 @@ NAMED = "--label=died", "--site=site", "--patient=patient"
 
 
 def chunks(
-    rows: int, numbers: int, *, categories: int = 0, hospitals: int = 10, seed: int = 0
+    rows: int,
+    numbers: int,
+    *,
+    categories: int = 0,
+    hospitals: int = 10,
+    seed: int = 0,
+    new_patients: bool = False,
 ) -> Iterator[pa.Table]:
-    """Patients of whom about a tenth die, with gaps in a third of the number columns."""
+    """Patients of whom about a tenth die, with gaps in a third of the number columns.
+
+    The `seed` also sets what the columns mean, which `new_patients` share.
+    """
     rng = np.random.default_rng(seed)
     weights = rng.standard_t(3, numbers) / np.sqrt(numbers)
+    if new_patients:
+        rng = rng.spawn(1)[0]
     for first in range(0, rows, CHUNK_ROWS):
         size = min(CHUNK_ROWS, rows - first)
         scores = rng.standard_normal((numbers, size))

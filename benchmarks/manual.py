@@ -27,3 +27,14 @@ def publish(table: pd.DataFrame, page: str, name: str, *, write: bool) -> None:
         before, rest = path.read_text(encoding="utf-8").split(start)
         after = rest[rest.index(END) :]
         path.write_text(f"{before}{start}\n\n{markdown(table)}\n\n{after}", encoding="utf-8")
+
+
+def publish_rows(rows: list[dict[str, str]], page: str, name: str, *, write: bool) -> None:
+    """Publish part of a table: the page keeps each of its rows whose first cell is not in `rows`."""
+    table = pd.DataFrame(rows)
+    if write:
+        block = (DOCS / page).read_text(encoding="utf-8").split(f"<!-- {name} -->")[1].split(END)[0]
+        header, _, *old = (line[2:-2].split(" | ") for line in block.strip().splitlines())
+        kept = [dict(zip(header, cells, strict=True)) for cells in old]
+        table = pd.DataFrame({row[header[0]]: row for row in [*kept, *rows]}.values())
+    publish(table, page, name, write=write)

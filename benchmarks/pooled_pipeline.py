@@ -19,4 +19,4 @@ if __name__ == "__main__":
         Path(model).write_bytes(pickle.dumps(pipeline.fit(features, table["died"])))
     else:
         risks = pickle.loads(Path(model).read_bytes()).predict_proba(features)
-        pd.DataFrame(risks, columns=["p_0", "p_1"]).to_csv("pooled.csv", index=False)
+        pd.DataFrame(risks, columns=["p_0", "p_1"]).to_csv("risks.csv", index=False)

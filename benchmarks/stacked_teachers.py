@@ -4,12 +4,14 @@ Both sides train the same teachers with the default settings and poll them on th
 their logits must agree. The loop is timed on a sample of the teachers.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch.nn import functional
 
 from benchmarks.reference_models import reference_module
-from benchmarks.timing import chosen_device, describe, least_seconds
+from benchmarks.timing import least_seconds, publish_speed_ups
 from learners.architecture import Architecture
 from learners.examples import Examples
 from learners.networks.built_in import BuiltIn
@@ -17,7 +19,6 @@ from learners.settings import plain_training
 from learners.teachers.polling import poll_teachers
 
 TEACHERS, LOOPED, ROWS, QUERIES = 2000, 100, 10, 1000
-TARGET = {"cpu": 7, "cuda": 50}
 
 
 def compare(features: int, device: torch.device) -> tuple[float, float]:
@@ -68,18 +69,16 @@ def compare(features: int, device: torch.device) -> tuple[float, float]:
     return seconds["stack"] / TEACHERS, seconds["loop"] / LOOPED
 
 
-def main() -> None:
-    device = chosen_device(__doc__)
-    print(f"MLP teachers of {ROWS} rows, ms a teacher with {QUERIES} queries, {describe(device)}")
-    print(f"{'features':10}{'stacked':>9}{'loop':>9}{'speed-up':>10}{'target':>8}")
+def speed_ups(device: torch.device) -> Iterator[dict[str, str]]:
     for features in (40, 100):
         stack, loop = compare(features, device)
-        print(
-            f"{features:<10}{1e3 * stack:9.2f}{1e3 * loop:9.2f}"
-            f"{loop / stack:9.1f}×{TARGET[device.type]:7}×",
-            flush=True,
-        )
+        yield {
+            f"An MLP teacher of {ROWS} rows": f"{features} features",
+            "fedpate": f"{1e3 * stack:.2f} ms",
+            "A torch loop": f"{1e3 * loop:.2f} ms",
+            "Speed-up": f"{loop / stack:.0f}×",
+        }
 
 
 if __name__ == "__main__":
-    main()
+    publish_speed_ups(__doc__, "stacked teachers", speed_ups)

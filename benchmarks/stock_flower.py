@@ -1,30 +1,34 @@
-"""The same two apps on Flower as it comes: `flower-superlink`, `flower-supernode`, `flwr run`.
+"""`opacus_apps` on Flower as it comes: `flower-superlink`, `flower-supernode` and `flwr run`.
 
-It is spared TLS, signatures and the front, and its grid is polled without Flower's 3 s sleep.
+It is spared TLS and signatures. Its features and its noise are worked out before the clock starts.
 """
 
-import logging
+import math
 import os
-import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from protocols.transport.messages import ACTION
-from protocols.transport.roster_grid import RosterGrid
+import numpy as np
+import pandas as pd
+from opacus.accountants.utils import get_noise_multiplier
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from protocols.transport.superlink import LOOPBACK, free_port
 
 # isort: split
-from flwr.app import Context, Message
-from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid, ServerApp
-
-if TYPE_CHECKING:
-    from benchmarks.loopback import Loopback
+from benchmarks import opacus_apps
+from benchmarks.deployed_study import DELTA, EPSILON, LABEL
 
 BUNDLE = """
 [project]
@@ -34,97 +38,89 @@ version = "1.0.0"
 publisher = "fedpate"
 components = { serverapp = "apps:server", clientapp = "apps:client" }
 """
-APPS = """
-from benchmarks import stock_flower
-client = stock_flower.client
-server = stock_flower.server
-"""
-client, server = ClientApp(), ServerApp()
+MOST_SECONDS = 1800
 
 
-@client.query(ACTION)
-def release(message: Message, context: Context) -> Message:
-    """A stock SuperNode starts a process for each message, so each begins from the files."""
-    from teacher_node.app import client_app
-    from teacher_node.site.approved import approved_studies
-    from teacher_node.site.folder import Site
-    from teacher_node.site.serving import responder_for
-
-    site = Site(Path(str(context.node_config["folder"])))
-    with site.ledger() as ledger:
-        responder = responder_for(site, approved_studies(site, ledger)[-1], ledger, "cpu")
-        return client_app(responder.answer)(message, context)
-
-
-class StockGrid(RosterGrid):
-    """Flower's own grid. Every node is taken to be there, so which has which name does not matter."""
-
-    def __init__(self, grid: Grid, names: list[str]) -> None:
-        self._grid, self.names = grid, dict(zip(grid.get_node_ids(), names, strict=True))
-
-    @property
-    def run(self) -> Any:
-        return self._grid.run
-
-    def set_run(self, run: Any) -> None:
-        self._grid.set_run(run)
-
-    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        return self._grid.push_messages(messages)
-
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        time.sleep(0.2)
-        return self._grid.pull_messages(message_ids)
-
-    def call_roll(self) -> None:
-        pass
-
-    def last_heard(self, node: int) -> float:
-        return time.monotonic()
-
-    def cancel(self, message_ids: Iterable[str]) -> None:
-        pass
+def encoder_of(pool: pd.DataFrame) -> Pipeline:
+    """Return standardised numbers and centred flags, as the pool has them."""
+    flags = OneHotEncoder(drop="if_binary", handle_unknown="ignore", sparse_output=False)
+    columns = make_column_transformer(
+        (
+            make_pipeline(SimpleImputer(), StandardScaler()),
+            make_column_selector(dtype_include="number"),
+        ),
+        remainder=flags,
+    )
+    return make_pipeline(columns, StandardScaler(with_std=False)).fit(pool)
 
 
-@server.main()
-def main(grid: Grid, context: Context) -> None:
-    from aggregator.app import aggregate
-    from aggregator.deployment.attendance import Logbook, log
-    from aggregator.deployment.proposal import load_pool
-    from aggregator.journal import Journal
-    from protocols.study.study_file import read_study
-
-    path, logbook = Path(os.environ["STOCK_STUDY"]), Logbook()
-    log.setLevel(logging.INFO)
-    log.addHandler(logging.FileHandler(path.with_name("stock.log")))
-    study = read_study(path)
-    while len(list(grid.get_node_ids())) < len(study.hospitals):
-        time.sleep(0.5)
-    with closing(Journal(study)) as journal:
-        pool = load_pool(study, logbook)
-        named = StockGrid(grid, [each.name for each in study.hospitals])
-        aggregate(study, pool, named, journal=journal, observer=logbook, simulated=False)
+@cache
+def noise_for(batches: int) -> float:
+    """Return the noise multiplier at which all rounds cost the study's ε, with `batches` an epoch."""
+    return get_noise_multiplier(
+        target_epsilon=EPSILON,
+        target_delta=DELTA,
+        sample_rate=1 / batches,
+        epochs=opacus_apps.ROUNDS * opacus_apps.EPOCHS,
+        accountant="prv",
+    )
 
 
-def run_on_stock_flower(parties: "Loopback", *, until: str) -> str:
-    """Run the approved study until its log matches `until`, and return that log."""
-    from protocols.transport.superlink import free_port
+def prepared(own: pd.DataFrame, encoder: Pipeline) -> dict[str, np.ndarray]:
+    return {
+        "features": encoder.transform(own).astype(np.float32),
+        "labels": own[LABEL].to_numpy(np.float32),
+        "noise": np.array(noise_for(math.ceil(len(own) / opacus_apps.BATCH))),
+    }
 
-    home, port = parties.folder / "stock", free_port()
-    (home / "app").mkdir(parents=True)
+
+def run(
+    tables: Mapping[str, pd.DataFrame], pool: pd.DataFrame, test: pd.DataFrame
+) -> tuple[float, float]:
+    """Return the seconds from starting every process to the last round's end, and the test AUROC."""
+    encoder = encoder_of(pool)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for at, own in enumerate(tables.values()):
+            np.savez(folder / f"hospital{at}.npz", **prepared(own, encoder))
+        seconds = _federate(folder, len(tables))
+        scores = encoder.transform(test) @ np.load(folder / "weights.npy")
+    return seconds, float(roc_auc_score(test[LABEL], scores))
+
+
+def auroc_in_one_process(
+    tables: Mapping[str, pd.DataFrame], pool: pd.DataFrame, test: pd.DataFrame
+) -> float:
+    """Return the test AUROC of the same training and averaging, without Flower."""
+    encoder = encoder_of(pool)
+    hospitals, features = (
+        [prepared(own, encoder) for own in tables.values()],
+        encoder.transform(test),
+    )
+    sizes = [len(own) for own in tables.values()]
+    weights = opacus_apps.first_weights(features.shape[1])
+    for _ in range(opacus_apps.ROUNDS):
+        replies = [opacus_apps.trained(weights, own) for own in hospitals]
+        weights = {
+            name: sum(size * own[name] for size, own in zip(sizes, replies, strict=True))
+            / sum(sizes)
+            for name in weights
+        }
+    return float(roc_auc_score(test[LABEL], features @ weights["weight"][0].numpy()))
+
+
+def _federate(home: Path, hospitals: int) -> float:
+    address, said = f"{LOOPBACK}:{(port := free_port())}", home / "output"
+    (home / "app").mkdir()
     (home / "app/pyproject.toml").write_text(BUNDLE)
-    (home / "app/apps.py").write_text(APPS)
-    address = f"127.0.0.1:{port}"
+    (home / "app/apps.py").write_text(Path(opacus_apps.__file__).read_text("utf-8"), "utf-8")
     (home / "config.toml").write_text(f'[superlink.own]\naddress = "{address}"\ninsecure = true\n')
     env = os.environ | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-        "PYTHONPATH": str(Path(__file__).resolve().parents[1]),
         "FLWR_HOME": str(home),
-        "STOCK_STUDY": str(parties.study),
+        "STOCK_FOLDER": str(home),
         "no_proxy": "*",
     }
-    (log := parties.study.with_name("stock.log")).touch()
-    said = home / "output"
 
     @contextmanager
     def running(*words: str, flwr_home: Path = home) -> Iterator[None]:
@@ -140,29 +136,22 @@ def run_on_stock_flower(parties: "Loopback", *, until: str) -> str:
             finally:
                 os.killpg(process.pid, signal.SIGKILL)
 
-    def wait_for(pattern: str, path: Path) -> None:
-        def seen() -> object:
-            if "Traceback" in said.read_text():
-                raise RuntimeError(said.read_text()[-4000:])
-            return re.search(pattern, path.read_text())
-
-        parties.wait_until(seen, seconds=1800)
+    def wait_until(condition: Callable[[], bool]) -> None:
+        while not condition():
+            if "Traceback" in said.read_text() or time.perf_counter() > started + MOST_SECONDS:
+                raise SystemExit(f"Stock Flower failed:\n{said.read_text()[-4000:]}")
+            time.sleep(0.1)
 
     with ExitStack() as stack:
-        link = "flower-superlink", "--insecure", "--port", str(port), "--database", "link.db"
-        stack.enter_context(running(*link))
-        wait_for("Uvicorn running", said)
-        for name in parties.names:
-            node = "flower-supernode", "--insecure", "--superlink", address
-            own = (
-                "--port",
-                str(free_port()),
-                "--node-config",
-                f"folder='{parties.site_folder(name)}'",
-            )
-            stack.enter_context(running(*node, *own, flwr_home=home / name))
+        started = time.perf_counter()
+        stack.enter_context(running("flower-superlink", "--insecure", f"--port={port}"))
+        wait_until(lambda: "Uvicorn running" in said.read_text())
+        for at in range(hospitals):
+            node = "flower-supernode", "--insecure", f"--superlink={address}"
+            own = f"--port={free_port()}", f"--node-config=records='{home}/hospital{at}.npz'"
+            stack.enter_context(running(*node, *own, flwr_home=home / f"node{at}"))
         subprocess.run(
             ["flwr", "run", "app", "own"], env=env, cwd=home, check=True, stdout=subprocess.DEVNULL
         )
-        wait_for(until, log)
-    return log.read_text()
+        wait_until((home / "weights.npy").exists)
+        return time.perf_counter() - started

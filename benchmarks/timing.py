@@ -3,18 +3,27 @@
 import argparse
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+import pandas as pd
 import torch
 
+from benchmarks.manual import add_write_option, publish
 
-def chosen_device(description: str | None) -> torch.device:
+
+def publish_speed_ups(
+    description: str | None, name: str, rows: Callable[[torch.device], Iterable[dict[str, str]]]
+) -> None:
+    """Run a training benchmark's command line. `name` is its table's in docs/benchmarks.md."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=1, help="CPU threads, for both sides")
+    add_write_option(parser)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    return torch.device(options.device)
+    device = torch.device(options.device)
+    print(f"Timing {name} {describe(device)}", flush=True)
+    publish(pd.DataFrame(rows(device)), "benchmarks.md", name, write=options.write)
 
 
 def describe(device: torch.device) -> str:
