@@ -32,7 +32,7 @@ from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
 from teacher_node.kernel.work import Context, bounded_work
 
-CANARIES = 300
+CANARIES, CANARY_SHARE = 300, 0.1  # in all, and of one hospital's patients
 Round = tuple[Step, Request, Ints]
 
 
@@ -79,9 +79,10 @@ def audit_run(
     run = replace(simulation, data=replace(simulation.data, hospitals=hospitals))
     rounds = _released_votes(replace(run, study=_diluted(study, noise)))
 
-    estimates = [
-        step.estimate(total, len(sites), study.honest_hospitals) for step, _, total in rounds
-    ]
+    estimates = []
+    for step, request, total in rounds:
+        present = len(study.taking_part(request.absent))
+        estimates.append(step.estimate(total, present, study.shares_among(present)))
     known, moves = zip(*(site.sums(rounds) for site in sites), strict=True)
     moved = [np.concatenate(own) for own in zip(*moves, strict=True)]
     reach = max(
@@ -127,14 +128,18 @@ class _Site:
         return self.cohort.records.take(np.r_[self.real, self.canaries[coins]])
 
     def sums(self, rounds: Sequence[Round]) -> tuple[list[Ints], list[Ints]]:
-        """Return, for each round, the real rows' exact sum and what each canary would add to it."""
+        """Return, for each round, the real rows' exact sum and what each canary would add to it.
+
+        Both are 0 in a round that went on without this hospital.
+        """
         cohort, everyone = copy.copy(self.cohort), np.arange(len(self.cohort.truth))
         context = Context(self.study, self.hospital, cohort, "cpu", Entropy.from_system())
         works = [bounded_work(handle, step, request, context) for step, request, _ in rounds]
+        asked = [self.hospital in self.study.taking_part(each.absent) for _, each, _ in rounds]
 
         def only(rows: Ints) -> list[Ints]:
             cohort.held_out = self.cohort.held_out | ~np.isin(everyone, rows)
-            return [work().total.ravel() for work in works]
+            return [here * work().total.ravel() for work, here in zip(works, asked, strict=True)]
 
         teacher, moves = self.cohort.teacher(self.study.teachers_at(self.hospital)), []
         nobody = only(self.real[:0]) if len(self.canaries) else []
@@ -153,12 +158,15 @@ class _Site:
 
 def _plant(simulation: Simulation, wanted: int, generator: np.random.Generator) -> list[_Site]:
     """Canaries are pool records with a label that the student will not expect. Small hospitals
-    take them first, because their votes are the quickest to recompute."""
+    take them first, because their votes are the quickest to recompute. But none takes so many
+    that it would fail the screening, unless all must."""
     study, pool, sites = simulation.study, simulation.data.pool, []
-    unused = generator.permutation(len(pool))
+    unused, share = generator.permutation(len(pool)), max(CANARY_SHARE, wanted / study.patients)
     for hospital in sorted(study.hospitals, key=lambda hospital: hospital.patients):
         own, teachers = simulation.data.hospitals[hospital.name], study.teachers_at(hospital)
-        rows, unused = np.split(unused, [min(teachers, wanted)])
+        rows, unused = np.split(
+            unused, [min(teachers, wanted, math.ceil(share * hospital.patients))]
+        )
         invented = pool.take(rows)
         fields = {study.label: generator.choice(study.outcome.heads, len(rows)).astype(object)}
         if study.data.patient:
@@ -190,10 +198,10 @@ def _diluted(study: Study, noise: float) -> Study:
 def _released_votes(simulation: Simulation) -> list[Round]:
     study, rounds = simulation.study, list[Round]()
     with ExitStack() as stack:
-        hospitals = [
-            approved_hospital(simulation, name, stack.enter_context(closing(Ledger())))
+        hospitals = {
+            name: approved_hospital(simulation, name, stack.enter_context(closing(Ledger())))
             for name in simulation.data.hospitals
-        ]
+        }
 
         class Recorder:
             def present(self) -> list[str]:
@@ -203,7 +211,7 @@ def _released_votes(simulation: Simulation) -> list[Round]:
                 return b""
 
             def ask(self, data: bytes, names: Collection[str], what: str) -> list[bytes]:
-                replies = [each.answer(data) for each in hospitals]
+                replies = [hospitals[name].answer(data) for name in names]
                 request = Request.from_bytes(data)
                 if (step := study.plan[request.release]).is_round:
                     rounds.append((step, request, tally(replies, step.size)))

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+from protocols.observer import Observer
 from protocols.study import steps
 from simulations.audits.planting import audit_run
+from simulations.running import run_simulation
 from tests.cohorts import patients, pool, simulation
 
 
@@ -36,6 +38,23 @@ def test_a_sound_run_passes(prepared):
     assert audit.faults(1) == []
     assert audit.noise > 1 - 3 * audit.noise_error
     assert audit.reach > 0.99
+
+
+def test_hospitals_of_any_size_and_one_that_is_left_out_are_audited(caplog):
+    sizes = {"A": 1500, "B": 3, "C": 1200, "D": 900, "E": 1000}
+    tables = {
+        name: patients(size, seed=at, first_id=10_000 * at)
+        for at, (name, size) in enumerate(sizes.items())
+    }
+    tables["E"]["died"] = 1 - tables["E"]["died"]
+    prepared = simulation(tables, epsilon=8)
+    assert any(
+        "went on without it" in each for each in run_simulation(prepared, Observer()).notices
+    )
+    audit = audit_run(prepared, canaries=10)
+    assert audit.faults(8) == []
+    assert audit.noise == pytest.approx(1, abs=3 * audit.noise_error)
+    assert "cards declare" not in caplog.text
 
 
 def test_much_weaker_noise_gives_a_bound_above_the_stated_epsilon(prepared, monkeypatch):
