@@ -85,7 +85,7 @@ def compare(
     Jobs run on the active joblib backend.
 
     Example:
-        >>> few = {"seeds": 1, "arms": "fedpate", "skip": ["rarity", "size", "rerun", "canary"]}
+        >>> few = {"seeds": 1, "arms": "fedpate", "skip": ["rarity", "size", "influence", "canary"]}
         >>> results = compare(records, label="died", patient="patient", epsilon=3, jobs=1, **few)
         >>> sorted(results.summary("utility", "auroc").arm)
         ['fedpate', 'pooled']

@@ -213,7 +213,7 @@ _ARMS = (
         "dp-fedavg-tuned",
         Style("FedAvg with DP-SGD, tuned", "#005c43", "left"),
         f"The same, with settings picked on held-out patients. {UNCHARGED}",
-        Searched(descent.dp_fedavg, (*SGD_GRID, ("rounds", (5,)))),
+        Searched(descent.dp_fedavg, (*SGD_GRID, ("rounds", (2,)))),
         any_outcome=True,
         default=False,
         tunes=DP_FEDAVG,

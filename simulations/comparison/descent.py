@@ -29,7 +29,6 @@ from simulations.comparison.sgd import (
 )
 from simulations.comparison.trial import Trial
 
-ROUNDS = 20
 WIDEST_CLIP, LEAST_NOISE = 1e3, 1e-9  # that a release can have
 
 
@@ -65,7 +64,8 @@ def dp_fedavg(trial: Trial, epsilon: float, factors: Factors = DEFAULTS) -> Fitt
     counts = noisy_counts(trial, epsilon, trusted=False)
     learner = _learner(trial, epsilon, factors, counts.baseline)
     patients = trial.study.patients / math.sqrt(len(trial.data.names))
-    recipe, rounds = _in_rounds(learner.recipe(patients, epsilon, factors), factors)
+    recipe = learner.recipe(patients, epsilon, factors)
+    recipe, rounds = _in_rounds(recipe, factors.rounds * learner.rounds)
     release = _for_budget(recipe, epsilon, counts)
     weights = _at_hospitals(trial, learner, recipe, release, rounds)
     return _private(learner, recipe, release, counts, weights)
@@ -75,7 +75,7 @@ def fedavg(trial: Trial, _: float, factors: Factors = DEFAULTS) -> Fitted:
     """Return the same without the clip and the noise."""
     learner = _learner(trial, math.inf, factors, trial.train.baseline)
     recipe = learner.recipe(trial.study.patients, DEFAULT_EPSILON, factors)
-    recipe, rounds = _in_rounds(recipe, factors)
+    recipe, rounds = _in_rounds(recipe, factors.rounds * learner.rounds)
     release = DpSgd(
         sampling_rate=recipe.sampling_rate,
         noise_multiplier=LEAST_NOISE,
@@ -132,9 +132,9 @@ def _for_budget(recipe: Recipe, epsilon: float, counts: NoisyCounts) -> DpSgd:
     return release.model_copy(update={"clip": recipe.clip})
 
 
-def _in_rounds(recipe: Recipe, factors: Factors) -> tuple[Recipe, int]:
+def _in_rounds(recipe: Recipe, wanted: float) -> tuple[Recipe, int]:
     """Return the recipe with a whole number of steps in each round, and the rounds."""
-    rounds = min(round(factors.rounds * ROUNDS), recipe.steps)
+    rounds = min(round(wanted), recipe.steps)
     return recipe._replace(steps=rounds * round(recipe.steps / rounds)), rounds
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy import sparse, special
@@ -45,6 +45,9 @@ class Recipe(NamedTuple):
 class Learner(ABC):
     """A kind of model, on one trial's training records."""
 
+    rounds: ClassVar[int]
+    """How many rounds of federated averaging suit it."""
+
     @abstractmethod
     def recipe(self, patients: float, epsilon: float, factors: Factors) -> Recipe:
         """Return the defaults times `factors`, for noise like that on so many patients at ε."""
@@ -74,6 +77,7 @@ class LinearLearner(Learner):
     features: Features
     baseline: Floats
     whitening: Whitening
+    rounds = 100
 
     def recipe(self, patients: float, epsilon: float, factors: Factors) -> Recipe:
         """The noise adds (steps × rate) × clip × norm / (patients × μ) to the deviation of a logit."""
@@ -158,6 +162,7 @@ class NetworkLearner(Learner):
 
     trial: Trial
     baseline: Floats
+    rounds = 20  # Adam starts afresh in each.
 
     def recipe(self, patients: float, epsilon: float, factors: Factors) -> Recipe:
         architecture, study = self.trial.architecture, self.trial.study

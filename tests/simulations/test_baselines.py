@@ -111,7 +111,7 @@ def opacus_client(x, y, training, decay, start, entropy):
 def test_dp_fedavg_is_opacus_at_each_hospital_under_flowers_average(trial, monkeypatch):
     seen, at_hospitals = [], descent._at_hospitals
     monkeypatch.setattr(descent, "_at_hospitals", lambda *a: seen.extend(a) or at_hospitals(*a))
-    fitted = descent.dp_fedavg(trial, 3, Factors(epochs=0.2, rounds=0.2, clip=0.5))
+    fitted = descent.dp_fedavg(trial, 3, Factors(epochs=0.2, rounds=0.04, clip=0.5))
     _, learner, recipe, release, rounds = seen
     x, history = learner.features.train_in(learner.whitening.basis), []
     decay = torch.tensor(recipe.optimizer.weight_decay * learner.whitening.precisions)
