@@ -74,17 +74,19 @@ def plain_training(architecture: Architecture, *, rows: int, seed: int = 0) -> P
     return PlainTraining(steps=steps, batch_size=batch_size, optimizer=optimizer)
 
 
-def teacher_training(architecture: Architecture, *, rows: int, head_start: bool) -> PlainTraining:
+def teacher_training(
+    architecture: Architecture, *, rows: int, head_start: bool, seed: int = 0
+) -> PlainTraining:
     """Defaults for a plain teacher. A small network with pretrained weights takes 10 SGD steps.
 
     Unlike Adam's, those steps shrink with the gradient, so a shard that says little moves little.
     """
-    training = plain_training(architecture, rows=rows)
+    training = plain_training(architecture, rows=rows, seed=seed)
     network = architecture.spec.stacked and not architecture.spec.linear
     if not (head_start and network and rows <= SMALL_TEACHER):
         return training
     optimizer = OptimizerSettings(
-        algorithm="sgd", learning_rate=0.05, weight_decay=0.01, averaged=0.3
+        algorithm="sgd", learning_rate=0.05, weight_decay=0.01, averaged=0.3, seed=seed
     )
     return training.model_copy(update={"steps": 10, "optimizer": optimizer})
 

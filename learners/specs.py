@@ -70,7 +70,6 @@ class ModelSpec(ABC):
         voting_width: The rows in a packed batch of graded votes on a CPU, whose cache should hold them.
         preset_optimizer: The optimiser and learning rate of Suriyakumar et al. 2021.
         max_teachers: How many plain teachers a study affords by default.
-        rank_rounds: The default number of rounds of rank votes.
     """
 
     name: str
@@ -89,7 +88,6 @@ class ModelSpec(ABC):
     voting_width = 128
     preset_optimizer: tuple[Literal["sgd", "adam"], float] = ("adam", 1e-3)
     max_teachers = 400
-    rank_rounds = 1
 
     def input_problems(self, architecture: "Architecture") -> list[str]:
         """Why the model cannot read rows of the architecture's shape."""

@@ -3,17 +3,21 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from aggregator.budget import Facts, Shared
-from aggregator.learning import Learning
+from aggregator.learning import Learning, Taught
 from aggregator.methods.stage import Released, Stage
 from learners.settings import private_training
+from learners.specs import LINEAR
 from protocols.errors import InputError, raise_problems
 from protocols.limits import MAX_MESSAGE_BYTES
 from protocols.study.formatting import counted
-from protocols.study.methods.ensemble import Training, Votes, ballot_shape
+from protocols.study.methods.ensemble import FINDING, Training, Votes, ballot_shape
 from protocols.study.settings import MethodSettings
 from protocols.study.steps import Step, of_kind
 from protocols.study.study import Study
+from student.tasks.classes import ClassTask
 
 MAX_QUERY_BYTES = 1 << 27
 MAX_STATED_BYTES = MAX_MESSAGE_BYTES - MAX_QUERY_BYTES  # with room for the teachers' first weights
@@ -21,12 +25,15 @@ MAX_RANKED_CLASSES = 5
 WARM_ROUNDS = 6
 DP_SGD_VOTE_WEIGHT = 8
 DP_SGD_VOTE_SCALE = 2.0
+DP_SGD_QUERIES = 12_000  # over all the rounds
+MAX_LABELS, WANTED_LABELS = 6_000, 1_000
+FIRST_ROUND = 0.5  # Its votes agree the most, so it gets this share of another round's budget.
 
 
 class Ensemble(Stage):
     """Teachers of any model, plain or DP-SGD, each learn a shard and vote on real pool records.
 
-    If an earlier stage has taught a linear student, each learns only a correction to it.
+    Once the base rates are released, each learns only a correction to the student so far.
     """
 
     teaches = True
@@ -42,7 +49,10 @@ class Ensemble(Stage):
             answers=answers,
             noise="skellam" if method.mechanism == "skellam" else "discrete_laplace",
         )
-        return [(votes, 1 / method.rounds)] * method.rounds
+        shares = np.ones(method.rounds)
+        if not (method.warm_rounds or _names_classes(facts, method.votes)):
+            shares[0] = FIRST_ROUND
+        return [(votes, float(share)) for share in shares / shares.sum()]
 
     def run(self, learning: Learning, released: Released) -> None:
         from aggregator.methods.ensemble_rounds import poll_ensemble  # which imports torch
@@ -78,12 +88,36 @@ class Ensemble(Stage):
                 "made a linear student, and each teacher then learnt a correction to it. A rank label "
                 "says whether their corrections are higher or lower than a reference."
             )
+        text = "The teachers had no warm start."
         if study.method.votes == "rank":
             return (
-                "Each says whether the teachers put a query's risk higher or lower than a reference. "
-                "It is not an outcome. The teachers had no warm start."
+                "A rank label says whether the teachers put a query's risk higher or lower than the "
+                f"student of that round did. It is not an outcome. {text}"
             )
-        return "The teachers had no warm start."
+        return (
+            "A class label is the record's likeliest class, so a rare class has fewer labels than "
+            "patients. Where labels.csv has a column `underrated`, the label follows from all the "
+            "rounds' votes, and that column has the noisy argmax of one query's: the class that "
+            f"the teachers would raise most, from the student of that round. {text}"
+        )
+
+
+class ClassLabels(Stage):
+    """After class votes on corrections, a label is the calibrated student's likeliest class."""
+
+    def run(self, learning: Learning, released: Released) -> None:
+        if not (tables := [each for each in learning.labels if "underrated" in each]):
+            return
+        task, outcome = learning.task, learning.study.outcome
+        assert isinstance(task, ClassTask)
+        scores = Taught.scored_on(learning.pool, learning.model).scores
+        probabilities = task.probabilities(scores, learning.calibration)
+        if outcome.separate_outputs:
+            labels = np.array(FINDING)[(probabilities > 1 / 2).astype(int)]
+        else:
+            labels = np.array(outcome.classes)[probabilities.argmax(axis=1, keepdims=True)]
+        for table in tables:
+            table["label"] = labels[table["pool_row"].to_numpy(int)[:: labels.shape[1]]].ravel()
 
 
 def with_defaults(facts: Facts) -> MethodSettings:
@@ -95,9 +129,8 @@ def with_defaults(facts: Facts) -> MethodSettings:
         ranked = _answers(facts) <= MAX_RANKED_CLASSES
         hard = method.recipe or method.mechanism not in ("laplace", "skellam")
         votes = "rank" if ranked and not hard else "class"
-    each, rounds, queries = _sizes(facts, votes)
-    if warm_rounds := _warm_rounds(facts, votes):  # Then every round has the same teachers.
-        rounds, queries = 1, queries * (1 if method.rounds else rounds)
+    warm_rounds = _warm_rounds(facts, votes)
+    each, rounds, queries = _sizes(facts, votes, warm=bool(warm_rounds))
     queries = min(queries, MAX_QUERY_BYTES // (4 * facts.teacher.features), facts.pool_rows)
     if (method.queries_per_round or 0) > facts.pool_rows:
         raise InputError(
@@ -108,6 +141,7 @@ def with_defaults(facts: Facts) -> MethodSettings:
     return method.model_copy(
         update={
             "votes": votes,
+            "student_model": method.student_model or (LINEAR if _estimator(facts) else None),
             "patients_per_teacher": method.patients_per_teacher or each,
             "rounds": method.rounds or rounds,
             "warm_rounds": warm_rounds,
@@ -162,24 +196,64 @@ def _warm_rounds(facts: Facts, votes: str) -> int:
     return WARM_ROUNDS if possible else 0
 
 
-def _sizes(facts: Facts, votes: str) -> tuple[int | None, int, int]:
+def _estimator(facts: Facts) -> bool:
+    """Return whether the teachers are scikit-learn classifiers."""
+    return not facts.teacher.spec.trained_weights(facts.teacher)
+
+
+def _clustered(facts: Facts, votes: str) -> bool:
+    return bool(facts.encoding.images) and _answers(facts) > 2 and votes == "class"
+
+
+def _names_classes(facts: Facts, votes: str) -> bool:
+    """Return whether the teachers name the likeliest class, and correct no student."""
+    method = facts.settings.method
+    trusted = method.mechanism not in ("laplace", "skellam")
+    return bool(method.recipe) or trusted or _clustered(facts, votes)
+
+
+def _sizes(facts: Facts, votes: str, *, warm: bool) -> tuple[int | None, int, int]:
     """Return the default patients a teacher, rounds, and queries a round."""
-    method, spec = facts.settings.method, facts.teacher.spec
+    method, spec, answers = facts.settings.method, facts.teacher.spec, _answers(facts)
     if method.recipe == "textbook":
         return None, 1, 100
     if method.teachers == "dp-sgd":
-        return None, 1, 10_000
-    each = max(6 * _answers(facts), 12 if spec.linear else 24)
-    each = max(each, math.ceil(facts.patients / spec.max_teachers))
-    rounds, noise_share = (spec.rank_rounds if votes == "rank" else 1), 1 / 8
-    if facts.encoding.images and _answers(facts) > 2 and votes == "class":
+        rounds = 1 if warm else int(np.clip(DP_SGD_QUERIES // facts.pool_rows, 2, 8))
+        return None, rounds, DP_SGD_QUERIES // (method.rounds or rounds)
+    least = max(
+        6 * answers, 12 if spec.linear else 24, math.ceil(facts.patients / spec.max_teachers)
+    )
+    if not (warm or _names_classes(facts, votes)) and facts.delta:
+        return _boosting_sizes(facts, least)
+    # Each query's label must stand clear of its noise, which is held to this share of the teachers.
+    each, rounds, noise_share = least, 1, 1 / 8
+    if _clustered(facts, votes):
         rounds, noise_share = (4 if spec.flat else 2), 1 / 11
-    # As many queries as leave the noise at that share of the teachers.
+    elif _names_classes(facts, votes):  # Larger teachers are right more often, and answer less.
+        rounds, noise_share = (3 if spec.linear else 1), max(1 / (2 * answers), 1 / 11)
+        affordable = facts.patients * facts.mu * noise_share / math.sqrt(2 * WANTED_LABELS)
+        each = max(least, round(np.clip(affordable, 30, 100)))
     reach = noise_share * facts.patients / (method.patients_per_teacher or each)
     queries = (
         max(100, (facts.mu * reach) ** 2 / 2) if facts.delta else max(10, facts.epsilon * reach / 2)
     )
-    return each, rounds, int(min(queries, 6_000 if spec.flat else 600)) // (method.rounds or rounds)
+    most = MAX_LABELS if spec.flat or _estimator(facts) else MAX_LABELS // 10
+    return each, rounds, int(min(queries, most)) // (method.rounds or rounds)
+
+
+def _boosting_sizes(facts: Facts, least: int) -> tuple[int, int, int]:
+    """Votes are pooled over the queries, so more of those add no noise. Smaller teachers remove some.
+
+    A linear teacher has up to twice the `least` patients, if the noise on each weight allows.
+    """
+    spec, features = facts.teacher.spec, facts.features
+    queries = max(600, 3 * features) if spec.flat or _estimator(facts) else 600
+    if spec.linear:
+        allowed = round(facts.patients * facts.mu**2 / (4 * features))
+        return int(np.clip(allowed, least, max(least, 24))), 4, max(queries, 1_500)
+    if _estimator(facts):  # Most rounds show it only a few of a table's features.
+        return least, 8 if facts.teacher.input_shape == (features,) else 3, queries
+    return least, 3 if spec.flat else 2 if spec.stacked else 1, queries
 
 
 def _problems(facts: Facts) -> list[str]:

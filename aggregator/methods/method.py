@@ -34,7 +34,14 @@ def stages_of(method: MethodSettings) -> list[Stage]:
         if method.warm_rounds:
             teaching.append(graded.Graded(method.warm_rounds))
         teaching.append(ensemble.Ensemble())
-    closing = [Distillation(), CohortTable(), Calibrating(), HazardChecks(), Validation()]
+    closing = [
+        Distillation(),
+        CohortTable(),
+        Calibrating(),
+        ensemble.ClassLabels(),
+        HazardChecks(),
+        Validation(),
+    ]
     return [SyntheticPool(), Prevalence(), Tokens(), *teaching, *closing]
 
 

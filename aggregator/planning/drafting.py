@@ -95,10 +95,11 @@ def with_delta(settings: Settings, patients: int) -> Settings:
 def make_plan(facts: Facts) -> tuple[Facts, Plan]:
     """Return the facts with every default filled in, and every release with its noise."""
     settings = facts.settings
-    student = settings.method.student_model or settings.method.teacher_model
     if not facts.delta and (settings.method.teachers == "dp-sgd" or facts.noise == "skellam"):
         raise InputError("δ = 0 needs plain teachers and Laplace noise.")
-    resolved = with_defaults(facts).model_copy(update={"student_model": student})
+    resolved = with_defaults(facts)
+    student = resolved.student_model or settings.method.teacher_model
+    resolved = resolved.model_copy(update={"student_model": student})
     suited = facts.task.kind.has_classes or student in (LINEAR, resolved.teacher_model)
     if not (suited or resolved.validate):
         raise InputError(

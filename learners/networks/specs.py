@@ -28,7 +28,6 @@ class Mlp(FlatSpec):
     width = 64
     private_learning_rate = 6e-3
     max_teachers = 1_000
-    rank_rounds = 2
 
     def body_shapes(self, architecture: Architecture) -> Shapes:
         return layer_shapes(hidden=(architecture.features, architecture.width))

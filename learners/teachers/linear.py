@@ -44,15 +44,14 @@ class LinearTeachers:
         usual_rows: int,
         link: Link,
     ) -> Iterator[Poll]:
-        """Yield, in chunks, the logits of each teacher that has rows and a solution.
+        """Yield, in chunks, what each teacher with rows and a solution adds to the student's logits.
 
         A teacher minimises its own log loss plus half its squared distance from the student, in
         the coordinates that `curvature` gives. `student` has a row for each output. `usual_rows`
         is what a shard is declared to hold.
         """
         start, transformed = self._upload(student).T, self._multiplier(curvature)
-        asked = _with_intercept(self._upload(queries))
-        asked_start, asked = asked @ start, transformed(asked)
+        asked = transformed(_with_intercept(self._upload(queries)))
         truth = self._truth.float()
         if len(student) > truth.shape[1]:
             truth = torch.cat([1 - truth, truth], 1)
@@ -61,9 +60,8 @@ class LinearTeachers:
             own = _with_intercept(self._features[rows]) * present
             change, solved = _fit(transformed(own), own @ start, truth[rows], link)
             moves = (change.mT.flatten(0, 1) @ asked.T).view(len(rows), len(student), -1)
-            logits = moves.add_(asked_start.T).mT
             solved &= present.any(1)[:, 0] & moves.flatten(1).sum(1).isfinite()
-            found, votes = logits.cpu().numpy(), solved.cpu().numpy()
+            found, votes = moves.mT.cpu().numpy(), solved.cpu().numpy()
             yield Poll(teachers[votes], found if votes.all() else found[votes])
 
     def _multiplier(self, curvature: Floats) -> Callable[[Tensor], Tensor]:

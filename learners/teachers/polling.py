@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from learners.architecture import Architecture, Weights
 from learners.devices import contained
 from learners.engine.loader import Loader
 from learners.engine.plain import train_stack
-from learners.estimators import Estimator, training_set
+from learners.estimators import Estimator
 from learners.examples import Examples, check_inputs
 from learners.networks.lookup import build
 from learners.networks.network import Network
@@ -56,10 +56,18 @@ def poll_teachers(
     shape = len(queries), architecture.outputs
     empty = np.array([not loader.weights[shard].any() for shard in shards])
 
+    whole_queries = cache(lambda: queries[np.arange(len(queries))])
+
     def answer(first: int, own: list[Ints]) -> Floats:
         if isinstance(model, Estimator):
-            fitted = training_set(examples, loader.targets, own[0], training.optimizer.seed + first)
-            return model.logits(fitted, queries[np.arange(len(queries))])[None]
+            rows, offsets = own[0], examples.offsets
+            return model.teacher_logits(
+                examples.inputs[rows],
+                loader.targets[rows],
+                None if offsets is None else offsets[rows],
+                whole_queries(),
+                np.random.default_rng([training.optimizer.seed, first]),
+            )[None]
         # A plug-in may keep anything in its attributes, so no two teachers share a module.
         network = model if architecture.spec.built_in else new_model()
         assert isinstance(network, Network)

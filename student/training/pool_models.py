@@ -19,28 +19,22 @@ PRETRAINING_LOGITS = 2.0
 
 @dataclass
 class PoolModels:
-    """`ridge` holds the features of the pool's `rows`, and `prior` the logits of the base rates."""
+    """`ridge` holds the features of the pool's `rows`."""
 
     encoder: Encoder
     pool: Inputs
     rows: Ints
     ridge: Ridge
-    prior: Floats
     generator: np.random.Generator
     _starts: dict[str, Model] = field(default_factory=dict)
 
-    def constant(self, architecture: Architecture) -> Model:
-        """An untaught model that gives the base rates for every record. It must be `stacked`."""
-        weights = architecture.spec.constant_weights(architecture, self.prior)
-        assert weights
-        return Model(architecture, weights)
-
     def head_start(self, architecture: Architecture) -> Model | None:
-        """A model that gives the base rates. A network's hidden layers have been taught to find
+        """A model that gives logits of 0. A network's hidden layers have been taught to find
         the pool's principal components. DenseNet and plug-ins bring their own first weights."""
         name, spec = architecture.name, architecture.spec
         if spec.stacked and name not in self._starts:
-            weights = self.constant(architecture).weights
+            weights = spec.constant_weights(architecture)
+            assert weights
             if not spec.linear:
                 leading = slice(-PRETRAINED_AXES, None)
                 scores = self.ridge.scores[:, leading] / np.sqrt(self.ridge.spreads[leading] + 1e-9)
@@ -51,13 +45,16 @@ class PoolModels:
             self._starts[name] = Model(architecture, weights)
         return self._starts.get(name)
 
-    def taught(self, architecture: Architecture, logits: Floats, weights: Floats) -> Model:
+    def taught(self, architecture: Architecture, logits: Floats) -> Model:
         """A model that gives about these logits on the pool."""
         if architecture.spec.linear:
             return Model.linear(architecture, self.ridge.fit(logits, 1e-3))
         targets = architecture.link.probabilities(logits)
-        start = self.head_start(architecture)
-        return self.train(architecture, targets, weights=weights, start=start)
+        return self.train(architecture, targets, start=self.head_start(architecture))
+
+    def logits(self, model: Model) -> Floats:
+        inputs = Subset.of(self.pool(model.architecture.name), self.rows)
+        return model.logits(inputs, self.encoder.device)
 
     def train(
         self,

@@ -5,23 +5,15 @@ from pathlib import Path
 from learners.devices import choose_device
 from learners.training import check_model
 from protocols.errors import InputError
-from protocols.outcomes.classes import Classes
-from protocols.records import cells
 from protocols.records.attachments import POOL_ATTACHMENTS, with_attachments
-from protocols.records.read.files import read_table
 from protocols.records.records import Records
 from student.calibration import calibrate_on
 from student.student import Student
 from student.training.fitting import fit_model
 
-LABEL_WEIGHT = 0.25  # one noisy label is less sure than a student that has seen them all
-
 
 def refit(folder: Path, *, model: str, pool: Records | None, device: str, seed: int) -> Student:
-    """A `model` that learns the run's risks on a pool, by default the run's own.
-
-    On that pool, a record that the teachers gave a class label has its target moved towards it.
-    """
+    """A `model` that learns the run's risks on a pool, by default the run's own."""
     first = Student.load(folder)
     if not first.task.kind.has_classes:
         raise InputError(
@@ -33,19 +25,11 @@ def refit(folder: Path, *, model: str, pool: Records | None, device: str, seed: 
     if not architecture.spec.built_in:  # The new student claims the run's guarantee.
         check_model(architecture, private=False, device=choose_device(device))
     probabilities = first.probabilities(first.scores(records))
-    targets = probabilities.copy()
-    if pool is None and not outcome.separate_outputs:
-        labels = read_table(folder / "labels.csv").query("question == 'class'")
-        if len(labels):
-            heads = Classes.of(outcome).read_column(labels["label"].str.removeprefix("'"))[1]
-            truth = architecture.link.class_probabilities(heads.astype(float))
-            rows = cells.numbers(labels["pool_row"]).astype(int)
-            targets[rows] += LABEL_WEIGHT * (truth - targets[rows])
     inputs = first.encoder.inputs(records, model)
     fitted = fit_model(
         architecture,
         inputs,
-        targets,
+        probabilities,
         device=device,
         seed=seed,
         augment=first.encoder.augmentation(model),

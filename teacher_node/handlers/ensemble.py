@@ -27,26 +27,42 @@ def votes(step: Votes, request: Request, context: Context) -> Work:
         raise RefusedError(Refusal.OUT_OF_ORDER)
     teachers = _teachers(request, context)
     model = teachers.architecture
-    asked = VotesRequest.read(request, step, inputs=model.input_shape, outputs=model.outputs)
+    weights = 1 + model.features + (teachers.base.expansion.size if teachers.base else 0)
+    asked = VotesRequest.read(
+        request, step, inputs=model.input_shape, heads=model.link.heads, weights=weights
+    )
+    if context.trained is not None and asked.basis is not None:
+        require(model.spec.linear and asked.basis.shape == (1 + model.features, model.features))
     if asked.start:
         checked_model(asked.start, model, most_added=0)
 
     # The largest teachers' votes have the step's weight, and smaller ones' proportionally less.
     size = study.patients_each(context.hospital) / max(map(study.patients_each, study.hospitals))
 
-    def answers(logits: Floats) -> Ints:
-        """For a rank, a teacher compares its score with the reference, or else with its own median."""
-        logits = logits if asked.prior is None else logits - asked.prior
-        if step.question == "class":
-            return model.link.answers(logits).astype(np.int16)
-        scores = model.link.head_scores(logits)
-        middle = (
-            np.median(scores, axis=1, keepdims=True) if asked.reference is None else asked.reference
-        )
-        return np.asarray(scores > middle, np.int8)
+    # Its draws are public. They differ between rounds and hospitals, so that their errors cancel.
+    seed = request.release * len(study.hospitals) + study.hospitals.index(context.hospital)
+    even = model.link.head_scores(np.zeros((1, model.outputs)))
+
+    def answers(teacher: int, logits: Floats) -> Ints:
+        """Return the head that a teacher would raise most, or for each head whether it would."""
+        scores = model.link.head_scores(np.ascontiguousarray(logits)) - even
+        if asked.reference is not None:
+            scores -= asked.reference
+        elif asked.base:
+            scores -= scores.mean(axis=0)
+        if asked.spread is not None:
+            shifts = np.random.default_rng([seed, teacher]).uniform(-1, 1, scores.shape)
+            scores = scores / asked.spread + shifts
+        if step.answers > 2:
+            return np.asarray(scores.argmax(axis=1, keepdims=True), np.int16)
+        return np.asarray(scores > 0, np.int8)
 
     def work() -> Ballots:
-        polls = ((poll.teachers, answers(poll.logits)) for poll in teachers.polls(asked))
+        polls = (
+            (numbers, np.stack(list(map(answers, numbers, logits))))
+            for numbers, logits in teachers.polls(asked, seed)
+            if len(numbers)
+        )
         return Ballots(polls, round(step.weight * size))
 
     return work
@@ -55,8 +71,9 @@ def votes(step: Votes, request: Request, context: Context) -> Work:
 def training(step: Training, request: Request, context: Context) -> Work:
     """The plan fixes the sampling, the clip and the noise. The request gives the optimiser.
 
-    It may give a linear student to correct too, whose logits are exact. It never gives the teachers'
-    own first weights, for crafted ones could magnify rounding that turns on other patients.
+    It may give a linear student to correct too, and a basis for linear teachers. Products with both
+    are exact. It never gives the teachers' own first weights, for crafted ones could magnify
+    rounding that turns on other patients.
     """
     from learners.settings import OptimizerSettings
 
@@ -68,7 +85,10 @@ def training(step: Training, request: Request, context: Context) -> Work:
     # Adam's steps are bounded by its rate. Weights that ran away could magnify rounding as well.
     runs_away = optimizer.learning_rate > MAX_LEARNING_RATE or optimizer.weight_decay > 1
     require(not runs_away and (optimizer.algorithm, optimizer.momentum) == ("adam", MOMENTUM))
-    return lambda: PrivateTeachers(teachers.train_privately(step, optimizer))
+    model = teachers.architecture
+    basis = request.optional_floats("basis", 1 + model.features, model.features)
+    require(basis is None or model.spec.linear)
+    return lambda: PrivateTeachers(teachers.train_privately(step, optimizer, basis))
 
 
 def _teachers(request: Request, context: Context) -> "Teachers":
@@ -79,6 +99,5 @@ def _teachers(request: Request, context: Context) -> "Teachers":
         raise RefusedError(Refusal.NOT_PLANNED)
     architecture, base = encoder.architecture(study.method.teacher_model, study.outcome), None
     if weights := request.section(BASE):
-        require(architecture.spec.stacked)
         base = checked_student(weights, LINEAR, encoder, study.outcome)
     return Teachers(context, encoder, architecture, base)

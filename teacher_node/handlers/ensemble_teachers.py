@@ -1,7 +1,7 @@
 """A hospital's ensemble of teachers: training them on their shards, and polling them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from safetensors.numpy import load, save
@@ -10,6 +10,8 @@ from learners.architecture import Architecture
 from learners.devices import choose_device
 from learners.encoder import Encoder
 from learners.examples import Examples
+from learners.linear.expansion import Expansion
+from learners.linear.fixed_point import snap_features, snapped_weights
 from learners.model import Model
 from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PrivateTraining, teacher_training
@@ -17,7 +19,7 @@ from learners.specs import LINEAR
 from learners.teachers.linear import LinearTeachers
 from learners.teachers.polling import Poll, poll_teachers
 from learners.training import train_private_teachers
-from protocols.arrays import Floats
+from protocols.arrays import Floats, Rows
 from protocols.batches import Subset
 from protocols.study.methods.ensemble import Training, VotesRequest
 from protocols.study.request import nested, section
@@ -41,7 +43,9 @@ class Teachers:
     def _patients_each(self) -> int:
         return self.context.study.patients_each(self.context.hospital)
 
-    def train_privately(self, step: Training, optimizer: OptimizerSettings) -> bytes:
+    def train_privately(
+        self, step: Training, optimizer: OptimizerSettings, basis: Floats | None
+    ) -> bytes:
         """Return the weights of every DP-SGD teacher, as safetensors."""
         training = PrivateTraining(
             release=step.release,
@@ -49,12 +53,14 @@ class Teachers:
             optimizer=optimizer,
             physical_batch=self.architecture.physical_batch,
         )
-        start = None
+        start, examples = None, self._examples()
+        if basis is not None:
+            examples = replace(examples, inputs=_in_basis(_whole(examples.inputs), basis))
         if self.base:  # A correction starts at nothing.
             start = self.architecture.spec.constant_weights(self.architecture, seed=optimizer.seed)
         teachers = train_private_teachers(
             self.architecture,
-            self._examples(),
+            examples,
             training,
             teachers=self._count,
             entropy=self.context.entropy,
@@ -64,19 +70,29 @@ class Teachers:
         arrays = [nested(str(at), weights) for at, weights in enumerate(teachers)]
         return save({k: np.array(v, order="C") for each in arrays for k, v in each.items()})
 
-    def polls(self, asked: VotesRequest) -> Iterator[Poll]:
-        """Yield the logits of the teachers that do not abstain."""
+    def polls(self, asked: VotesRequest, seed: int) -> Iterator[Poll]:
+        """Yield the logits of the teachers that do not abstain. `seed` must be public."""
         if self.context.trained is not None:
-            return self._private_polls(self.context.trained, asked.queries)
-        if self.architecture.spec.linear and asked.curvature is not None:
-            return self._linear_polls(asked, asked.curvature)
-        return self._plain_polls(asked)
+            queries = (
+                asked.queries if asked.basis is None else _in_basis(asked.queries, asked.basis)
+            )
+            return self._private_polls(self.context.trained, queries)
+        if self.architecture.spec.linear and asked.basis is not None:
+            return self._linear_polls(asked.queries, asked.basis)
+        return self._plain_polls(asked, seed)
 
-    def _linear_polls(self, asked: VotesRequest, curvature: Floats) -> Iterator[Poll]:
+    def _linear_polls(self, queries: Floats, basis: Floats) -> Iterator[Poll]:
+        """These teachers read the splines and pairs of their `base` too."""
         model, cohort, rows = self.architecture, self.context.cohort, self.context.cohort.taught()
-        start = Model(model, asked.start).rows if asked.start else None
+        features = cohort.inputs(model.name, self.encoder)[rows]
+        if self.base and self.base.expansion.size:
+            design = self.base.expansion.design
+            features, queries = (
+                np.ascontiguousarray(design(each)[:, 1:], np.float32)
+                for each in (features, queries)
+            )
         teachers = LinearTeachers(
-            cohort.inputs(model.name, self.encoder)[rows],
+            features,
             cohort.truth[rows],
             cohort.teacher(self._count)[rows],
             teachers=self._count,
@@ -84,21 +100,25 @@ class Teachers:
         )
         repeats = 1 + ((self.context.study.data.most_rows or 1) - 1) / 8  # most have far fewer
         return teachers.logits(
-            np.zeros((model.outputs, len(curvature))) if start is None else start,
-            curvature,
-            asked.queries,
+            self.base.rows if self.base else np.zeros((model.outputs, len(basis))),
+            basis,
+            queries,
             usual_rows=round(repeats * self._patients_each),
             link=model.link,
         )
 
-    def _plain_polls(self, asked: VotesRequest) -> Iterator[Poll]:
+    def _plain_polls(self, asked: VotesRequest, seed: int) -> Iterator[Poll]:
+        model, examples, queries = self.architecture, self._examples(), asked.queries
+        if asked.shown is not None:
+            examples = replace(examples, inputs=_whole(examples.inputs) * asked.shown)
+            queries = queries * asked.shown
         return poll_teachers(
-            self.architecture,
-            self._examples(),
+            model,
+            examples,
             teacher_training(
-                self.architecture, rows=self._patients_each, head_start=bool(asked.start)
+                model, rows=self._patients_each, head_start=bool(asked.start), seed=seed
             ),
-            asked.queries,
+            queries,
             teachers=self._count,
             device=choose_device(self.context.device),
             start=asked.start or None,
@@ -124,3 +144,12 @@ class Teachers:
             augment=self.encoder.augmentation(model.name),
             offsets=offsets,
         )
+
+
+def _whole(inputs: Rows) -> Floats:
+    return inputs[np.arange(len(inputs))]
+
+
+def _in_basis(features: Floats, basis: Floats) -> Floats:
+    """Return a 1 and the features, times `basis`. The product is exact, and goes back on the grid."""
+    return snap_features((Expansion().design(features) @ snapped_weights(basis)).astype(np.float32))

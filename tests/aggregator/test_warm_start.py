@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from aggregator.methods.ensemble_fits import CorrectionFit, QueryPool
+from aggregator.methods.ensemble_fits import Averaging
 from aggregator.pool import Pool
 from learners.model import Model
 from protocols.errors import InputError
@@ -45,13 +45,14 @@ def test_the_student_takes_what_its_teachers_agree_on(shared, own, kept):
     rng, features = np.random.default_rng(0), pool.inputs("logistic")
     linear = pool.encoder.architecture("logistic", study.outcome)
     base = Model.linear(linear, np.zeros((1, 1 + linear.features)))
-    fit = CorrectionFit(QueryPool(SimpleNamespace(study=study, pool=pool, generator=rng)), base)
+    fit = Averaging(SimpleNamespace(study=study, pool=pool, generator=rng), base, warm=True)
     step = study.rounds[-1].model_copy(update={"queries": 3000})
     rows, asked = fit.request(step)
     moves = own * rng.standard_normal((study.teachers, linear.features)) / 3
     moves[:, 0] += shared
     higher = (moves @ features[rows].T > asked.reference[:, 0]).sum(axis=0)
     counts = np.stack([study.teachers - higher, higher], axis=1)[:, None].astype(float)
-    fit.learn(NoisyTotal(step, Request(b"", 0, asked.content()), counts, 0, rows))
+    fit.asked = rows
+    fit.learn(NoisyTotal(step, Request(b"", 0, asked.content()), counts, 0, rows), rows)
     found = fit.student().scores(features)[:, 0]
     assert np.std(found - kept * features[:, 0]) < 0.04

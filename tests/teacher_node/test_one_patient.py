@@ -311,10 +311,10 @@ def test_a_crafted_network_cannot_make_one_patient_move_another(size):
 def test_a_request_that_breaks_one_patients_teacher_gets_a_normal_reply():
     prepared = simulation(votes="class")
     request, table = first_round(prepared), prepared.data.hospitals["A"].table
-    curvature = Request.from_bytes(request).content["curvature"].copy()
+    basis = Request.from_bytes(request).content["basis"].copy()
     gap = 1 + prepared.study.encoding.names.index("lactate is missing")
-    curvature[..., gap, :] = 1e30  # overflows for any teacher with a gap in that column
-    crafted, whole = altered(request, curvature=curvature), table.dropna()
+    basis[gap] = 1e30  # overflows for any teacher with a gap in that column
+    crafted, whole = altered(request, basis=basis), table.dropna()
     tables = whole, pd.concat([table[table.lactate.isna()].head(1), whole])
     totals = [Federation(with_table(prepared, "A", each)).total(crafted) for each in tables]
     assert np.abs(totals[0] - totals[1]).max() <= 1

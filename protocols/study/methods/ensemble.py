@@ -7,17 +7,18 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from protocols.arrays import Floats, Ints
+from protocols.arrays import Bools, Floats, Ints
 from protocols.limits import MAX_CLASSES, MAX_QUERIES
 from protocols.privacy.noise import noise_share, summed_variance
 from protocols.privacy.releases import DpSgd, Mechanism, NoisySum
 from protocols.records.encode.study import Encoding
 from protocols.records.outcome import Outcome
-from protocols.study.request import Content, Request, nested
+from protocols.study.request import Content, Refusal, RefusedError, Request, nested
 from protocols.study.settings import Settings
 from protocols.study.steps import Scale, Step
 
 TRAINING_ORDER = "DP-SGD teachers need one training before any vote; plain ones none."
+RANKS, FINDING = ("lower", "higher"), ("absent", "present")
 
 
 def ballot_shape(question: str, outcome: Outcome) -> tuple[int, int]:
@@ -128,29 +129,46 @@ class VotesRequest:
     Attributes:
         queries: Pool records, as the teachers' model reads them.
         start: The weights that plain teachers start from, if any.
-        prior: Logits to take from every teacher's before it names a class.
-        reference: (queries, heads) scores that a rank vote compares with.
-        curvature: For linear teachers, a root of their weights' prior covariance.
+        base: The weights of a linear student. Plain teachers then learn only a correction to it.
+        reference: (queries, heads), what each teacher compares its log odds with. Without it, a
+            correction is compared with its own mean, and anything else with even odds.
+        spread: (queries, heads). Each teacher shifts its reference at random by up to this much,
+            so that a small correction counts for less than a large one.
+        basis: For linear teachers, with a row for the intercept. Plain ones take it as a root of
+            their weights' prior covariance, and DP-SGD ones learn from the features times it.
+        shown: The features that teachers see. The others are 0.
     """
 
     queries: Floats
     start: Content = field(default_factory=dict)
-    prior: Floats | None = None
+    base: Content = field(default_factory=dict)
     reference: Floats | None = None
-    curvature: Floats | None = None
+    spread: Floats | None = None
+    basis: Floats | None = None
+    shown: Bools | None = None
 
     def content(self) -> Content:
         arrays = {k: v for k, v in vars(self).items() if isinstance(v, np.ndarray)}
-        arrays |= nested("start", self.start)
+        arrays |= nested("start", self.start) | nested("linear", self.base)
         return {k: v.astype(np.float32) if v.dtype.kind == "f" else v for k, v in arrays.items()}
 
     @classmethod
-    def read(cls, request: Request, step: Votes, *, inputs: tuple[int, ...], outputs: int) -> Self:
-        """Return the request's content, or refuse it if it does not fit the step and the model."""
+    def read(
+        cls, request: Request, step: Votes, *, inputs: tuple[int, ...], heads: int, weights: int
+    ) -> Self:
+        """Return the request's content, or refuse it if it does not fit the step and the model.
+
+        `weights` is how many a linear teacher has for each head.
+        """
+        shown = request.content.get("shown")
+        if shown is not None and (shown.dtype, shown.shape) != (np.dtype(bool), inputs):
+            raise RefusedError(Refusal.MALFORMED)
         return cls(
             request.floats("queries", step.queries, *inputs),
             request.section("start"),
-            request.optional_floats("prior", outputs),
-            request.optional_floats("reference", step.queries, step.heads),
-            request.optional_floats("curvature", inputs[0] + 1, range(1, inputs[0] + 2)),
+            request.section("linear"),
+            request.optional_floats("reference", step.queries, heads),
+            request.optional_floats("spread", step.queries, heads),
+            request.optional_floats("basis", weights, range(1, weights + 1)),
+            shown,
         )
