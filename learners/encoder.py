@@ -1,6 +1,6 @@
 """From records to what a model reads."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
@@ -10,19 +10,15 @@ import pandas as pd
 
 from learners.architecture import Architecture, Weights
 from learners.linear.fixed_point import snap_features
-from learners.specs import LINEAR, ModelSpec, model_spec
-from learners.tokens import NAMES, TokenInputs, TokenModel
+from learners.modalities import MODALITIES
+from learners.modalities.modality import Modality, Scrutiny
+from learners.specs import LINEAR, Shapes, model_spec
 from protocols.arrays import Floats, Ints, Rows
 from protocols.batches import batches
-from protocols.errors import InputError
-from protocols.records.arrays.encoding import ArrayEncoding
 from protocols.records.encode.features import FeatureMap, Parsed
-from protocols.records.encode.study import Encoding, arrays_of, hourly_of, pictures_of
-from protocols.records.encode.table import TableEncoding
-from protocols.records.encode.token_fitting import token_doubts
+from protocols.records.encode.study import Encoding
 from protocols.records.faults import CheckResult
 from protocols.records.outcome import Outcome
-from protocols.records.read.headers import select
 from protocols.records.records import Records
 from protocols.study.settings import validated
 
@@ -67,38 +63,33 @@ class Encoder:
     def learn(
         cls, encoding: Encoding, pool: Records | None, *, seed: int = 0, device: str = "auto"
     ) -> Self:
-        """Only images need anything learnt."""
-        if not (encoding.images and pool):
-            return cls(encoding, {}, device)
-        from learners.images.vectors import learn_vectors
+        """Return an encoder with whatever the encoding needs to have learnt on the pool."""
+        learnt: Weights = {}
+        for each in cls(encoding, {}, device).modalities.values():
+            learnt |= each.learn(pool, seed) if pool else {}
+        return cls(encoding, learnt, device)
 
-        images = encoding.images.rows(pictures_of(pool))
-        return cls(encoding, learn_vectors(images, seed=seed, device=device), device)
+    @cached_property
+    def modalities(self) -> dict[str, Modality]:
+        """What the study reads beside the table's cells. One at most is the encoding's `kind`."""
+        names = [name for name in MODALITIES if getattr(self.encoding, name)]
+        return {name: MODALITIES[name](self.encoding, self.learnt, self.device) for name in names}
 
     def accepts_learnt(self) -> bool:
         """Whether `learnt` has the shapes that the encoding fixes, and finite numbers."""
-        shapes: dict[str, tuple[int, ...]] = {}
-        if self.encoding.images:
-            from learners.images.vectors import learnt_shapes
-
-            shapes = learnt_shapes(self.encoding.images)
-        if self.encoding.tokens:
-            try:
-                TokenModel.read(self.learnt, self.encoding.tokens)
-            except ValueError:
-                return False
-            shapes |= {name: self.learnt[name].shape for name in NAMES if name in self.learnt}
+        shapes: Shapes = {}
+        try:
+            for modality in self.modalities.values():
+                shapes |= modality.learnt_shapes()
+        except ValueError:
+            return False
         return shapes == {name: each.shape for name, each in self.learnt.items()} and all(
             each.dtype == np.float32 and np.isfinite(each).all() for each in self.learnt.values()
         )
 
     def token_scores(self, records: Records) -> Floats:
         """Return (records, scores): what the learnt weights make of their codes and words."""
-        tokens = self.encoding.tokens
-        assert tokens
-        return TokenModel.read(self.learnt, tokens).scores(
-            TokenInputs.of(records, tokens, self.device)
-        )
+        return self.modalities["tokens"].learnt_features(records)
 
     def scored(self, records: Records) -> tuple["Encoder", Records]:
         """Return an encoder that reads the scores as plain columns, and the records with those."""
@@ -110,7 +101,9 @@ class Encoder:
 
     @cached_property
     def without_tokens(self) -> "Encoder":
-        learnt = {name: each for name, each in self.learnt.items() if name not in NAMES}
+        if not (tokens := self.modalities.get("tokens")):
+            return self
+        learnt = {n: each for n, each in self.learnt.items() if n not in tokens.learnt_names}
         return Encoder(self.encoding.model_copy(update={"tokens": None}), learnt, self.device)
 
     def table(self, records: Records) -> pd.DataFrame:
@@ -137,25 +130,10 @@ class Encoder:
         """
         from protocols.records.check.drift import check_table
 
-        encoding, source = self.encoding, records.source
-        found = check_table(encoding.static, records.table, source, doubts=doubts, parsed=parsed)
-        if encoding.tokens:
-            select(records.table, encoding.tokens.columns, source)
-            found.doubts += token_doubts(encoding.tokens, records) if doubts else []
-        if encoding.events and encoding.events.variables:
-            from protocols.records.events.fitting import check_events
-
-            found.extend(check_events(encoding.events, hourly_of(records), source))
-        if encoding.arrays:
-            from protocols.records.arrays.fitting import array_faults
-
-            found.found += array_faults(encoding.arrays, arrays_of(records), source)
-        if encoding.images:
-            from protocols.records.images.fitting import cropped_images, image_faults
-
-            pictures = pictures_of(records)
-            found.found += image_faults(encoding.images, pictures, files=files, every=every_image)
-            found.doubts += cropped_images(encoding.images, pictures, source) if doubts else []
+        static, source = self.encoding.static, records.source
+        found = check_table(static, records.table, source, doubts=doubts, parsed=parsed)
+        for each in self.modalities.values():
+            found.extend(each.check(records, Scrutiny(files, every_image, doubts)))
         return found
 
     def checked(
@@ -177,21 +155,12 @@ class Encoder:
         `lenient` blanks an image that cannot be read, where an error would tell of a patient.
         """
         encoder, records = self.scored(records)
-        encoding = encoder.encoding
-        if encoding.images:
-            images = encoding.images.rows(pictures_of(records), lenient=lenient)
-            if not model_spec(model).flat:
-                return images
-            from learners.images.vectors import vectors
-
-            own = vectors(images, self.learnt, device=self.device)
-            return snap_features(np.hstack([_features(encoding, records), own]))
-        if encoding.arrays and not model_spec(model).flat:
-            return encoding.arrays.rows(arrays_of(records), folded=model_spec(model).waveforms)
-        if encoding.events and not model_spec(model).flat:
-            static = _features(encoding.static, records)
-            return encoding.events.sequences(hourly_of(records), static)
-        return _features(encoding, Records(encoding.table(records), records.source))
+        if attached := self._read_whole_by(model):
+            return attached.network_inputs(records, model_spec(model), lenient=lenient)
+        features = encoder.encoding.encode(encoder.encoding.table(records), records.source)
+        if images := self.modalities.get("images"):
+            features = np.hstack([features, images.learnt_features(records, lenient=lenient)])
+        return snap_features(features)
 
     def streamed(self, records: Records, model: str = LINEAR) -> Rows:
         """As `inputs`, for one pass in batches. A linear model's features are then never held whole."""
@@ -206,66 +175,46 @@ class Encoder:
 
     def contents(self, records: Records) -> Iterator[bytes]:
         """Yield all that any model can read of each record, whatever is learnt or refitted."""
-        encoding = self.encoding
-        parsed = encoding.static.parse(records.table, records.source).columns
+        parsed = self.encoding.static.parse(records.table, records.source).columns
         for rows in batches(len(records), RECORDS_AT_ONCE):
             own = slice(rows[0], rows[-1] + 1)
             static = np.array([np.zeros(len(rows)), *(part[own] for c in parsed for part in c)]).T
             static = np.fmin(static, np.inf, order="C") + 0.0  # one spelling of a gap, and of 0
-            rest: Iterable[bytes] = [b""] * len(rows)
-            if encoding.events:
-                rest = encoding.events.contents(hourly_of(records)[rows])
-            elif encoding.arrays:
-                rest = map(
-                    encoding.arrays.content, (arrays_of(records)[row] for row in rows[:, None])
-                )
-            elif encoding.images:
-                images = encoding.images.rows(pictures_of(records), lenient=True)
-                rest = [image.tobytes() for image in images[rows]]
-            if encoding.tokens:
-                tokens = encoding.tokens.contents(records.take(rows))
-                rest = map(bytes.__add__, rest, tokens)
-            yield from (row.tobytes() + more for row, more in zip(static, rest, strict=True))
+            rest = [each.contents(records, rows) for each in self.modalities.values()]
+            yield from map(b"".join, zip(map(np.ndarray.tobytes, static), *rest, strict=True))
+
+    def made_up(
+        self, rows: int, generator: np.random.Generator, more: Mapping[str, pd.Series] = {}
+    ) -> Records:
+        """Return records that are made up from the encoding alone, with some `more` columns."""
+        cells = {each.name: each.made_up(rows, generator) for each in self.encoding.static.columns}
+        records = Records(pd.DataFrame(cells, range(rows)), "The made-up records").with_columns(
+            more
+        )
+        for each in self.modalities.values():
+            records = each.made_up(records, generator)
+        return records
 
     def architecture(self, model: str, outcome: Outcome) -> Architecture:
-        events, images, variables = self.encoding.events, self.encoding.images, 0
+        events, images = self.encoding.events, self.encoding.images
         shape: tuple[int, ...] = (self.encoding.size + (images.features if images else 0),)
-        if images and not model_spec(model).flat:
-            shape = images.shape
-        elif self.encoding.arrays and not model_spec(model).flat:
-            shape = _array_shape(self.encoding.arrays, model_spec(model))
-        elif events and not model_spec(model).flat:
-            variables = len(events.variables)
-            shape = events.window, 3 * variables + self.without_tokens.encoding.static.size
+        if attached := self._read_whole_by(model):
+            shape = attached.network_shape(model_spec(model))
         fields = {
             "name": model,
             "input_shape": shape,
             "outputs": len(outcome.classes),
             "multi_label": outcome.separate_outputs,
-            "variables": variables,
+            "variables": len(events.variables) if events and attached else 0,
         }
         return validated(Architecture, fields)
 
     def augmentation(self, model: str) -> "Augment | None":
-        images = self.encoding.images
-        if not images or model_spec(model).flat:
+        attached = self._read_whole_by(model)
+        return attached.augmentation(model_spec(model)) if attached else None
+
+    def _read_whole_by(self, model: str) -> Modality | None:
+        """Return the events, images or arrays, unless the model reads one vector a record."""
+        if model_spec(model).flat:
             return None
-        from learners.images.augmentation import flip_and_rotate
-
-        wanted = model_spec(model).augments if images.augment is None else images.augment
-        return flip_and_rotate if wanted else None
-
-
-def _array_shape(arrays: ArrayEncoding, spec: ModelSpec) -> tuple[int, ...]:
-    if not spec.built_in:
-        return arrays.shape
-    if not (spec.waveforms and len(arrays.sides) == 1):
-        raise InputError(
-            f"{spec.name} cannot read arrays of shape {arrays.shape}. logistic and mlp read their "
-            "summaries, cnn1d reads waveforms, and a plug-in gets any shape as it is."
-        )
-    return arrays.folded_shape
-
-
-def _features(encoding: TableEncoding, records: Records) -> Floats:
-    return snap_features(encoding.encode(records.table, records.source))
+        return self.without_tokens.modalities.get(self.encoding.kind)

@@ -32,12 +32,12 @@ from protocols.study.settings import Settings
 from protocols.study.study import Hospital, Study, declared_size
 from simulations.splitting import Assignment, Given, Split, assign, load_simulation
 from teacher_node.data_checks import (
-    check_models,
     check_records,
     leaking_columns,
     outcome_mistakes,
     unnamed_patient_ids,
 )
+from teacher_node.model_checks import check_models
 
 MAX_NOTICES = 8
 ROWS_COMPARED, ALL_ROWS_COMPARED = 1_000, 30_000  # at one hospital, and at all

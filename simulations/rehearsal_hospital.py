@@ -15,8 +15,8 @@ from protocols.transport.superlink import exit_with_parent
 from simulations.federation import approved_hospital
 from simulations.preparing import Simulation
 from teacher_node.app import client_app
-from teacher_node.data_checks import check_models
 from teacher_node.kernel.ledger import Ledger
+from teacher_node.model_checks import check_models
 
 BRIEF = "brief.pickle"
 

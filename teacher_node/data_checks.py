@@ -1,13 +1,11 @@
 """Faults in a hospital's records. They are found before approval, and stay at the hospital."""
 
-import logging
 from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
 from learners.encoder import Encoder
-from learners.specs import model_spec
 from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
 from protocols.limits import MIN_TO_COMPARE
@@ -16,18 +14,12 @@ from protocols.records.check.drift import unrecognised
 from protocols.records.check.mistakes import leaks, plain_leaks, repeated_ids
 from protocols.records.encode.table import Category, Number
 from protocols.records.faults import CheckResult, Fault
-from protocols.records.images.backbones import PRETRAINED
-from protocols.records.made_up import made_up_records
 from protocols.records.read.headers import matching, plain
 from protocols.records.records import Records
-from protocols.study.methods.networks import NetworkVotes
 from protocols.study.settings import Data
 from protocols.study.study import Study
 
-log = logging.getLogger(__name__)
-
 TRIAL_ROWS = 3
-TRIAL_NOTE = "a " * 126  # It fills the longest piece that a text encoder reads.
 
 
 def check_records(records: Records, study: Study, *, every_image: bool = False) -> CheckResult:
@@ -94,49 +86,12 @@ def check_encoding(study: Study) -> None:
     """Try the encoding on made-up rows, so that it cannot fail only once the cohort has a patient."""
     encoder, generator = Encoder(study.encoding), np.random.default_rng(0)
     try:
-        records = made_up_records(study.encoding, TRIAL_ROWS, generator)
+        records = encoder.made_up(TRIAL_ROWS, generator)
         with np.errstate(all="ignore"):
             study.encoding.encode(study.encoding.table(records))
             list(encoder.contents(records))
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise InputError(f"The study's encoding cannot be used: {error}") from None
-
-
-def check_models(study: Study, device: str, patients: int | None = None) -> str:
-    """Run the study's models on made-up rows, and return the device that the study is to use.
-
-    After approval, a model that fails must do so in silence. `patients` is this hospital's declared
-    size, which shapes its batches, and by default the largest one's.
-    """
-    teacher, images = study.method.teacher_model, study.encoding.images
-    models = {study.student_model: False, teacher: study.method.teachers == "dp-sgd"}
-    if (tokens := study.encoding.tokens) and tokens.encoder:
-        from learners.text_encoder import text_encoder
-
-        text_encoder(tokens.encoder, tokens.pins, device)([TRIAL_NOTE])
-    pretrained = sorted({images.backbone, *images.pins} & set(PRETRAINED)) if images else []
-    if not images and device != "cuda" and all(model_spec(name).linear for name in models):
-        return device  # without importing torch
-    from learners.devices import CPU, choose_device, device_name
-    from learners.images.backbones import frozen_backbone
-    from learners.networks.lookup import device_for
-    from learners.teachers.networks import check_votes
-    from learners.training import check_model
-
-    encoder = Encoder(study.encoding)
-    built = {name: encoder.architecture(name, study.outcome) for name in models}
-    where = device_for(built.values(), device)
-    log.info("Study %.8s: its models run on %s.", study.id, device_name(where))
-    for name in pretrained:
-        frozen_backbone(name, images.pins.get(name) if images else None, where)
-    for name, private in models.items():
-        if where != CPU or not model_spec(name).stacked:
-            check_model(built[name], private=private, device=where)
-    if study.steps(NetworkVotes):
-        declared = patients or max(each.patients for each in study.hospitals)
-        most_rows = study.data.most_rows or 1
-        check_votes(built[teacher], declared=declared, most_rows=most_rows, device=where)
-    return device if where == choose_device(device) else "cpu"
 
 
 def leaking_columns(records: Records, study: Study) -> list[str]:

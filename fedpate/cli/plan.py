@@ -14,7 +14,7 @@ def outcome_fields() -> Fields:
     from protocols.outcomes import BUILT_IN_KINDS, plugin_kinds
     from protocols.outcomes.classes import ClassOptions
 
-    kinds = (BUILT_IN_KINDS | plugin_kinds()).values()
+    kinds = {**BUILT_IN_KINDS, **plugin_kinds()}.values()
     fields = {name: field for kind in kinds for name, field in kind.Options.model_fields.items()}
     return {name: field for name, field in fields.items() if name not in ClassOptions.model_fields}
 
@@ -52,7 +52,7 @@ def plan(
     from protocols.outcomes import BUILT_IN_KINDS, plugin_kinds
     from protocols.sections import names_a_column
 
-    for kind in (BUILT_IN_KINDS | plugin_kinds()).values():
+    for kind in {**BUILT_IN_KINDS, **plugin_kinds()}.values():
         fields = kind.Options.model_fields
         if kind.switch and names_a_column(fields[kind.switch]) and any(map(options.get, fields)):
             options[kind.switch] = kind.switch  # No column is read, so any name will do.

@@ -3,17 +3,19 @@
 from functools import cache
 from importlib.metadata import entry_points
 
+from protocols.catalogue import Catalogue
 from protocols.errors import InputError
-from protocols.outcomes.classes import Classes
 from protocols.outcomes.kind import OutcomeKind as OutcomeKind
 from protocols.outcomes.kind import Targets as Targets
-from protocols.outcomes.number import Number
-from protocols.outcomes.survival import Survival
 from protocols.records.outcome import Outcome
 
-BUILT_IN_KINDS: dict[str, type[OutcomeKind]] = {
-    kind.name: kind for kind in (Classes, Survival, Number)
-}
+BUILT_IN_KINDS = Catalogue[type[OutcomeKind]](
+    {
+        "classes": "protocols.outcomes.classes:Classes",
+        "survival": "protocols.outcomes.survival:Survival",
+        "number": "protocols.outcomes.number:Number",
+    }
+)
 ENTRY_POINT_GROUP = "fedpate.outcomes"
 
 _registered: dict[str, type[OutcomeKind]] = {}

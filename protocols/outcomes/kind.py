@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protocols.arrays import Bools, Floats, Ints
-from protocols.outcomes.quantities import dates_in, quantities, unknown_codes, words_in
 from protocols.records.faults import Fault
 from protocols.records.outcome import Outcome
 from protocols.records.records import Records
@@ -78,22 +77,12 @@ class OutcomeKind(ABC):
         """Return the targets, with whatever a row needs to know of its own patient's other rows."""
         return targets
 
-    def number_columns(self, label: str) -> Sequence[str]:
-        """Return its columns that hold numbers. They are checked for dates, words and codes."""
-        return ()
-
     def faults(self, records: Records, label: str) -> list[Fault]:
         """Return the labels that contradict the study, and that `read` therefore takes for none.
 
         One patient can cause one, so a hospital must not refuse a study for it.
         """
-        found = [each for name in self.number_columns(label) for each in dates_in(records, name)]
-        if found or not self.number_columns(label) or self.read(records, label)[0].any():
-            return found
-        nobody = np.zeros(len(records), bool)  # With no label at all, a doubt says why.
-        return [
-            Fault(f"{records.source}: {why}", nobody) for why in self.doubts(records, label)[:1]
-        ]
+        return []
 
     def mistakes(
         self, records: Records, label: str, features: Sequence[str], patient: str | None
@@ -102,23 +91,11 @@ class OutcomeKind(ABC):
 
         A simulation stops at a mistake, and a hospital is warned of it.
         """
-        return {
-            name: f"Column {name!r} holds {code:g} far more often than any value near it. If that "
-            f"means unknown, use --missing '{name}={code:g}'. If not, use --confirm {name!r}."
-            for name in self.number_columns(label)
-            for code in unknown_codes(
-                quantities(records.column(name))[self.read(records, label)[0]]
-            )
-        }
+        return {}
 
     def doubts(self, records: Records, label: str) -> list[str]:
         """Return what else looks wrong in the labels. Like `faults`, it stays at the hospital."""
-        return [
-            f"{name!r} holds {word!r}, which is not a number. If that is a value label of SAS, Stata "
-            "or SPSS, use --no-value-labels."
-            for name in self.number_columns(label)
-            for word in words_in(records.column(name))[:1]
-        ]
+        return []
 
     @abstractmethod
     def events(self, targets: Targets) -> Bools:

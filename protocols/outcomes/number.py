@@ -5,23 +5,20 @@ those units. Counts by band of the score are histograms of what the score leaves
 """
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Any, cast
+from typing import Any
 
 import numpy as np
-from pydantic import BeforeValidator
 
 from protocols.arrays import Bools, Floats
 from protocols.errors import InputError
-from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets
-from protocols.outcomes.quantities import quantities
+from protocols.outcomes.kind import ENOUGH_TO_JUDGE, Targets
+from protocols.outcomes.options import NumberOptions
+from protocols.outcomes.quantities import NumericKind, quantities
 from protocols.records import cells
 from protocols.records.outcome import Outcome
 from protocols.records.records import Records
-from protocols.sections import Flag, Section
 
-LARGEST_BOUND = 1e15
 CELLS = 32
 FINEST, CROWDING = 0.0005, 0.12  # how closely, and how much, the histogram's knots gather near 0
 HUBER = 2.0  # the largest residual that a vote carries
@@ -30,25 +27,7 @@ _ERROR_GRID = 0.25 * np.sinh(np.linspace(-4.7, 4.7, 2 * CELLS + 1))
 ERROR_EDGES, ERROR_MIDDLES = _ERROR_GRID[::2], _ERROR_GRID[1::2]
 
 
-def _bounds(given: object) -> tuple[float, float]:
-    try:
-        low, high = map(float, given.split(",") if isinstance(given, str) else cast(Any, given))
-    except (TypeError, ValueError):
-        raise ValueError("it takes two numbers, such as 70,280") from None
-    if not -LARGEST_BOUND < low < high < LARGEST_BOUND:
-        raise ValueError("it takes a finite lower limit, and then a higher one")
-    return low, high
-
-
-Bounds = Annotated[tuple[float, float], BeforeValidator(_bounds)]
-
-
-class NumberOptions(Section):
-    bounds: Annotated[Bounds | None, Flag("LOW,HIGH", as_text=True)] = None
-    """The label is a number, and these are its public limits."""
-
-
-class Number(OutcomeKind):
+class Number(NumericKind):
     """The score is the prediction, in standard deviations of the number about its mean."""
 
     name = "number"
@@ -74,9 +53,6 @@ class Number(OutcomeKind):
     def read(self, records: Records, label: str) -> tuple[Bools, Targets]:
         values = self._values(records, label)
         return ~np.isnan(values), np.nan_to_num(values).clip(self.low, self.high)[:, None]
-
-    def number_columns(self, label: str) -> Sequence[str]:
-        return [label]
 
     def doubts(self, records: Records, label: str) -> list[str]:
         values, found = self._values(records, label), super().doubts(records, label)

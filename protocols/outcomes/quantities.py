@@ -1,9 +1,12 @@
 """An outcome's columns of numbers: a duration, an entry time, or a label that is a number."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
 from protocols.arrays import Floats
+from protocols.outcomes.kind import OutcomeKind
 from protocols.records import cells
 from protocols.records.faults import Fault
 from protocols.records.read.clock import SECONDS, Clock
@@ -13,6 +16,42 @@ from protocols.records.records import Records
 ANY_DATE = Clock(dates="day-first")
 # A code is so many times as frequent as each of its nearest values, and in this share of the rows.
 TOWERING, NEIGHBOURS, LEAST_CODED = 8, 10, 0.005
+
+
+class NumericKind(OutcomeKind):
+    """An outcome with columns of numbers, which are checked for dates, words and codes."""
+
+    def number_columns(self, label: str) -> Sequence[str]:
+        return [label]
+
+    def faults(self, records: Records, label: str) -> list[Fault]:
+        found = [each for name in self.number_columns(label) for each in dates_in(records, name)]
+        if found or self.read(records, label)[0].any():
+            return found
+        nobody = np.zeros(len(records), bool)  # With no label at all, a doubt says why.
+        return [
+            Fault(f"{records.source}: {why}", nobody) for why in self.doubts(records, label)[:1]
+        ]
+
+    def mistakes(
+        self, records: Records, label: str, features: Sequence[str], patient: str | None
+    ) -> dict[str, str]:
+        return {
+            name: f"Column {name!r} holds {code:g} far more often than any value near it. If that "
+            f"means unknown, use --missing '{name}={code:g}'. If not, use --confirm {name!r}."
+            for name in self.number_columns(label)
+            for code in unknown_codes(
+                quantities(records.column(name))[self.read(records, label)[0]]
+            )
+        }
+
+    def doubts(self, records: Records, label: str) -> list[str]:
+        return [
+            f"{name!r} holds {word!r}, which is not a number. If that is a value label of SAS, Stata "
+            "or SPSS, use --no-value-labels."
+            for name in self.number_columns(label)
+            for word in words_in(records.column(name))[:1]
+        ]
 
 
 def quantities(column: pd.Series) -> Floats:

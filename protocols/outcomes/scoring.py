@@ -5,8 +5,11 @@ became of it, more finely than the outcome's own counts, and are never negative.
 that row and from a few `public` numbers, to the last bit.
 """
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from scipy import special
@@ -14,8 +17,10 @@ from scipy import special
 from protocols.arrays import Floats
 from protocols.outcomes.classes import SeveralClasses
 from protocols.outcomes.kind import OutcomeKind, Targets
-from protocols.outcomes.number import Number
-from protocols.outcomes.survival import Survival
+
+if TYPE_CHECKING:
+    from protocols.outcomes.number import Number
+    from protocols.outcomes.survival import Survival
 
 Subject = Literal["own", "earlier", "column"]
 """What is validated: the study's own student, an earlier one, or the encoding's one column."""
@@ -130,7 +135,7 @@ class SurvivalScoring(Scoring):
         outcome, self.combines = kind.outcome, kind.outcome.competing
         ends = sorted({*kind.edges[1:], *(kind.horizons[-1] * np.array(LATE_BANDS))})
         parameters = outcome.parameters | {"bands": tuple(map(float, ends))}
-        self.life = Survival(outcome.model_copy(update={"parameters": parameters}))
+        self.life = type(kind)(outcome.model_copy(update={"parameters": parameters}))
         self.parameters = self.heads * (4 + kind.bands) if self.combines else 0
 
     @property
@@ -156,11 +161,13 @@ class SurvivalScoring(Scoring):
 
 
 def scoring_of(kind: OutcomeKind) -> Scoring:
-    if isinstance(kind, Survival):
-        return SurvivalScoring(kind)
     if isinstance(kind, SeveralClasses):
         return SeveralClassScoring(kind)
-    return NumberScoring(kind) if isinstance(kind, Number) else Scoring(kind)
+    by_name: dict[str, Callable[[Any], Scoring]] = {
+        "survival": SurvivalScoring,
+        "number": NumberScoring,
+    }
+    return by_name.get(kind.name, Scoring)(kind)
 
 
 def bent_line(centred: Floats, intercept: Floats, slope: Floats, bend: Floats) -> Floats:

@@ -1,7 +1,6 @@
 """The label of a time to an event, which says whether a row ended in the event, another or none."""
 
 import re
-from typing import Annotated
 
 import numpy as np
 import pandas as pd
@@ -13,25 +12,18 @@ from protocols.outcomes.classes import (
     NO_EVENT_WORDS,
     Classes,
     ClassOptions,
-    LabelValues,
     class_key,
     class_names,
     refuse_reversed_flag,
 )
+from protocols.outcomes.options import StatusOptions
 from protocols.records import cells
 from protocols.records.outcome import Outcome
-from protocols.sections import Flag, Several, Text
 
 UNKNOWN, CENSORED, EVENT, COMPETING = range(-1, 3)
 OTHER_EVENTS = "competing event"
 _FREE_OF_IT = re.compile(r"alive|survived|survivor|event.?free", re.I)
 _AN_EVENT = re.compile(r"\b(other|dead|deaths?|died|deceased|transplant\w*|relapsed?|competing)\b")
-
-
-class StatusOptions(LabelValues):
-    censored: Annotated[Several[Text], Flag("VALUE")] = ()
-    """For a time to an event: the label's values that mean no event by then. Any other, but for
-    `positive`, is a competing event."""
 
 
 def declare_status(label: str, options: StatusOptions) -> Outcome:

@@ -15,16 +15,15 @@ in the residuals alike, however it was cut.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import Field, model_validator
 from scipy import special
 
 from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
 from protocols.outcomes.classes import stray_labels
-from protocols.outcomes.kind import ENOUGH_TO_JUDGE, OutcomeKind, Targets
+from protocols.outcomes.kind import ENOUGH_TO_JUDGE, Targets
 from protocols.outcomes.life_table import (
     TINY,
     LifeTable,
@@ -33,13 +32,13 @@ from protocols.outcomes.life_table import (
     hazard_ratios,
     incidence,
 )
-from protocols.outcomes.quantities import quantities
+from protocols.outcomes.options import SurvivalOptions
+from protocols.outcomes.quantities import NumericKind, quantities
 from protocols.outcomes.status import (
     CENSORED,
     COMPETING,
     EVENT,
     UNKNOWN,
-    StatusOptions,
     declare_status,
     read_status,
 )
@@ -48,33 +47,11 @@ from protocols.records.check.mistakes import MAX_ROWS_EXAMINED, copies, start_ti
 from protocols.records.faults import Fault
 from protocols.records.outcome import Outcome
 from protocols.records.records import Records, patient_numbers
-from protocols.sections import ColumnName, Flag, Several
 
-MAX_HORIZONS = 12
 # The bands' ends, in multiples of the longest horizon, and how near in log time a horizon replaces
 # one. Entry needs finer bands, since rows in one band are compared as if their times were the same.
 BANDS = (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3), 0.2
 BANDS_WITH_ENTRY = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3), 0.04
-
-
-class SurvivalOptions(StatusOptions):
-    duration: ColumnName = None
-    """For a time to an event: the column that says when the event, or the censoring, happened."""
-    entry: ColumnName = None
-    """For a time to an event: the column that says when a row's time at risk begins, for delayed
-    entry or rows of start and stop times."""
-    horizons: Annotated[
-        Several[Annotated[float, Field(ge=1e-6, le=1e12)]], Flag("H", "horizon")
-    ] = Field(default=(), max_length=MAX_HORIZONS)
-    """A time, in the unit of `duration`, by which to predict the event's risk."""
-
-    @model_validator(mode="after")
-    def _has_a_horizon(self) -> Self:
-        if self.duration and not self.horizons:
-            raise ValueError("--duration needs a --horizon: a time by which to predict the risk")
-        if self.entry and self.entry.casefold() == (self.duration or "").casefold():
-            raise ValueError("--entry and --duration must be two columns: the start and the stop")
-        return self
 
 
 class FollowUp(NamedTuple):
@@ -94,7 +71,7 @@ class FollowUp(NamedTuple):
         return np.asarray(self.status == COMPETING)
 
 
-class Survival(OutcomeKind):
+class Survival(NumericKind):
     """A head's score is the log of a record's hazard of that cause, relative to the baseline's.
 
     Attributes:

@@ -14,8 +14,7 @@ from protocols.frozen import Frozen
 from protocols.limits import MAX_HOSPITALS, MAX_QUERIES
 from protocols.outcomes import BUILT_IN_KINDS, OutcomeKind, plugin_kinds
 from protocols.outcomes.classes import Classes, ClassOptions
-from protocols.outcomes.number import NumberOptions
-from protocols.outcomes.survival import SurvivalOptions
+from protocols.outcomes.options import NumberOptions, SurvivalOptions
 from protocols.records.encode.column_types import ColumnSetting
 from protocols.records.events.settings import ENTRY_TIME, EventSettings
 from protocols.records.images.settings import ImageSettings
@@ -165,8 +164,13 @@ class Data(NumberOptions, SurvivalOptions, ClassOptions, Label):
 
     @property
     def _kinds(self) -> list[type[OutcomeKind]]:
-        """Packages are searched for plug-ins only if some option calls for one."""
-        return [*BUILT_IN_KINDS.values(), *(plugin_kinds().values() if self.model_extra else ())]
+        """Other kinds are imported, and packages searched, only if some option calls for them."""
+        others = {*NumberOptions.model_fields, *SurvivalOptions.model_fields}
+        if self.model_extra:
+            return [*BUILT_IN_KINDS.values(), *plugin_kinds().values()]
+        if any(getattr(self, name) for name in others - ClassOptions.model_fields.keys()):
+            return list(BUILT_IN_KINDS.values())
+        return [BUILT_IN_KINDS[Classes.name]]
 
     def _gives(self, kind: type[OutcomeKind], name: str) -> bool:
         default = kind.Options.model_fields[name].get_default(call_default_factory=True)

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from learners.encoder import Encoder
 from learners.tokens import TokenModel
-from protocols.records import made_up
 from protocols.records.encode.table import Category, Number
 from protocols.records.encode.tokens import CHECKS, Codes, hashed
 from protocols.records.events.encoding import EventEncoding, Variable
@@ -56,7 +56,7 @@ def made_up_records(inputs: Inputs) -> Records:
     }
     table = pd.DataFrame(drawn, index=range(rows), dtype="str")
     if encoding.images or encoding.arrays:
-        return replace(made_up.made_up_records(encoding, rows, generator), table=table)
+        return replace(Encoder(encoding).made_up(rows, generator), table=table)
     if encoding.events:
         return Records(table, NAME, _events(encoding.events, rows, codes, generator))
     return Records(table, NAME)

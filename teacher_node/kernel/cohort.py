@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from learners.architecture import Weights
 from learners.encoder import Encoder, Features
 from learners.specs import LINEAR
-from learners.tokens import TokenInputs
 from protocols.arrays import Bools, Floats, Ints, Rows
 from protocols.outcomes import Targets, outcome_kind
 from protocols.privacy.noise import Entropy
@@ -98,8 +97,8 @@ class Cohort:
     def load(self, device: str = "auto") -> None:
         """Parse and hash the records now, so that no reply waits for that."""
         _ = self.cells, self.truth, self.shares, self._hashes
-        if tokens := self._study.encoding.tokens:
-            TokenInputs.of(self.records, tokens, device)
+        for each in Encoder(self._study.encoding, device=device).modalities.values():
+            each.load(self.records)
 
     def taught(self) -> Ints:
         """The rows that teachers learn from, in an order that no other patient can change."""

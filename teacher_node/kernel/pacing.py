@@ -13,11 +13,10 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 
-from learners.tokens import MadeUpTokens
+from learners.encoder import Encoder
 from protocols.arrays import Ints
 from protocols.outcomes import outcome_kind
 from protocols.privacy.noise import Entropy
-from protocols.records.made_up import made_up_records
 from protocols.study.steps import Step
 from protocols.study.study import Study
 from teacher_node.kernel.cohort import Cohort
@@ -64,9 +63,7 @@ def made_up_cohort(study: Study, entropy: Entropy, *, patients: int, rows: int) 
     }
     if study.data.patient:
         columns[study.data.patient] = pd.Series(ids)
-    records = made_up_records(study.encoding, len(ids), generator).with_columns(columns)
-    if tokens := study.encoding.tokens:
-        records.memo[tokens] = MadeUpTokens.like(tokens, len(ids), generator)
+    records = Encoder(study.encoding).made_up(len(ids), generator, columns)
     even = kind.flat_baseline()
     truth = kind.sample(np.tile(kind.first_logits(even), (len(ids), 1)), even, generator)
     return _MadeUp(records, study, entropy, truth=truth)

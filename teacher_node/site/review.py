@@ -24,7 +24,6 @@ from protocols.study.study_file import study_text
 from protocols.transport.terms import client_context
 from teacher_node.data_checks import (
     check_encoding,
-    check_models,
     check_records,
     flipped_label,
     leak_faults,
@@ -36,6 +35,7 @@ from teacher_node.kernel import policy
 from teacher_node.kernel.budget import Budget, Charge, admit, affordable
 from teacher_node.kernel.cohort import Cohort, lifetime_ids
 from teacher_node.kernel.ledger import Approval, Ledger
+from teacher_node.model_checks import check_models
 from teacher_node.site.approved import DATASET, STUDY, approved_studies
 from teacher_node.site.dataset import Dataset
 from teacher_node.site.folder import Site

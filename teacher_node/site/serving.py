@@ -18,11 +18,11 @@ from protocols.transport.fleet import Fleet
 from protocols.transport.health import health_endpoint
 from protocols.transport.node import run_node
 from teacher_node.app import client_app
-from teacher_node.data_checks import check_models
 from teacher_node.handlers import handle
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
 from teacher_node.kernel.responder import Responder
+from teacher_node.model_checks import check_models
 from teacher_node.site.approved import (
     Approved,
     approved_studies,

@@ -16,7 +16,7 @@ from protocols.observer import Observer
 from protocols.privacy.releases import DpSgd
 from protocols.study.settings import Settings
 from simulations.preparing import prepare
-from teacher_node.data_checks import check_models
+from teacher_node.model_checks import check_models
 
 CPU = torch.device("cpu")
 DENSENET = Architecture(name="densenet121", input_shape=(1, 32, 32), outputs=2, multi_label=True)

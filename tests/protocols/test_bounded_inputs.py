@@ -11,7 +11,6 @@ from protocols.records.events.encoding import EventEncoding, Variable
 from protocols.records.events.fitting import fit_variable
 from protocols.records.images.encoding import ImageEncoding
 from protocols.records.images.pictures import Pictures
-from protocols.records.made_up import made_up_records
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 EXTREMES = [5e-324, 1e-300, 1e-40, 1e-6, 1e30, 1e39, 1e300]
@@ -31,7 +30,7 @@ def series(window=4, **numbers):
 @pytest.mark.parametrize("field", ["centre", "spread", "low"])
 @pytest.mark.parametrize("value", EXTREMES)
 def test_sequences_and_tables(model, field, value):
-    records = made_up_records(series(), 20, np.random.default_rng(0))
+    records = Encoder(series()).made_up(20, np.random.default_rng(0))
     inputs = Encoder(series(**{field: value})).inputs(records, model)
     assert 0 < np.abs(inputs).max() <= LARGEST
 
@@ -40,14 +39,14 @@ def test_the_rarest_value_of_a_pool_is_not_clipped():
     values = np.r_[np.random.default_rng(0).normal(0, 1e-3, 9_989), np.full(11, 1e6)]
     learnt = fit_variable("pulse", values)
     encoding = series(**learnt.model_dump(exclude={"name"}))
-    records = made_up_records(encoding, 5, np.random.default_rng(0))
+    records = Encoder(encoding).made_up(5, np.random.default_rng(0))
     records.hourly.means[:] = 1e6
     largest = Encoder(encoding).inputs(records, "grud")[..., 0].max()
     assert largest == pytest.approx((1e6 - learnt.centre) / learnt.spread) and largest > 30
 
 
 def test_an_event_past_the_encodings_window_breaks_nothing():
-    records = made_up_records(series(window=9), 20, np.random.default_rng(0))
+    records = Encoder(series(window=9)).made_up(20, np.random.default_rng(0))
     assert Encoder(series(window=4)).inputs(records, "grud").shape[:2] == (20, 4)
 
 
@@ -61,5 +60,5 @@ def test_pixels(white):
 
 def test_made_up_images_have_the_encodings_shape():
     encoding = Encoding(images=ImageEncoding(colours=1, height=16, width=20))
-    records = made_up_records(encoding, 130, np.random.default_rng(0))
+    records = Encoder(encoding).made_up(130, np.random.default_rng(0))
     assert Encoder(encoding).inputs(records, "cnn")[np.arange(130)].shape == (130, 1, 16, 20)

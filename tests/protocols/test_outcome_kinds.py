@@ -9,8 +9,9 @@ import pytest
 
 from protocols.outcomes import outcome_kind
 from protocols.outcomes.classes import Classes, ClassOptions
-from protocols.outcomes.number import Number, NumberOptions
-from protocols.outcomes.survival import Survival, SurvivalOptions
+from protocols.outcomes.number import Number
+from protocols.outcomes.options import NumberOptions, SurvivalOptions
+from protocols.outcomes.survival import Survival
 from protocols.records.records import Records
 from protocols.study.methods.hazards import HazardRequest
 

@@ -5,22 +5,34 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import model_validator
+from pydantic import SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from protocols.arrays import Floats
+from protocols.catalogue import Catalogue
 from protocols.errors import InputError
-from protocols.records.arrays.encoding import ArrayEncoding
+from protocols.frozen import Frozen
 from protocols.records.encode.table import Number, TableEncoding
-from protocols.records.encode.tokens import TokenEncoding
-from protocols.records.events.encoding import EventEncoding
-from protocols.records.hourly import Hourly
-from protocols.records.images.encoding import ImageEncoding
 from protocols.records.records import Records
 
 if TYPE_CHECKING:
+    from protocols.records.arrays.encoding import ArrayEncoding
     from protocols.records.arrays.stored import Arrays
+    from protocols.records.encode.tokens import TokenEncoding
+    from protocols.records.events.encoding import EventEncoding
+    from protocols.records.hourly import Hourly
+    from protocols.records.images.encoding import ImageEncoding
     from protocols.records.images.pictures import Pictures
+else:  # Each is validated as its class in `PARTS`.
+    ArrayEncoding = EventEncoding = ImageEncoding = TokenEncoding = SerializeAsAny[Frozen]
 
+PARTS = Catalogue[type[Frozen]](
+    {
+        "events": "protocols.records.events.encoding:EventEncoding",
+        "images": "protocols.records.images.encoding:ImageEncoding",
+        "arrays": "protocols.records.arrays.encoding:ArrayEncoding",
+        "tokens": "protocols.records.encode.tokens:TokenEncoding",
+    }
+)
 MAX_KNOTS = 64
 ATTACHED = ("events", "images", "arrays")
 
@@ -35,6 +47,11 @@ class Encoding(TableEncoding):
     images: ImageEncoding | None = None
     arrays: ArrayEncoding | None = None
     tokens: TokenEncoding | None = None
+
+    @field_validator(*PARTS, mode="before")
+    @classmethod
+    def _as_its_class(cls, given: object, field: ValidationInfo) -> Frozen | None:
+        return None if given is None else PARTS[str(field.field_name)].model_validate(given)
 
     @model_validator(mode="after")
     def _ends_with_scores(self) -> Self:
@@ -99,7 +116,7 @@ class Encoding(TableEncoding):
         return pd.concat([records.without(*summary.columns).table, summary], axis="columns")
 
 
-def hourly_of(records: Records) -> Hourly:
+def hourly_of(records: Records) -> "Hourly":
     if records.hourly is None:
         raise InputError(f"This study reads events. Give those of {records.source} with --events.")
     return records.hourly

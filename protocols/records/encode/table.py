@@ -127,6 +127,10 @@ class Number(Frozen):
     def encode(self, column: pd.Series) -> list[Floats]:
         return _features(self, column)
 
+    def made_up(self, rows: int, generator: np.random.Generator) -> np.ndarray:
+        places = generator.uniform(0, len(self.knots) - 1, rows)
+        return np.asarray(np.interp(places, np.arange(len(self.knots)), self.knots))
+
 
 class Category(Frozen):
     """A column of categories, with a flag for each one listed. The empty one is a missing value.
@@ -191,6 +195,9 @@ class Category(Frozen):
 
     def encode(self, column: pd.Series) -> list[Floats]:
         return _features(self, column)
+
+    def made_up(self, rows: int, generator: np.random.Generator) -> np.ndarray:
+        return generator.choice(np.array(self.categories, object), rows)
 
 
 class TableEncoding(Frozen):
