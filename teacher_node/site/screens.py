@@ -43,13 +43,12 @@ def approval_screen(review: "Review") -> str:
             f"  The most that any of them has spent goes from ε = {spent.epsilon:.4g} to "
             f"{after.epsilon:.4g} of {config.epsilon:g}, and δ to "
             f"{after.delta:.3g} of {config.delta:g}.",
-            "This holds even if the coordinator cheats, provided that:",
-            f"  it has the help of at most {counted(allies, 'other hospital')};",
-            "  each key below belongs to the hospital that it names;",
-            "  the patient is at one hospital (at two, ε is "
-            f"{np.ceil(100 * plan.cost(study.plan, delta, 2)) / 100:g}) and not in the pool.",
             "Not covered: the fact that this hospital joins, and the size on its card.",
-            "Your own card is on the roster. On one call, hear every other hospital give this code:",
+            "The guarantee holds even if the coordinator cheats, provided that:",
+            f"  it has the help of at most {counted(allies, 'other hospital')};",
+            "  the patient is at one hospital (at two, ε is "
+            f"{np.ceil(100 * plan.cost(study.plan, delta, 2)) / 100:g}) and not in the pool;",
+            "  each key is its hospital's own. Yours is. On one call, hear the others give this code:",
             *roster_lines(study, review.site.card),
         ]
     )
