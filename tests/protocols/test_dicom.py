@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -116,3 +119,13 @@ def test_a_missing_decoder_is_named(tmp_path):
     file.save_as(tmp_path / "a.dcm", enforce_file_format=True)
     with pytest.raises(InputError, match=r"JPEG-LS.*pip install pyjpegls"):
         read(tmp_path / "a.dcm")
+
+
+def test_the_decoders_are_loaded_before_any_file_is_opened():
+    """A study that selects one patient could otherwise time the import of their file's decoder."""
+    program = (
+        "import sys, pathlib, pandas; from protocols.records.images.pictures import ImageFiles;"
+        "ImageFiles(pandas.Series([], dtype='str'), pathlib.Path()); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {"pydicom", "PIL.PngImagePlugin", "PIL.JpegImagePlugin"} <= set(loaded)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+from PIL import Image, ImageOps
 from pydantic import Field, PositiveFloat
 
 from protocols.arrays import Floats, Ints
@@ -74,8 +75,6 @@ class ImageEncoding(Frozen):
         return min(max(white, 1 / LARGEST_WHITE), LARGEST_WHITE)
 
     def _resized(self, plane: Pixels) -> Pixels:
-        from PIL import Image, ImageOps
-
         size = self.width, self.height
         return np.asarray(ImageOps.fit(Image.fromarray(plane), size, Image.Resampling.BILINEAR))
 

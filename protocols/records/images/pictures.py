@@ -25,6 +25,11 @@ class ImageFiles:
     """PNG, JPEG or DICOM files. A path counts from `folder`; a bare name may be anywhere below it."""
 
     def __init__(self, paths: pd.Series, folder: Path) -> None:
+        # Every decoder is loaded now. At its first file, the delay would tell of that patient.
+        from protocols.records.images.dicom import read_dicom
+
+        Image.preinit()
+        self._read_dicom = read_dicom
         self.paths = [folder / text.replace("\\", "/") for text in identifiers(paths)]
         # Unlike Path's, this test takes any text, however long.
         absent = (at for at, path in enumerate(self.paths) if not os.path.exists(path))  # noqa: PTH110
@@ -45,9 +50,7 @@ class ImageFiles:
             with path.open("rb") as file:
                 opening = file.read(DICOM_MARK_AT + len(DICOM_MARK))
             if opening[DICOM_MARK_AT:] == DICOM_MARK:
-                from protocols.records.images.dicom import read_dicom  # pydicom is slow to import
-
-                return read_dicom(path)
+                return self._read_dicom(path)
             with Image.open(path, formats=("PNG", "JPEG")) as image:
                 ImageOps.exif_transpose(image, in_place=True)
                 if image.mode.startswith("I"):
