@@ -33,7 +33,6 @@ from student.description import Provenance as Provenance
 from student.description import model_card
 from student.tasks import Task, task_of
 from student.tasks.classes import ClassTask
-from student.tasks.survival import SurvivalTask
 
 DESCRIPTION, WEIGHTS, CARD = "student.json", "weights.safetensors", "MODEL_CARD.md"
 
@@ -110,10 +109,8 @@ class Student:
 
         Times are in the unit of the study's duration, from 0 to three times its longest horizon.
         """
-        if not isinstance(task := self.task, SurvivalTask):
-            raise InputError("Only a student of a time to an event has a survival curve.")
         scores, times = self._warned_scores(records, events), np.asarray(times, float).ravel()
-        return task.survival(scores, self.description.calibration, times)
+        return self.task.survival(scores, self.description.calibration, times)
 
     def read(
         self,

@@ -2,22 +2,23 @@
 
 from importlib.metadata import entry_points
 
+from protocols.catalogue import Catalogue
 from protocols.errors import InputError
-from protocols.outcomes import outcome_kind, register_kind
+from protocols.outcomes import BUILT_IN_KINDS, outcome_kind, register_kind
 from protocols.records.outcome import Outcome
 from protocols.study.settings import added_options
-from student.tasks.classes import ClassTask, FindingsTask, SeveralClassTask
-from student.tasks.number import NumberTask
-from student.tasks.survival import SurvivalTask
 from student.tasks.task import Task as Task
 
-BUILT_IN_TASKS: tuple[type[Task], ...] = (
-    ClassTask,
-    SeveralClassTask,
-    FindingsTask,
-    SurvivalTask,
-    NumberTask,
+BUILT_IN_TASKS = Catalogue[type[Task]](
+    {
+        "TwoClasses": "student.tasks.classes:ClassTask",
+        "SeveralClasses": "student.tasks.classes:SeveralClassTask",
+        "Findings": "student.tasks.classes:FindingsTask",
+        "Survival": "student.tasks.survival:SurvivalTask",
+        "Number": "student.tasks.number:NumberTask",
+    }
 )
+"""By the name of each one's `Kind` class."""
 ENTRY_POINT_GROUP = "fedpate.tasks"
 
 _registered: dict[str, type[Task]] = {}
@@ -51,9 +52,8 @@ def task_of(outcome: Outcome) -> Task:
     kind = outcome_kind(outcome)
     if outcome.task in _registered:
         return _registered[outcome.task](kind)
-    for task in BUILT_IN_TASKS:
-        if task.Kind is type(kind):
-            return task(kind)
+    if outcome.task in BUILT_IN_KINDS:
+        return BUILT_IN_TASKS[type(kind).__name__](kind)
     for entry in entry_points(group=ENTRY_POINT_GROUP, name=outcome.task):
         installed: type[Task] = entry.load()
         return installed(kind)

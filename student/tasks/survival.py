@@ -120,7 +120,6 @@ class SurvivalTask(Task):
         }
 
     def survival(self, scores: Floats, calibration: Calibration, times: Floats) -> Floats:
-        """Return (rows, times): the chance of not having had the event by each time."""
         edges = self.kind.edges
         if not ((times >= 0) & (times <= edges[-1])).all():
             raise InputError(f"The student's survival curve runs from 0 to {edges[-1]:g}.")

@@ -160,6 +160,10 @@ class Task(ABC):
         """Return what `Student.predict` does."""
         return next(iter(self.outputs(list(scores.T), calibration).values()))
 
+    def survival(self, scores: Floats, calibration: Calibration, times: Floats) -> Floats:
+        """Return (rows, times): the chance of not having had the event by each time."""
+        raise InputError("Only a student of a time to an event has a survival curve.")
+
     # Quality
 
     @abstractmethod

@@ -9,6 +9,7 @@ from protocols.records.encode.study import PARTS, Encoding
 from protocols.records.encode.table import TableEncoding
 from protocols.records.read.files import CONTAINERS, READERS
 from protocols.study.plan import STEPS
+from student.tasks import BUILT_IN_TASKS
 from teacher_node.handlers import HANDLERS
 
 
@@ -27,6 +28,7 @@ def test_every_step_is_listed_under_its_kind_with_its_handler():
 
 def test_every_outcome_is_listed_under_its_name():
     assert list(BUILT_IN_KINDS) == [kind.name for kind in BUILT_IN_KINDS.values()]
+    assert list(BUILT_IN_TASKS) == [task.Kind.__name__ for task in BUILT_IN_TASKS.values()]
 
 
 def test_every_part_of_an_encoding_has_its_class_and_its_modality():
