@@ -16,6 +16,8 @@ from benchmarks.manual import publish
 from protocols.records.events.fitting import fit_events
 from protocols.records.events.reading import read_events
 from protocols.records.events.settings import EventSettings
+from protocols.records.events.tables import event_tables
+from protocols.records.read.file_format import FileFormat
 
 EVENTS_A_STAY, VARIABLES, WINDOW, STAYS_A_FILE = 400, 40, 48, 5_000
 
@@ -43,7 +45,8 @@ def main(events: int = 50_000_000, text: bool = False, write: bool = False) -> N
         writer.start()
         writer.join()
         started = time.perf_counter()
-        hourly, _ = read_events([Path(folder)], stays, settings, record="stay")
+        tables = event_tables(Path(folder), FileFormat(), id_column="stay")
+        hourly, *_ = read_events(tables, stays, settings, record="stay")
     encoding = fit_events(hourly[np.arange(len(stays) // 10)], settings)
     summary = encoding.summary(hourly)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -97,16 +97,6 @@ def prepare(
     return Simulation(study, data, entropy, caveats)
 
 
-def draft_for(settings: Settings, data: Split, entropy: Entropy, observer: Observer) -> Study:
-    """A study of these hospitals, whose rounded sizes are taken as declared."""
-    patient = settings.data.patient
-    sizes = {
-        name: records.ids(patient).nunique() if patient else len(records)
-        for name, records in data.hospitals.items()
-    }
-    return draft_for_sizes(settings, sizes, data.pool, entropy, observer)
-
-
 def draft_for_sizes(
     settings: Settings,
     sizes: dict[str, int],
@@ -115,7 +105,7 @@ def draft_for_sizes(
     observer: Observer,
     encoding: Encoding | None = None,
 ) -> Study:
-    """The same, from each hospital's number of patients."""
+    """Return a study of hospitals with so many patients. Their rounded sizes are taken as declared."""
     roster = [
         Hospital(name=name, patients=declared_size(size), key=public_key(_key(entropy, name)))
         for name, size in sizes.items()

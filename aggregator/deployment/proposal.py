@@ -151,11 +151,5 @@ def _drafted_by() -> str:
 
 def _relative(files: Files, folder: Path) -> Files:
     """Paths as a study's file holds them: from its own folder."""
-
-    def moved(value: object) -> object:
-        if isinstance(value, tuple):
-            return tuple(map(moved, value))
-        return Path(os.path.relpath(value, folder)) if isinstance(value, Path) else value
-
-    own = {name: moved(value) for name, value in files} | {"records": (), "test": None}
-    return files.model_copy(update=own)
+    moved = files.with_paths(lambda path: Path(os.path.relpath(path, folder)))
+    return moved.model_copy(update={"records": (), "test": None})

@@ -11,8 +11,6 @@ if TYPE_CHECKING:
     from protocols.arrays import Ints
     from simulations.trusted.account import VoteCost
 
-SANITISING = "Sanitising (fix these before you see the votes)"
-
 
 def account(
     votes: Annotated[
@@ -49,13 +47,11 @@ def account(
     delta: Annotated[float, typer.Option(help="The δ of the guarantee.")] = 1e-5,
     key: Annotated[str | None, typer.Option(help="Which array of a .npz to read.")] = None,
     order: Annotated[
-        float | None, typer.Option(help="The Rényi order.", rich_help_panel=SANITISING)
+        float | None, typer.Option(help="Sanitising: the Rényi order. Fix it before you see votes.")
     ] = None,
-    beta: Annotated[
-        float | None, typer.Option(help="The smoothing.", rich_help_panel=SANITISING)
-    ] = None,
+    beta: Annotated[float | None, typer.Option(help="Sanitising: the smoothing, likewise.")] = None,
     sigma_ss: Annotated[
-        float | None, typer.Option(help="The noise multiplier.", rich_help_panel=SANITISING)
+        float | None, typer.Option(help="Sanitising: the noise multiplier, likewise.")
     ] = None,
     seed: Annotated[
         int | None, typer.Option(help="Repeat the noise, and void the sanitised guarantee.")

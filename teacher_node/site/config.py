@@ -1,7 +1,7 @@
 """site.toml: what a hospital decides for itself."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import tomlkit
 from pydantic import Field, PositiveInt
@@ -11,9 +11,6 @@ from protocols.records.settings import LocalColumn, Sources
 from protocols.sections import Section, Several
 from protocols.study.settings import validated
 from protocols.toml import read_toml
-
-if TYPE_CHECKING:
-    from teacher_node.kernel.policy import Policy
 
 CONFIG = "site.toml"
 USUAL_FOLDER, FOLDER_VARIABLE = "site", "FEDPATE_SITE"
@@ -67,19 +64,6 @@ class SiteConfig(Section):
                 "or make one with `fedpate site init`."
             )
         return validated(cls, read_toml(folder / CONFIG), str(folder / CONFIG))
-
-    @property
-    def policy(self) -> "Policy":
-        from teacher_node.kernel.policy import (
-            Policy,  # with the accountant, which `predict` does not need
-        )
-
-        return Policy(
-            epsilon=self.epsilon,
-            delta=self.delta,
-            least_colluding_sites=self.colluding_sites,
-            one_row_a_patient=self.one_row_a_patient,
-        )
 
     @property
     def has_mappings(self) -> bool:

@@ -88,7 +88,7 @@ class Review:
                 self.cohort,
                 data=self.pin,
                 own_key=site.card.key,
-                policy=site.config.policy,
+                policy=_policy(site),
                 ledger=ledger,
             )
 
@@ -140,9 +140,7 @@ def review(
                 left_out = tuple(np.flatnonzero(spent.rows).tolist())
                 dataset = dataset.model_copy(update={"left_out": left_out})
                 cohort = Cohort(dataset.cohort(view), study, site.secret)
-                spending = (
-                    None if moved else policy.spending(study, cohort, site.config.policy, ledger)
-                )
+                spending = None if moved else policy.spending(study, cohort, _policy(site), ledger)
         except InputError as error:
             problems.append(str(error))
     pin = dataset.pin(dataset.cohort(view))
@@ -163,6 +161,16 @@ def review(
     )
 
 
+def _policy(site: Site) -> policy.Policy:
+    config = site.config
+    return policy.Policy(
+        epsilon=config.epsilon,
+        delta=config.delta,
+        least_colluding_sites=config.colluding_sites,
+        one_row_a_patient=config.one_row_a_patient,
+    )
+
+
 def _spent_rows(
     site: Site, study: Study, view: View, ledger: Ledger, approval: Approval | None
 ) -> Fault:
@@ -177,7 +185,7 @@ def _spent_rows(
             covered = np.isin(ids, ids if approval.patients is None else approval.patients)
         else:
             cost = Budget(study.privacy.epsilon, study.delta)
-            terms = partial(policy.divergence, study), config.policy.lifetime
+            terms = partial(policy.divergence, study), _policy(site).lifetime
             admit(ledger.charges(), Charge(cost=cost, patients=NEW_PATIENT), *terms)
             covered = affordable(ledger.charges(), Charge(cost=cost, patients=ids), *terms)
         spent = ~covered[patient_numbers([view.whole], column)]
@@ -205,7 +213,7 @@ def _point_out_sizes(site: Site, study: Study, cohort: Cohort, observer: Observe
 
 def _study_problems(site: Site, study: Study, device: str) -> list[str]:
     card = site.card
-    found = policy.objections(study, site.config.policy, card.key) + party_problems(study)
+    found = policy.objections(study, _policy(site), card.key) + party_problems(study)
     listed = [each for each in study.hospitals if each.key == card.key]
     if listed and listed != [card]:
         found.append(

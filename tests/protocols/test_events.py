@@ -9,7 +9,9 @@ from protocols.records.events.encoding import EventEncoding, Variable
 from protocols.records.events.fitting import check_events, fit_events, fit_variable
 from protocols.records.events.reading import read_events
 from protocols.records.events.settings import EventSettings
+from protocols.records.faults import raise_faults
 from protocols.records.hourly import Hourly
+from protocols.records.read.file_format import FileFormat
 from protocols.records.settings import Sources
 from simulations.synthetic_icu import synthetic_icu
 
@@ -27,7 +29,11 @@ def long(*rows):
 
 def load(events, stays=ONE, record="stay", patient=None, **settings):
     sources = events if isinstance(events, list) else [events]
-    return read_events(sources, stays, EventSettings(**settings), record=record, patient=patient)
+    own = [t for each in sources for t in tables.event_tables(each, FileFormat(), id_column=record)]
+    spelt = EventSettings(**settings)
+    hourly, notes, faults = read_events(own, stays, spelt, record=record, patient=patient)
+    raise_faults(faults)
+    return hourly, notes
 
 
 def entries(hourly, lookback=24):
@@ -140,7 +146,7 @@ def test_a_meds_window_closes_at_the_prediction_time():
         ("a", "2020-01-02 12:00", "MEDS_DEATH", None),
     )
     settings = EventSettings()
-    hourly, notes = read_events([events], labels, settings, record="stay")
+    hourly, notes = load(events, labels, **settings.model_dump(exclude={"record"}))
     assert list(entries(hourly)) == [(0, "diagnosis//i10", 23)]
     assert notes == ["Rows of events left out: 1 have no time; 1 come after the window."]
     summary = fit_events(hourly, settings).summary(hourly)

@@ -15,8 +15,6 @@ from protocols.records.encode.fitting import fit_encoding
 from protocols.records.encode.inference import infer_type
 from protocols.records.events import reading
 from protocols.records.events.fitting import fit_variable, variable_doubts
-from protocols.records.events.reading import read_events
-from protocols.records.events.settings import EventSettings
 from protocols.records.images.fitting import fit_images, image_faults
 from protocols.records.images.pictures import Pictures
 from protocols.records.images.settings import ImageSettings
@@ -25,6 +23,7 @@ from protocols.records.read.times import Clock, parse_times
 from protocols.records.select.formulas import Formula
 from protocols.study.settings import Settings
 from tests import cohorts
+from tests.protocols.test_events import load as load_events
 
 ROWS = 600
 RNG = np.random.default_rng(0)
@@ -215,9 +214,9 @@ def test_minutes_are_not_taken_for_hours():
     stays = pd.DataFrame({"stay": [1]})
     events = pd.DataFrame({"stay": 1, "offset": np.arange(0, 1440, 60), "pulse": 70})
     with pytest.raises(InputError, match="--time-unit"):
-        read_events([events], stays, EventSettings(), record="stay")
+        load_events(events, stays)
     for unit, hours in (("minutes", 24), ("hours", 1)):
-        hourly, _ = read_events([events], stays, EventSettings(time_unit=unit), record="stay")
+        hourly, _ = load_events(events, stays, time_unit=unit)
         assert len(hourly.keys) == hours
 
 
@@ -225,7 +224,7 @@ def test_more_events_than_the_machine_can_hold_are_refused(monkeypatch):
     monkeypatch.setattr(reading, "memory_bytes", lambda: 8_000)
     events = pd.DataFrame({"stay": 1, "hours": np.zeros(101), "pulse": 70})
     with pytest.raises(InputError, match="--variables"):
-        read_events([events], pd.DataFrame({"stay": [1]}), EventSettings(), record="stay")
+        load_events(events, pd.DataFrame({"stay": [1]}))
 
 
 def test_images_of_another_depth_and_inverted_ones():

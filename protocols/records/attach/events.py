@@ -83,10 +83,9 @@ def with_events(
     joined = list(tables)
     for places, chosen in joins.values():
         stays = pd.concat([keys[at] for at in places], ignore_index=True)
-        found: list[Fault] = []
         standard = [given[at] for at in chosen if any(table.meds for table in files[at])]
         ages = np.full(len(stays), np.nan) if standard and reading.qualified else None
-        hourly, notes = read_events(
+        hourly, notes, found = read_events(
             [table for at in chosen for table in files[at]],
             stays,
             settings,
@@ -98,7 +97,6 @@ def with_events(
             else "the records",
             qualified=reading.qualified,
             ages=ages,
-            faults=found,
         )
         for note in notes:
             observer.notice(note)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -24,12 +23,11 @@ from protocols.records.events.codes import (
 from protocols.records.events.layout import Layout, Unread, laid_out, unread_faults
 from protocols.records.events.settings import EventSettings
 from protocols.records.events.stays import Stays, age_in_years
-from protocols.records.events.tables import EventTable, event_tables
-from protocols.records.faults import Fault, raise_faults, report
+from protocols.records.events.tables import EventTable
+from protocols.records.faults import Fault, report
 from protocols.records.hourly import HOUR_BITS, LARGEST_VALUE, VARIABLE_BITS, Hourly, packed, slot
 from protocols.records.read import meds
 from protocols.records.read.clock import SECONDS, Clock
-from protocols.records.read.file_format import FileFormat
 from protocols.records.read.headers import column, folded, matching
 from protocols.records.read.times import BLANK, LOCAL, OFFSET, in_zone, parse_times, stated_unit
 
@@ -40,7 +38,7 @@ PEAK_BYTES_AN_EVENT = 80  # with room for the rest of the program
 
 
 def read_events(
-    sources: Sequence[EventTable | Path | pd.DataFrame],
+    tables: Sequence[EventTable],
     records: pd.DataFrame,
     settings: EventSettings,
     *,
@@ -50,49 +48,32 @@ def read_events(
     source: str = "the records",
     qualified: bool = True,
     ages: Floats | None = None,
-    faults: list[Fault] | None = None,
-) -> tuple[Hourly, list[str]]:
-    """Each record's hourly means, and notes on what was left out, for the data's owner alone.
+) -> tuple[Hourly, list[str], list[Fault]]:
+    """Return each record's hourly means, and notes and faults that are for the data's owner alone.
 
-    An event that cannot be placed is left out, and its record is reported to `faults`.
-    Variables are `qualified` by their results and units. MEDS's births are written to `ages`.
-
-    Example:
-        >>> stays = pd.DataFrame({"stay": [7]})
-        >>> events = pd.DataFrame({"stay": 7, "hours": [0.1, 0.9, 30], "pulse": [60, 80, 200]})
-        >>> read_events([events], stays, EventSettings(), record="stay")[0].means
-        array([70.], dtype=float32)
+    An event that cannot be placed is left out, and is a fault of its record. Variables are
+    `qualified` by their results and units. MEDS's births are written to `ages`.
     """
     reader = _Reader(settings, len(records), ages, qualified=qualified)
     static = [*static, *records.columns]
     stays: dict[tuple[str, str, str | None], Stays] = {}
     found: list[Fault] = []
     unfit: Unread = []
-    for given in sources:
-        tables = (
-            [given]
-            if isinstance(given, EventTable)
-            else event_tables(given, FileFormat(), id_column=record)
-        )
-        for table in tables:
-            for chunk, layout, own in laid_out(
-                table, static, settings, record=record, patient=patient, unread=unfit
-            ):
-                if (ids := (layout.record, layout.joins, layout.patient)) not in stays:
-                    stays[ids] = Stays(records, layout, settings, patient=patient, source=source)
-                    blank = stays[ids].blank
-                    text = f"{blank.sum():,} rows of {source} have no {layout.joins!r}."
-                    report(found, f"{text} Fill in every id.", blank)
-                reader.add(chunk, table, layout, own, stays[ids])
-            found += reader.end_table(table.name)
+    for table in tables:
+        for chunk, layout, own in laid_out(
+            table, static, settings, record=record, patient=patient, unread=unfit
+        ):
+            if (ids := (layout.record, layout.joins, layout.patient)) not in stays:
+                stays[ids] = Stays(records, layout, settings, patient=patient, source=source)
+                blank = stays[ids].blank
+                text = f"{blank.sum():,} rows of {source} have no {layout.joins!r}."
+                report(found, f"{text} Fill in every id.", blank)
+            reader.add(chunk, table, layout, own, stays[ids])
+        found += reader.end_table(table.name)
     if unfit:
         found += unread_faults(unfit, cells.identifiers(column(records, record, source)))
-    if faults is None:
-        raise_faults(found)
-    else:
-        faults += found
     hourly = reader.hourly(len(records))
-    return hourly, reader.notes(hourly, source)
+    return hourly, reader.notes(hourly, source), found
 
 
 class _Reader:
