@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import pytest
 import typer
 
+from benchmarks.settings_page import PAGE, settings_page
 from fedpate.cli.options import SettingsCommand, takes
-from fedpate.cli.reference import PAGE, settings_page
 from protocols.sections import Flag, Section, Several
 from protocols.study.settings import Settings
 
@@ -51,7 +51,7 @@ def test_every_setting_has_one_name_and_is_explained():
 
 
 def test_the_reference_lists_todays_settings():
-    assert PAGE.read_text("utf-8") == settings_page(), "Run: python -m fedpate.cli.reference"
+    assert PAGE.read_text("utf-8") == settings_page(), "Run: python -m benchmarks.settings_page"
 
 
 @pytest.mark.parametrize("command", ["site check", "simulate", "compare", "study init"])

@@ -1,4 +1,4 @@
-"""Writes docs/settings.md from the settings' declarations: `python -m fedpate.cli.reference`."""
+"""Writes docs/settings.md from the settings' declarations: `python -m benchmarks.settings_page`."""
 
 from pathlib import Path
 
@@ -6,11 +6,11 @@ from fedpate.cli.options import Fields, flag
 from protocols.study.settings import Settings
 from simulations.comparison.options import Options
 
-PAGE = Path(__file__).parents[2] / "docs/settings.md"
+PAGE = Path(__file__).parents[1] / "docs/settings.md"
 INTRODUCTION = """\
 # Settings
 
-<!-- Written by `python -m fedpate.cli.reference`. Edit a setting where it is declared. -->
+<!-- Written by `python -m benchmarks.settings_page`. Edit a setting where it is declared. -->
 
 A setting has one name in `study.toml` and in Python. One without a flag is a table, and cannot be
 given on the command line. The [reference](reference.md#settings) has an example of a study file.
