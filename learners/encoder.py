@@ -188,9 +188,8 @@ class Encoder:
     ) -> Records:
         """Return records that are made up from the encoding alone, with some `more` columns."""
         cells = {each.name: each.made_up(rows, generator) for each in self.encoding.static.columns}
-        records = Records(pd.DataFrame(cells, range(rows)), "The made-up records").with_columns(
-            more
-        )
+        table = pd.DataFrame(cells, range(rows))
+        records = Records(table, "The made-up records").with_columns(more)
         for each in self.modalities.values():
             records = each.made_up(records, generator)
         return records

@@ -20,10 +20,8 @@ class Knots:
         sizes = np.array([len(each) for each in own], int)
         self.flat: Floats = np.concatenate([np.zeros(0), *own])
         self._first = (sizes.cumsum() - sizes)[:, None]
-        self.lowest, self.highest = (
-            self.flat[self._first],
-            self.flat[self._first + sizes[:, None] - 1],
-        )
+        self.lowest = self.flat[self._first]
+        self.highest = self.flat[self._first + sizes[:, None] - 1]
         inner = np.arange(1, sizes.max(initial=2) - 1)[:, None, None]
         padded = self.flat.take(self._first + inner, mode="clip")
         self._inner = np.where(inner < sizes[:, None] - 1, padded, np.inf)

@@ -56,7 +56,6 @@ def _side_by_side(simulation: Simulation) -> list[list[str]]:
     Torch does not survive a fork, nor do some systems' libraries. Both then use threads instead.
     """
     study, sizes = simulation.study, {n: len(own) for n, own in simulation.data.hospitals.items()}
-    models = study.method.teacher_model, study.student_model
     if (
         sys.platform != "linux"
         or multiprocessing.current_process().daemon
@@ -64,7 +63,7 @@ def _side_by_side(simulation: Simulation) -> list[list[str]]:
         or study.data.text_encoder
         or study.running.device == "cuda"
         or not all(step.numpy_only for step in study.plan)
-        or not all(model_spec(name).linear for name in models)
+        or not all(model_spec(name).linear for name in study.method.models)
         or sum(sizes.values()) < max(LEAST_ROWS_TO_FORK, 1.7 * max(sizes.values()))
     ):
         return []

@@ -141,10 +141,8 @@ def _with_groups(settings: Settings, tables: dict[str, Records]) -> Settings:
     """Return the settings with each group's common categories, where no pool can show them."""
     columns = dict(settings.data.columns)
     for name in settings.method.groups:
-        column, own = (
-            pd.concat(each.column(name) for each in tables.values()),
-            settings.data.setting(name),
-        )
+        column = pd.concat(each.column(name) for each in tables.values())
+        own = settings.data.setting(name)
         if not own.categories and (group := fit_category(name, column, own, RAREST_GROUP)):
             columns[name] = own.model_copy(update={"categories": group.categories})
     return settings.with_options(columns=columns)

@@ -89,18 +89,16 @@ class Marginal:
 
     def shares(self, cuts: Floats) -> Floats:
         """Return its share in each cell. A cell that nothing can fall in has exactly 0."""
-        return np.bincount(cells_of(self.column, self.values, cuts), self.weights, CELLS).astype(
-            float
-        )
+        cells = cells_of(self.column, self.values, cuts)
+        return np.bincount(cells, self.weights, CELLS).astype(float)
 
     def matched(self, cuts: Floats, shares: Floats, noise: float) -> Self:
         """Return it moved towards the hospitals' `shares`, as far as they stand clear of `noise`."""
         own = self.shares(cuts)
         difference = np.where(own > 0, shares - own, 0)
         explained = noise * int(np.count_nonzero(own)) / float(difference @ difference + 1e-12)
-        ratios = (own + max(0, 1 - explained) * difference).clip(LEAST_RATIO * own) / own.clip(
-            1e-12
-        )
+        moved = own + max(0, 1 - explained) * difference
+        ratios = moved.clip(LEAST_RATIO * own) / own.clip(1e-12)
         weights = self.weights * ratios[cells_of(self.column, self.values, cuts)]
         return type(self)(self.column, self.values, weights / weights.sum(), self.rows)
 
@@ -116,10 +114,8 @@ def allowed(column: Number | Category, values: Floats, rules: Sequence[str]) -> 
     """
     kept, unlisted, own = np.ones(len(values), bool), np.zeros(len(values), bool), pd.Series(values)
     if isinstance(column, Category):
-        unlisted, own = (
-            values >= len(column.categories),
-            own.map(dict(enumerate(column.categories))),
-        )
+        unlisted = values >= len(column.categories)
+        own = own.map(dict(enumerate(column.categories)))
     for formula in map(Formula, rules):
         if set(map(folded, formula.columns)) == {folded(column.name)}:
             table = pd.DataFrame({column.name: own})

@@ -231,10 +231,8 @@ def _repairs(facts: Facts) -> list[tuple[ClippedStep, float]]:
     if numbers and (facts.delta or unknown):
         share = max(tuning.survey_shares) if unknown else min(tuning.survey_shares)
         spare, most = tuning.refitted
-        coarse, fine = (
-            min(len(numbers), tuning.most_surveyed),
-            min(len(numbers), unknown + spare, most),
-        )
+        coarse = min(len(numbers), tuning.most_surveyed)
+        fine = min(len(numbers), unknown + spare, most)
         steps.append((Histograms(columns=coarse, bins=COARSE_BINS, fine=False), share))
         steps.append((Histograms(columns=fine, bins=FINE_BINS, fine=True), share))
     steps.append((Means(features=facts.features), tuning.means_share))

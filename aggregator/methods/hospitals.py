@@ -164,10 +164,8 @@ class Hospitals:
             slopes = np.gradient(curve, OFFSETS, axis=0).mean(axis=1)
             information = sizes * np.interp(baselines.offsets[here].mean(axis=1), OFFSETS, slopes)
             sampling = np.outer(information, (asked.weights / self._limit) ** 2)
-            sums, errors = (
-                total.values.mean(axis=1),
-                np.sqrt((total.variance + sampling) / len(student)),
-            )
+            sums = total.values.mean(axis=1)
+            errors = np.sqrt((total.variance + sampling) / len(student))
             agreement = (each[:, AGREEMENT] / information for each in (sums, errors))
             faults = {DISAGREES: _disagree(*agreement, z=z, least=tuning.least_agreement)}
             if learning.task.kind.single:

@@ -128,9 +128,8 @@ def _point_out_arrays(arrays: ArrayEncoding, settings: Settings, observer: Obser
             f"Each record has an array of shape {arrays.shape}, from "
             f"{', '.join(map(repr, arrays.names))}. Use --ignore to leave such a column out."
         )
-    models = filter(None, (settings.method.teacher_model, settings.method.student_model))
     size = max(*arrays.spread, *map(abs, arrays.centre))
-    for name in dict.fromkeys(models):
+    for name in settings.method.models:
         if not (model_spec(name).built_in or 1 / USUAL_SIZE < size < USUAL_SIZE):
             observer.notice(
                 f"The model {name!r} gets the arrays as they are, with values of about {size:.3g}. "
@@ -162,16 +161,13 @@ def _attachments(settings: Settings, pool: Records) -> Encoding:
         wanted = chosen or matching(pool.arrays.names, settings.data.features)
         return Encoding(arrays=fit_arrays(pool.arrays, pool.source) if wanted else None)
     if pool.pictures:
-        models = filter(None, (method.teacher_model, method.student_model))
-        named = {name for name in models if model_spec(name).pretrained} | {
-            settings.images.backbone
-        }
+        named = {name for name in method.models if model_spec(name).pretrained}
+        named.add(settings.images.backbone)
         pins = {name: each.fetch() for name, each in PRETRAINED.items() if name in named}
         return Encoding(images=fit_images(pool.pictures, settings.images, pins))
     if not pool.hourly:
         return Encoding()
-    models = filter(None, (method.teacher_model, method.student_model))
-    timed = not all(model_spec(name).flat for name in models)
+    timed = not all(model_spec(name).flat for name in method.models)
     kept = ["*"] if timed or not reads_tokens(method) else named_columns(settings)
     return Encoding(events=fit_events(pool.hourly, settings.series, kept))
 

@@ -25,8 +25,7 @@ def cohort_table(learning: Learning, stated: StatedPopulation) -> pd.DataFrame |
     found: list[tuple[str, Statistic, tuple[int, ...]]] = []
 
     def add_size(size: Estimate, absent: tuple[int, ...]) -> None:
-        whole = Estimate(**{name: round(each) for name, each in size})
-        found.append(("", Statistic(f"{study.unit}s", "", whole), absent))
+        found.append(("", Statistic(f"{study.unit}s", "", size.rounded()), absent))
 
     if stated.size:
         add_size(stated.size, stated.absent)

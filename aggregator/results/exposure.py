@@ -183,17 +183,13 @@ def _described(
 ) -> Iterator[tuple[str, Statistic]]:
     """Yield one arm's lines of Table 1, each with the column that it is about."""
     study, generator = learning.study, np.random.default_rng(arm)
-
-    def whole(count: Estimate) -> Estimate:
-        return Estimate(**{name: round(each) for name, each in count})
-
     if found.shares:
-        yield "", Statistic(f"{study.unit}s", "", whole(found.shares[arm].size))
+        yield "", Statistic(f"{study.unit}s", "", found.shares[arm].size.rounded())
     for table in found.outcomes[arm : arm + 1]:
         for each in learning.task.describe([table], generator):
             yield study.label, each
         for each in learning.task.numbers_at_risk(table):
-            yield study.label, each._replace(estimate=whole(each.estimate))
+            yield study.label, each._replace(estimate=each.estimate.rounded())
     for counted in found.shares[arm : arm + 1]:
         for at in np.flatnonzero(counted.columns != found.column).tolist():
             marginal = learning.pool.marginal(counted.columns[at])

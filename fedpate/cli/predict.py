@@ -44,11 +44,9 @@ def predict(
     from protocols.records.read.headers import select
     from protocols.records.writing import beside, write_csv
 
-    model, terminal, sizes = (
-        student_of(student, folder, as_given, study, options),
-        Terminal(),
-        list[int](),
-    )
+    model = student_of(student, folder, as_given, study, options)
+    terminal = Terminal()
+    sizes = list[int]()
     _check_replaceable(out, records)
     # A plain table goes piece by piece. Events and images are streamed as they are read.
     plain = model.description.encoding.kind == "table" and not model.sources.join
@@ -59,9 +57,8 @@ def predict(
         for given in parts:
             part = model.read(given, name=str(records), observer=terminal)
             kept = select(part.table, keep or [], str(records))
-            scores = model.scores(
-                part, None if sizes else terminal
-            )  # One piece's warnings will do.
+            # One piece's warnings will do.
+            scores = model.scores(part, None if sizes else terminal)
             yield beside(kept, model.task.predictions(scores, model.description.calibration))
             sizes.append(len(part))
 

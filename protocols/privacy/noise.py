@@ -99,10 +99,8 @@ def poisson_sample(release: DpSgd, patients: int, stream: np.random.Generator) -
         size = stream.binomial(patients, rate)
         return np.sort(stream.choice(patients, size, replace=False, shuffle=False))
     # The first byte of a uniform number settles all but one patient in 256.
-    (whole, rest), draws = (
-        divmod(256 * rate, 1),
-        stream.integers(256, size=patients, dtype=np.uint8),
-    )
+    whole, rest = divmod(256 * rate, 1)
+    draws = stream.integers(256, size=patients, dtype=np.uint8)
     drawn, tied = draws < int(whole), np.flatnonzero(draws == int(whole))
     drawn[tied] = stream.random(len(tied)) < rest
     return np.flatnonzero(drawn)

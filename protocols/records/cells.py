@@ -230,9 +230,8 @@ def stored_numbers(cells: pd.Series, missing: Collection[str] = ()) -> Floats | 
         return measured(cells.to_numpy(), missing)
     if kind.kind in "fiub":
         return measured(cells.to_numpy(np.float64, na_value=np.nan), missing)
-    if (
-        isinstance(kind, np.dtype) and kind == np.object_
-    ):  # One blank cell makes objects of booleans.
+    # One blank cell makes objects of booleans.
+    if isinstance(kind, np.dtype) and kind == np.object_:
         cells = cells.map(lambda cell: 1 * cell if isinstance(cell, bool | np.bool_) else cell)
     return measured(_parsed(as_text(cells)), missing)
 

@@ -232,6 +232,11 @@ class MethodSettings(Section):
     """The values between which a column's effect is given. By default, the cohort's quartiles, or
     from its commonest category."""
 
+    @property
+    def models(self) -> list[str]:
+        """The teachers' model, and the student's if it is another."""
+        return list(dict.fromkeys([self.teacher_model, self.student_model or self.teacher_model]))
+
 
 class Privacy(Section):
     epsilon: Annotated[float, Flag("E")] = Field(default=DEFAULT_EPSILON, ge=0.01, le=1000)

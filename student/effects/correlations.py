@@ -58,9 +58,8 @@ class Correction:
             covariance = np.linalg.inv(information + np.diag(1 / variances))
             errors = covariance @ score
             squares = errors**2 + covariance.diagonal()
-            variances = (DEGREES_OF_FREEDOM / population.effective_size + squares) / (
-                DEGREES_OF_FREEDOM + 1
-            )
+            prior = DEGREES_OF_FREEDOM / population.effective_size
+            variances = (prior + squares) / (DEGREES_OF_FREEDOM + 1)
         change = np.zeros((size, size))
         change[first, second] = np.where(first == second, 0, errors)
         return cls(seen.columns, change + change.T, covariance + np.diag((MISJUDGED * errors) ** 2))

@@ -111,9 +111,8 @@ class Equations:
         wider = votes.moments(*model(self._logits, centred * (1 + NUDGE)))[0]
         self._by_spread = self._pooled(wider - self.means) / NUDGE
         spreading = centred @ z / max(centred @ centred, 1e-9)
-        self.jacobian: Floats = self._instruments.T @ response + np.outer(
-            self._by_spread, spreading
-        )
+        through_spread = np.outer(self._by_spread, spreading)
+        self.jacobian: Floats = self._instruments.T @ response + through_spread
 
     def variances(self, loadings: Floats, redrawn: Sequence[OutcomeModel], tilts: Floats) -> Floats:
         """Return the variance of each of (moves, terms) `loadings` @ `misses`."""

@@ -54,10 +54,8 @@ class Votes:
         self.queries = [_padded(each.asked.queries.full, size) for each in self.rounds]
         self.grams = [m @ m.T for m in self.queries]
         students = np.array([_padded(each.asked.student.T, size) for each in self.rounds])
-        self.baselines, places = (
-            baselines,
-            baselines.dealt(population.features, np.random.default_rng(0)),
-        )
+        self.baselines = baselines
+        places = baselines.dealt(population.features, np.random.default_rng(0))
         self._means, self.offsets = baselines.means[places], baselines.offsets[places, 0]
         self.design[:, 1:plain] -= self._means
         self.logits = (self.design @ students).astype(float)

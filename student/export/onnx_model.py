@@ -106,9 +106,8 @@ class _Builder:
 
     def constant(self, value: ArrayLike, dtype: type = np.float64) -> str:
         array: Any = np.asarray(value, dtype)
-        if (
-            key := (dtype, array.shape, str(value) if dtype is object else array.tobytes())
-        ) not in (self._made):
+        key = dtype, array.shape, str(value) if dtype is object else array.tobytes()
+        if key not in self._made:
             name = self._made[key] = f"fedpate/{len(self._made)}"
             self.constants.append(numpy_helper.from_array(array, name))
         return self._made[key]
@@ -199,10 +198,8 @@ class _Builder:
 
     def _letter_sum(self, text: str) -> str:
         """A letter occurs one time fewer than the pieces into which it splits the text."""
-        padded, values = (
-            self.op("StringConcat", text, self.constant([" "], object)),
-            letter_values(),
-        )
+        padded = self.op("StringConcat", text, self.constant([" "], object))
+        values = letter_values()
         pieces = [self._double(self.op("StringSplit", padded, delimiter=c)) for c in values]
         weights = map(self.constant, ([value] for value in values.values()))
         terms = (self.op("Mul", *pair) for pair in zip(pieces, weights, strict=True))

@@ -22,29 +22,15 @@ from student.student import Student
 TABLE_ROWS, OTHER_ROWS = 400, 16
 TRIED_CODES, CODES_A_LEVEL = 5_000, 12
 NAME = "The made-up records"
-UNLISTED = (
-    'it\'s "unlisted"',
-    "Ward 7",
-    "Zürich",
-    "12",
-    "12.0",
-    "1",
-    "0",
-    "x",
-    "TRUE",
-    "no",
-    "N/A",
-    "",
-)
+WORDS = ('it\'s "unlisted"', "Ward 7", "Zürich")
+UNLISTED = (*WORDS, "12", "12.0", "1", "0", "x", "TRUE", "no", "N/A", "")
 
 
 def made_up_records(inputs: Inputs) -> Records:
     """Return records in the terms of the table that the export reads."""
     encoding, generator = inputs.student.description.encoding, np.random.default_rng(0)
-    rows, choices = (
-        TABLE_ROWS if encoding.kind == "table" else OTHER_ROWS,
-        _choices(inputs, generator),
-    )
+    rows = TABLE_ROWS if encoding.kind == "table" else OTHER_ROWS
+    choices = _choices(inputs, generator)
     summaries, codes = {*encoding.summaries, *encoding.scores}, _codes(inputs.student)
     read = [*inputs.columns, *(encoding.tokens.columns if encoding.tokens else ())]
     for name in read[len(inputs.columns) :]:

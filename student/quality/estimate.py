@@ -33,6 +33,10 @@ class Estimate(Frozen):
         """Return it from each record's share of the sampling error, and each record's patient."""
         return cls.normal(value, variance_by_patient(terms, patients), limits)
 
+    def rounded(self) -> Self:
+        """Return it in whole numbers, as a count is given."""
+        return type(self)(value=round(self.value), low=round(self.low), high=round(self.high))
+
     def __format__(self, spec: str) -> str:
         return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
 

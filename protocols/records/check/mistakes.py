@@ -94,9 +94,8 @@ def start_times(table: pd.DataFrame, stops: Floats, patients: Ints) -> dict[str,
         if not (named or len(later) >= MIN_PER_CLASS):
             continue
         values = cells.numbers(table[name])
-        chained = np.isclose(values[later], stops[later - 1]).sum() > max(
-            len(later) / 2, MIN_PER_CLASS
-        )
+        continued = np.isclose(values[later], stops[later - 1]).sum()
+        chained = continued > max(len(later) / 2, MIN_PER_CLASS)
         if (named or chained) and (values > 0).any() and (values <= stops).mean() > 0.95:
             found[name] = (
                 f"Column {name!r} looks like the time at which a row comes at risk, and every row "

@@ -121,10 +121,8 @@ def _typed(values: pa.Array) -> Times:
         ticks, kind = pc.cast(values, pa.duration("us"), safe=False), OFFSET
     else:
         zone = getattr(values.type, "tz", None)
-        ticks, kind = (
-            pc.cast(values, pa.timestamp("us", zone), safe=False),
-            ZONED if zone else LOCAL,
-        )
+        ticks = pc.cast(values, pa.timestamp("us", zone), safe=False)
+        kind = ZONED if zone else LOCAL
     return _known(_floats(pc.cast(ticks, pa.int64())) / 1e6, kind)
 
 
