@@ -11,8 +11,11 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+import pandas as pd
+
 import fedpate
 from benchmarks.loopback import Loopback, command
+from benchmarks.manual import add_write_option, publish
 from tests.cohorts import patients, pool
 
 ROOT = Path(fedpate.__file__).parents[1]
@@ -72,20 +75,19 @@ def loaded_by_a_hospital(folder: Path) -> set[Path]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", action="store_true", help="List the files that are loaded.")
-    listed = parser.parse_args().files
+    add_write_option(parser)
+    options = parser.parse_args()
     source = matching(f"{name}/**/*.py" for name in PACKAGES)
     with tempfile.TemporaryDirectory() as name:
         loaded = source & loaded_by_a_hospital(Path(name))
     kernel = matching(KERNEL if (ROOT / "teacher_node/kernel").is_dir() else KERNEL_OF_0_2)
-    print(f"{'Lines':<14}{'source':>8}{'loaded':>8}")
-    for package in PACKAGES:
-        own = matching([f"{package}/**/*.py"])
-        print(f"{package:<14}{lines(own):>8,}{lines(own & loaded):>8,}")
-    print(f"{'all':<14}{lines(source):>8,}{lines(loaded):>8,}")
-    print(f"{'the kernel':<14}{lines(kernel):>8,}{lines(kernel & loaded):>8,}")
-    handlers = matching(["teacher_node/handlers/*.py"])
-    print(f"{'its handlers':<14}{lines(handlers):>8,}{lines(handlers & loaded):>8,}")
-    if listed:
+    parts = {f"`{name}`": matching([f"{name}/**/*.py"]) for name in PACKAGES}
+    parts |= {"All": source, "Of those, the kernel": kernel}
+    parts["Of those, the handlers"] = matching(["teacher_node/handlers/*.py"])
+    rows = [(name, f"{lines(own):,}", f"{lines(own & loaded):,}") for name, own in parts.items()]
+    table = pd.DataFrame(rows, columns=["Lines", "Source", "Loaded"])
+    publish(table, "architecture.md", "size", write=options.write)
+    if options.files:
         for path in sorted(loaded):
             print(f"{lines([path]):>5} {path.relative_to(ROOT)}")
 
