@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from aggregator.planning.drafting import RAREST_GROUP, draft_study
 from aggregator.planning.features import feature_columns
-from aggregator.planning.validated import resolved_subject
 from aggregator.results.privacy_record import rounded_up
+from aggregator.validated import resolved_subject
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
 from protocols.outcomes import outcome_kind

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from aggregator.deployment.state import State
 from aggregator.planning.drafting import draft_study
-from aggregator.planning.validated import resolved_subject
+from aggregator.validated import resolved_subject
 from protocols.disk.atomic import replacing
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer

@@ -9,7 +9,7 @@ import numpy as np
 from aggregator.budget import Facts, Shared
 from aggregator.learning import Learning, Taught
 from aggregator.methods.stage import Released, Stage
-from aggregator.planning.validated import STUDENT, earlier_student, student_digest
+from aggregator.validated import STUDENT, earlier_student, student_digest
 from learners.encoder import Encoder
 from learners.model import Model
 from learners.specs import LINEAR

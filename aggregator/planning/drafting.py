@@ -8,8 +8,8 @@ import numpy as np
 from aggregator.budget import Facts, patient_weight
 from aggregator.methods.method import plan_of, stages_of, with_defaults
 from aggregator.planning.features import study_encoding
-from aggregator.planning.validated import subject_of
 from aggregator.pool import patient_column, pool_patients
+from aggregator.validated import subject_of
 from learners.encoder import Encoder
 from learners.plugins import model_names, plugin_factory
 from learners.specs import LINEAR

@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 
 from aggregator.methods.method import labels_text
-from aggregator.planning.validated import subject_text
 from aggregator.results import figures, manuscript
 from aggregator.results.charts import number_text
 from aggregator.results.exposure import ExposureResults
@@ -24,6 +23,7 @@ from aggregator.results.validation_table import (
     validation_source,
     validation_table,
 )
+from aggregator.validated import subject_text
 from protocols.records.encode.table import Number
 from protocols.study.study import Study
 from student.quality.quality import Quality, quality_table

@@ -7,7 +7,6 @@ from typing import Self
 import pandas as pd
 
 from aggregator.learning import Learning
-from aggregator.planning.validated import subject_text
 from aggregator.results.cohort_table import cohort_table
 from aggregator.results.effects import effects_table
 from aggregator.results.exposure import ExposureResults
@@ -15,6 +14,7 @@ from aggregator.results.populations import StatedPopulation, population_notes
 from aggregator.results.privacy_record import PrivacyRecord
 from aggregator.results.report import Report
 from aggregator.results.validation_table import validation_source
+from aggregator.validated import subject_text
 from protocols.disk.atomic import new_folder
 from protocols.observer import Observer
 from protocols.records.attachments import POOL_ATTACHMENTS, save_attachments

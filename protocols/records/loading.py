@@ -211,7 +211,7 @@ def _read(
     if isinstance(table.given, Records):
         return table.given
     if reading.cohort.from_events:
-        from protocols.records.select.timeline import timeline_records
+        from protocols.records.timeline import timeline_records
 
         if table.path is None:
             raise InputError("This study makes its records from events. Give their file or folder.")
