@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.loopback import COORDINATOR, Loopback
+from protocols.transport.exchange import FRESH_SECONDS
 from student.student import Student
 
 EPSILON, PATIENCE, HORIZON = 3, 15, 30
@@ -116,6 +117,7 @@ def deployed(case: str) -> str:
             else:
                 time.sleep(REPLY_SECONDS)
                 parties.kill(LARGEST)
+                time.sleep(FRESH_SECONDS)
             parties.processes[first[-1]].send_signal(signal.SIGCONT)
         parties.finish(seconds=1200)
         privacy = json.loads((parties.out / "privacy.json").read_text())

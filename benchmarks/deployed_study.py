@@ -33,7 +33,7 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as folder,
         Loopback(Path(folder), tables, pool, "--epsilon=8", "--one-row-a-patient") as parties,
     ):
-        outcome = f"--label={LABEL}", "--class=0", "--class=1"
+        outcome = f"--label={LABEL}", "--class=0", "--class=1", f"--confirm={LABEL}"
         parties.draft(*outcome, "--pool-shareable", f"--epsilon={EPSILON}", f"--delta={DELTA}")
         parties.approve()
         started = time.perf_counter()

@@ -20,7 +20,7 @@ typer.core.HAS_RICH = False
 
 #: Importing makes many objects that all stay. Python would scan them repeatedly, and once more at
 #: exit unless they are frozen, which together makes `predict` about a quarter slower.
-GC_ALLOCATIONS = 200_000
+GC_ALLOCATIONS = 500_000
 #: Each is the function of that name in the module of that name.
 COMMANDS = (
     *("demo", "simulate", "predict", "evaluate", "export", "compare", "plan", "account"),

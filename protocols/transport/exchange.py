@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 #: A roll call that took longer than this is called again, since some may have left meanwhile.
 STALE_SECONDS = 3.0
+#: No roll is called if every hospital answered the last request, and was heard from this recently.
+FRESH_SECONDS = 0.5
 #: The longest that hospitals which are there can delay the end, by not taking the results.
 RESULTS_SECONDS = 600.0
 
@@ -42,10 +44,13 @@ class Exchange:
         self._grid, self._quorum, self._observer = grid, quorum, observer
         self._patience = max(patience, grid.normal_silence)
         self._nodes = {name: node for node, name in grid.names.items()}
-        self._quorum_since = time.monotonic()
+        self._quorum_since, self._answered = time.monotonic(), 0
 
     def present(self) -> list[str]:
         """The hospitals to name in the next request: all but those given up, and at least a quorum."""
+        here = self._heard_since(time.monotonic() - FRESH_SECONDS)
+        if len(here) == self._answered == len(self._nodes):
+            return here
         for _ in range(2):
             called = time.monotonic()
             self._grid.call_roll()
@@ -77,6 +82,7 @@ class Exchange:
                 except RefusedError as error:
                     raise HospitalRefusedError(name, error.refusal) from None
                 progress(len(replies), len(hospitals))
+        self._answered = len(replies)
         if silent:
             log.warning("%s: lost, as %s did not reply. Going on.", what, silent[0])
             return None

@@ -1,6 +1,7 @@
 """A hospital's connection to the coordinator, over Flower's Fleet API."""
 
 import threading
+from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
@@ -9,7 +10,7 @@ from pathlib import Path
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from flwr.app import Message
-from flwr.common.constant import HEARTBEAT_MIN_INTERVAL
+from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, TIMESTAMP_HEADER
 from flwr.common.serde import message_from_proto
 from flwr.proto.fleet_pb2 import (
     ActivateNodeRequest,
@@ -19,9 +20,11 @@ from flwr.proto.fleet_pb2 import (
 )
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
+from flwr.supercore.date import now
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from protocols.disk.atomic import write_private
 from protocols.limits import MAX_MESSAGE_BYTES
@@ -31,6 +34,20 @@ from protocols.transport.terms import CONTENT_PATH, ENVELOPE_BYTES, HEARTBEAT_SE
 
 #: What a call raises when the network fails, the peer objects, or its answer makes no sense.
 FAULTS = (httpx.HTTPError, ValueError, TypeError)
+
+
+class _Signer:
+    """Signs each call as Flower's own node does, whose module would import a whole web server."""
+
+    def __init__(self, key: EllipticCurvePrivateKey) -> None:
+        self._key, self._public_key = key, b64encode(public_key_to_bytes(key.public_key())).decode()
+
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        headers, moment = context.request.headers, now().isoformat()
+        signature = b64encode(sign_message(self._key, moment.encode())).decode()
+        headers[TIMESTAMP_HEADER], headers[FLEET_HTTP_SIGNATURE_HEADER] = moment, signature
+        headers[FLEET_HTTP_PUBLIC_KEY_HEADER] = self._public_key
+        return call_next(context)
 
 
 class Fleet:
@@ -63,7 +80,7 @@ class Fleet:
             study=study,
             nonce=nonce,
             authority=authority,
-            interceptors=[NodeAuthHttpInterceptor(key, key.public_key())],
+            interceptors=[_Signer(key)],
             max_bytes=max_request_bytes,
         )
 

@@ -85,9 +85,9 @@ class Front:
         self.news = threading.Event()
         #: The paths of the calls that have set it, for whoever clears it to take.
         self.calls: set[str] = set()
-        #: When each hospital last made a signed call, and last polled in vain, by `time.monotonic`.
+        #: When each hospital last made a signed call, polled in vain and replied, by `time.monotonic`.
         self.heard = dict.fromkeys(roster, -math.inf)
-        self.polled = dict(self.heard)
+        self.polled, self.replied = dict(self.heard), dict(self.heard)
         #: The nonce that each hospital last gave for its approval.
         self.nonces = dict.fromkeys(roster, b"")
         #: By ticket, for each request that is awaited.
@@ -183,6 +183,8 @@ class Front:
         if re.fullmatch("[0-9a-f]{32}", nonce := request.headers.get(NONCE_HEADER, "")):
             self.nonces[name] = bytes.fromhex(nonce)
         self.heard[name] = time.monotonic()
+        if path == REPLY:
+            self.replied[name] = self.heard[name]
         if rung or path not in (POLL, HEARTBEAT):
             self.calls.add(path)
             self.news.set()

@@ -51,7 +51,7 @@ class _Delivery:
     message: PackedMessage
     copies: set[str] = field(default_factory=set)
     joined: str = ""  # when its node had last joined, as of the latest copy
-    due: float = 0.0
+    sent: float = 0.0  # when the latest copy was
 
 
 class SuperLinkGrid(RosterGrid):
@@ -147,7 +147,7 @@ class SuperLinkGrid(RosterGrid):
                     self._online = {
                         n: joined[id_] for n, id_ in self._node_ids.items() if id_ in joined
                     }
-                if routine or REPLY in calls:
+                if routine or (REPLY in calls and self._all_replied()):
                     self._collect(run)
                 self._send(run)
             except httpx.HTTPError as error:
@@ -175,6 +175,10 @@ class SuperLinkGrid(RosterGrid):
         }
         return self._run
 
+    def _all_replied(self) -> bool:
+        replied = self.front.replied
+        return all(replied[self.names[each.node]] > each.sent for each in self._deliveries.values())
+
     def _collect(self, run: SuperLinkRun) -> None:
         owners = {copy: id_ for id_, sent in self._deliveries.items() for copy in sent.copies}
         for reply in run.pull(owners) if owners else ():
@@ -194,18 +198,19 @@ class SuperLinkGrid(RosterGrid):
         due = [each for each in self._deliveries.values() if self._is_due(each)]
         if not due:
             return
+        sent = time.monotonic()
         copies = run.push([(each.message, self._node_ids[each.node]) for each in due])
         for delivery, copy in zip(due, copies, strict=True):
             delivery.copies.add(copy)
             delivery.joined = self._online[delivery.node]
-            delivery.due = time.monotonic() + RESEND_SECONDS
+            delivery.sent = sent
             self.front.ring(self.names[delivery.node])
 
     def _is_due(self, delivery: _Delivery) -> bool:
         """Whether its node is there, and has joined since the last copy or polls without replying."""
         if (node := delivery.node) not in self._online:
             return False
-        idle = self.front.polled[self.names[node]] > delivery.due
+        idle = self.front.polled[self.names[node]] > delivery.sent + RESEND_SECONDS
         return idle or delivery.joined != self._online[node]
 
     def _attendance(self) -> Attendance:

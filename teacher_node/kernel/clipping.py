@@ -7,6 +7,7 @@ may be NumPy's or torch's, on any device, and give the same sums. A sum is in un
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from typing import TYPE_CHECKING, cast
 
@@ -16,7 +17,7 @@ from scipy import sparse
 from protocols.arrays import Bools, Floats, Ints, Matrix, beside, namespace, on_host
 from protocols.batches import LEAST_ROWS_AT_ONCE
 from protocols.study.steps import CLIP, ClippedStep, Step
-from protocols.threads import threaded_map
+from protocols.threads import one_blas_thread, threaded_map
 from teacher_node.kernel.parts import (
     Ballots,
     Block,
@@ -164,7 +165,9 @@ def _sum_over(
 
     total = np.zeros(shape, np.int64)
     while some := list(islice(batches, BATCHES_AT_ONCE)):
-        total += np.sum(threaded_map(quietly, some), axis=0)
+        # One batch is too small for BLAS's threads, which wait on each other on a busy machine.
+        with one_blas_thread() if len(some) == 1 else nullcontext():
+            total += np.sum(threaded_map(quietly, some), axis=0)
     return total
 
 

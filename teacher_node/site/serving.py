@@ -88,7 +88,7 @@ def serve(
             except InputError as error:
                 fail(error)
                 continue
-            fleet = stack.enter_context(closing(_fleet(site, approved, known)))
+            fleet = stack.enter_context(closing(_fleet(site, approved, session.study, known)))
             keep = partial(session.keep, take_results)
             app = client_app(main.delegated(session.answer), take_results=main.delegated(keep))
             report = partial(on_connection, session.study.id)
@@ -222,10 +222,10 @@ class _Session:
             )
 
 
-def _fleet(site: Site, approved: Approved, known: list[Approved]) -> Fleet:
-    own, others = approved.summary().coordinator, []
+def _fleet(site: Site, approved: Approved, study: Study, known: list[Approved]) -> Fleet:
+    own, others = study.coordinator, []
     assert own
-    for each in known:
+    for each in (each for each in known if each.folder != approved.folder):
         with suppress(InputError):
             if (other := each.summary().coordinator) and other.address == own.address:
                 others.append(other.authority)

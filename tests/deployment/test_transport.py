@@ -270,7 +270,7 @@ def test_only_a_hospital_that_is_there_answers_the_roll(federation):
 
 
 def test_a_rostered_key_needs_its_signature(federation, monkeypatch):
-    monkeypatch.setattr("flwr.supernode.node_auth_http_interceptor.sign_message", lambda *_: b"x")
+    monkeypatch.setattr("protocols.transport.fleet.sign_message", lambda *_: b"x")
     fleet = federation.fleet()
     with closing(fleet), pytest.raises(httpx.HTTPStatusError, match="401"), fleet.joined():
         pass
@@ -299,7 +299,7 @@ def test_clock_skew_is_named(federation, monkeypatch, caplog):
         SimpleNamespace(time=ahead.timestamp, monotonic=time.monotonic, sleep=time.sleep),
     )
     monkeypatch.setattr(
-        "flwr.supernode.node_auth_http_interceptor.now",
+        "protocols.transport.fleet.now",
         lambda: (
             ahead if threading.current_thread() is threading.main_thread() else datetime.now(UTC)
         ),

@@ -50,6 +50,16 @@ def test_an_absent_hospital_is_awaited_once_and_rejoins(federation):
     assert exchange.present() == list("ABCD")
 
 
+def test_the_roll_is_called_unless_everyone_has_just_replied(federation):
+    grid, exchange = federation(D=(1, math.inf))
+    calls = []
+    grid.call_roll = lambda: calls.append(grid.now)
+    exchange.ask(b"", exchange.present(), "")
+    assert (exchange.present(), calls) == (list("ABCD"), [0])
+    grid.now = 2
+    assert (exchange.present(), calls[:2]) == (list("ABC"), [0, 2])
+
+
 def test_a_short_absence_loses_nothing(federation):
     grid, exchange = federation(D=(0, 15))
     assert (exchange.ask(b"", "ABCD", ""), grid.now) == ([b"A", b"B", b"C", b"D"], 15)
