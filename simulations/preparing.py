@@ -202,7 +202,9 @@ def _check_data(
     labelled = [np.flatnonzero(kind.read(each, study.label)[0]) for each in given]
     stride = max(1, math.ceil(sum(map(len, labelled)) / MAX_ROWS_EXAMINED))
     examined = [each.take(rows[::stride]) for each, rows in zip(given, labelled, strict=True)]
-    raise_problems(leaking_columns(Records.joined(examined, given[0].source), study))
+    # Joining unpacks the columns, whose cells would then be parsed afresh.
+    whole = Records.joined(examined, given[0].source) if examined[1:] else examined[0]
+    raise_problems(leaking_columns(whole, study))
     doubts = [doubt for each in findings[: len(tables)] for doubt in each.doubts]
     if study.data.site or len(tables) > 1:
         doubts = _flipped_labels(tables, assigned, study) + doubts

@@ -179,6 +179,8 @@ class Tuning:
     """The hospitals' products in one round, from which a study has `large_rounds`."""
     large_rounds: int = 8
     """How many rounds such a study has."""
+    wide_rounds: int = 5
+    """How many a study has whose columns outnumber `most_coordinates`."""
     most_dense_work: float = 2e10
     """The products in one round, beyond which each query is a single feature."""
     sampled_rounds: int = 7

@@ -135,6 +135,8 @@ def with_defaults(facts: Facts) -> MethodSettings:
         rounds = tuning.image_rounds
     elif _least_sample(facts, tuning.sampled_rounds) < 1:
         rounds = tuning.sampled_rounds
+    elif len(facts.encoding.columns) > tuning.most_coordinates:
+        rounds = tuning.wide_rounds
     else:
         large = facts.patients * size**2 >= tuning.large_work
         rounds = tuning.large_rounds if large else tuning.rounds

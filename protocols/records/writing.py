@@ -46,9 +46,11 @@ def _column(cells: pd.Series) -> pa.Array:
 
 def _inert(text: pa.Array) -> pa.Array:
     """An apostrophe goes before whatever a spreadsheet would run as a formula."""
-    if not _has(text, "-=+@\t\r"):
+    if not _may_have(text, "-=+@\t\r"):
         return text
     formula = pc.match_substring_regex(text, _FORMULA)
+    if pc.all(pc.match_substring_regex(text.filter(formula), PLAIN_NUMBER), min_count=0).as_py():
+        return text
     formula = pc.and_not(formula, pc.match_substring_regex(text, PLAIN_NUMBER))
     return pc.if_else(formula, pc.utf8_replace_slice(text, 0, 0, "'"), text)
 
@@ -58,8 +60,11 @@ def _is_text(cells: pa.Array) -> bool:
 
 
 def _has(text: pa.Array, marks: str) -> bool:
-    """Whether any cell holds one of these ASCII `marks`. Most columns' bytes show that none does."""
+    """Whether any cell holds one of these ASCII `marks`."""
+    return _may_have(text, marks) and pc.any(pc.match_substring_regex(text, f"[{marks}]")).as_py()
+
+
+def _may_have(text: pa.Array, marks: str) -> bool:
+    """Most columns' bytes show at once that no cell holds any of these ASCII `marks`."""
     stored = b"".join(each.buffers()[2] or b"" for each in pa.chunked_array(text).chunks)
-    return any(mark in stored for mark in marks.encode()) and bool(
-        pc.any(pc.match_substring_regex(text, f"[{marks}]")).as_py()
-    )
+    return any(mark in stored for mark in marks.encode())

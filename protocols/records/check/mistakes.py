@@ -179,14 +179,19 @@ def _bands(column: Number | Category, own: pd.Series) -> tuple[Ints, dict[int, s
         return column.places(own), dict(enumerate([*names, "a rare value"]))
     values = cells.numbers(own, column.missing)
     edges = np.interp(np.linspace(-3, 3, BANDS), column.levels, column.knots)
-    bands = np.where(np.isnan(values), BANDS + 1, np.searchsorted(edges, values))
+    bands = (values > edges[:, None]).view(np.uint8).sum(axis=0, dtype=np.uint8).astype(int)
+    bands[np.isnan(values)] = BANDS + 1
     bands[values == column.knots[0]] = BANDS + 2
     return bands, {BANDS + 1: "a missing value", BANDS + 2: f"{column.knots[0]:g}"}
 
 
 def _gives_away(bands: Ints, named: dict[int, str], rare: Bools) -> str | None:
     size = max(named) + 1
-    has, lacks = (np.bincount(bands[rows], minlength=size) for rows in (rare, ~rare))
+    even, odd = (
+        np.bincount(bands[half::2] + size * ~rare[half::2], minlength=2 * size).reshape(2, size)
+        for half in (0, 1)
+    )
+    has, lacks = even + odd
     for band, name in named.items():
         # One value marks the rarer class, or every value but one does.
         for text, with_it, without in (
@@ -201,10 +206,6 @@ def _gives_away(bands: Ints, named: dict[int, str], rare: Bools) -> str | None:
                     f"{without / lacks.sum():.0%} of the rest"
                 )
     # Bands are ranked on the even rows and scored on the odd ones.
-    even, odd = (
-        [np.bincount(bands[half::2][rows[half::2]], minlength=size) for rows in (rare, ~rare)]
-        for half in (0, 1)
-    )
     order = np.argsort((even[0] + rare.mean()) / (even[0] + even[1] + 1))
     auroc = banded_auroc(odd[0][order], odd[1][order])
     return f"alone it predicts it with an AUROC of {auroc:.2f}" if auroc >= TELLING_AUROC else None

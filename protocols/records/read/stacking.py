@@ -12,7 +12,7 @@ from protocols.records import cells
 #: A column with more distinct cells is not packed.
 MAX_PACKED = 1 << 17
 #: New rows are hashed along with all the distinct cells so far, so they wait until they outnumber those.
-ROWS_FOR_A_KNOWN_CELL = 4
+ROWS_FOR_A_KNOWN_CELL = 8
 SAMPLED_CELLS = 1 << 12
 
 
@@ -97,7 +97,10 @@ class GrowingColumn:
         distinct = pd.Series(pd.arrays.ArrowExtensionArray(self._distinct[0]))
         if distinct.dtype.kind == "f":  # To pandas, NaN is no category, and 0 and -0 are one.
             distinct = distinct.where((distinct == distinct).fillna(False)) + 0.0
-        places, categories = pd.factorize(distinct)
+            places, categories = pd.factorize(distinct)
+        else:
+            given = distinct.notna().to_numpy()
+            places, categories = given.cumsum() * given - 1, pd.Index(distinct.array[given])
         places = places.astype(np.min_scalar_type(-len(places) - 1))
         codes, dtype = places.take(np.concatenate(self._places)), cells.Packed(categories)
         return pd.Series(pd.Categorical.from_codes(codes, dtype=dtype, validate=False), copy=False)
