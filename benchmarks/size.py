@@ -35,16 +35,17 @@ KERNEL_OF_0_2 = (
     *(f"teacher_node/{name}.py" for name in ("cohort", "work", "counting", "methods/*")),
     *("learners/teachers/graded.py", "learners/teachers/networks.py", "protocols/privacy/*.py"),
 )
-#: `fedpate`, writing down the files of its modules whenever it logs an answer.
+#: `fedpate`, writing down the files of its modules as it begins to serve, and after each answer.
 WATCHED = """
 import json, logging, sys
 from pathlib import Path
 from fedpate.cli.main import main
 
 def note(record, listing=Path(sys.argv.pop(1))):
-    if "answered release" in record.getMessage():
-        modules = list(sys.modules.values())
-        listing.write_text(json.dumps([vars(each).get("__file__") for each in modules]))
+    if "Serving study" in record.getMessage() or "answered release" in record.getMessage():
+        files = [vars(each).get("__file__") for each in list(sys.modules.values())]
+        with listing.open("a") as lines:
+            print(json.dumps(files), file=lines)
     return True
 
 logging.getLogger("teacher_node.site.serving").addFilter(note)
@@ -60,8 +61,8 @@ def matching(patterns: Iterable[str]) -> set[Path]:
     return {path for pattern in patterns for path in ROOT.glob(pattern)}
 
 
-def loaded_by_a_hospital(folder: Path) -> set[Path]:
-    """Return the file of every module that a hospital has loaded once it has answered."""
+def loaded_by_a_hospital(folder: Path) -> tuple[set[Path], set[Path]]:
+    """Return the files of a hospital's modules before its first request, and after its last."""
     with Loopback(folder, {"A": patients(2000)}, pool(), "--epsilon=8") as parties:
         parties.draft("--label=died", "--patient=patient", "--pool-shareable")
         parties.approve()
@@ -69,7 +70,11 @@ def loaded_by_a_hospital(folder: Path) -> set[Path]:
         parties.start("A")
         command("aggregate", parties.study, "--out", parties.out)
         parties.finish()
-    return {Path(each) for each in json.loads(listing.read_text()) if each}
+    first, *_, last = (
+        {Path(each) for each in json.loads(line) if each}
+        for line in listing.read_text().splitlines()
+    )
+    return first, last
 
 
 def main() -> None:
@@ -79,7 +84,7 @@ def main() -> None:
     options = parser.parse_args()
     source = matching(f"{name}/**/*.py" for name in PACKAGES)
     with tempfile.TemporaryDirectory() as name:
-        loaded = source & loaded_by_a_hospital(Path(name))
+        loaded = source & loaded_by_a_hospital(Path(name))[1]
     kernel = matching(KERNEL if (ROOT / "teacher_node/kernel").is_dir() else KERNEL_OF_0_2)
     parts = {f"`{name}`": matching([f"{name}/**/*.py"]) for name in PACKAGES}
     parts |= {"All": source, "Of those, the kernel": kernel}

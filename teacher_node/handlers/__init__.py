@@ -1,5 +1,7 @@
 """How a hospital works out each patient's part of a step. The kernel bounds and sums the parts."""
 
+from collections.abc import Iterable
+
 from protocols.catalogue import Catalogue
 from protocols.study.request import Refusal, RefusedError, Request
 from protocols.study.steps import Step
@@ -31,6 +33,12 @@ HANDLERS = Catalogue[Handler](
         "validation": "teacher_node.handlers.validation:validation_sums",
     }
 )
+
+
+def import_handlers(plan: Iterable[Step]) -> None:
+    """Import a plan's handlers now. A service may wait for days, and be upgraded meanwhile."""
+    for step in plan:
+        HANDLERS.get(step.kind)
 
 
 def handle(step: Step, request: Request, context: Context) -> Work:

@@ -18,7 +18,7 @@ from protocols.transport.fleet import Fleet
 from protocols.transport.health import health_endpoint
 from protocols.transport.node import run_node
 from teacher_node.app import client_app
-from teacher_node.handlers import handle
+from teacher_node.handlers import handle, import_handlers
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
 from teacher_node.kernel.responder import Responder
@@ -103,6 +103,7 @@ def serve(
 def responder_for(site: Site, approved: Approved, ledger: Ledger, device: str) -> Responder:
     """On the pinned study and records, with noise derived from the hospital's secret."""
     study = approved.study()
+    import_handlers(study.plan)
     return Responder(
         study,
         Cohort(approved.records(study), study, site.secret),
