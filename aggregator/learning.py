@@ -19,6 +19,7 @@ from protocols.study.totals import NoisyTotal
 from student.baselines import Baselines
 from student.calibration import Calibration
 from student.counts import CountTable
+from student.drift import Drift
 from student.effects.correlations import Products
 from student.quality.estimate import Estimate
 from student.quality.quality import Quality
@@ -99,6 +100,8 @@ class Learning:
     Attributes:
         rows: About how many rows the teachers have, with each patient's weight bounded.
         baseline: (heads, cells), the released mean of the outcome's counts, if the plan has them.
+        own_baseline: What the linear student's residuals are taken against, after its rounds.
+        drift: How the features of those at risk change over time, if rows have entries.
         baselines: How the hospitals differ, if the method adjusts for that.
         products: The hospitals' sums of products of the strongest columns.
         tokens: The codes and words that matter most.
@@ -126,6 +129,8 @@ class Learning:
     rows: float
     calibration: Calibration
     baseline: Floats | None = None
+    own_baseline: Floats | None = None
+    drift: Drift | None = None
     baselines: Baselines | None = None
     products: Products | None = None
     tokens: pd.DataFrame | None = None

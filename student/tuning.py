@@ -19,6 +19,8 @@ class Tuning:
     """For each of two histograms: the most if the pool has an empty or constant column."""
     means_share: float = 0.025
     """For the features' means."""
+    drift_share: float = 0.07
+    """For their means in each period of follow-up, if rows have entry times."""
     moments_share: float = 0.12
     """For the means and covariances that stand in for a pool."""
     products_share: float = 0.025

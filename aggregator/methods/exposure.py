@@ -14,6 +14,7 @@ from aggregator.methods.stage import Released, Stage
 from protocols.arrays import Bools
 from protocols.errors import InputError, raise_problems
 from protocols.outcomes import OutcomeKind
+from protocols.outcomes.survival import Survival
 from protocols.records import cells
 from protocols.records.encode.table import Category
 from protocols.records.read.headers import matching
@@ -213,11 +214,11 @@ def _count_arms(learning: Learning, released: Released, found: ExposureFindings)
             ).content()
         )
 
-    for counts in released(study.steps(ArmCohort), request):
-        whole = CohortCounts(columns=counts.step.columns)
+    for table in released(study.steps(ArmCohort), request):
+        whole = CohortCounts(columns=table.step.columns)
         found.shares = [
-            CohortShares.read(NoisyTotal(whole, counts.request, own, counts.variance), pool)
-            for own in counts.values
+            CohortShares.read(NoisyTotal(whole, table.request, own, table.variance), pool)
+            for own in table.values
         ]
 
 
@@ -226,7 +227,9 @@ def _start(learning: Learning, found: ExposureFindings) -> Start:
     encoding, inputs = pool.encoder.encoding, learning.student.features
     column, hospitals = encoding.columns[found.column], learning.baselines
     assert isinstance(column, Category) and hospitals
-    assert learning.baseline is not None and inputs is not None
+    assert (
+        learning.baseline is not None and learning.own_baseline is not None and inputs is not None
+    )
     counts = np.full(2, learning.rows / 2)
     if found.outcomes:
         possible = np.abs(learning.baseline[0]) > 1e-6
@@ -235,6 +238,10 @@ def _start(learning: Learning, found: ExposureFindings) -> Start:
         counts *= study.patients / sum(
             each.patients for each in study.taking_part(found.counted_without)
         )
+    drift = np.zeros((learning.task.kind.cells, inputs.shape[1]))
+    if learning.drift and isinstance(kind := learning.task.kind, Survival):
+        events = learning.baseline[0, : kind.bands]
+        drift[: kind.bands] = learning.drift.by_band(events, learning.drift.means)
     values = pd.Series([column.categories[at] for at in found.arms])
     return Start(
         student=learning.model,
@@ -244,7 +251,8 @@ def _start(learning: Learning, found: ExposureFindings) -> Start:
         block=encoding.blocks[found.column],
         arms=np.column_stack(column.encode(values)),
         counts=counts,
-        baseline=learning.baseline[:1],
+        baseline=learning.own_baseline[:1],
+        drift=drift,
         hospitals=hospitals,
     )
 

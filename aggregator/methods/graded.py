@@ -8,6 +8,7 @@ from functools import partial
 from aggregator.budget import Facts, Shared
 from aggregator.learning import Learning
 from aggregator.methods import graded_rounds
+from aggregator.methods.drift import drift_step
 from aggregator.methods.hospitals import hospital_steps
 from aggregator.methods.products import column_products, products_step
 from aggregator.methods.stage import Released, Stage
@@ -45,7 +46,8 @@ class Graded(Stage):
         baselines, screening = ([], []) if warm else hospital_steps(facts, least)
         linear = model_spec(facts.settings.method.teacher_model).linear
         products = products_step(facts, least) if linear and not warm else []
-        others = [*before, *baselines, *screening, *products]
+        drift = drift_step(facts, least)
+        others = [*before, *baselines, *drift, *screening, *products]
         each = (1 - sum(share for _, share in others)) / self.rounds
         for done in range(self.rounds):
             added = _added(facts) if done >= max(1, round(tuning.plain_rounds * self.rounds)) else 0
@@ -69,6 +71,7 @@ class Graded(Stage):
         return [
             *own[:first],
             *baselines,
+            *drift,
             *own[first:screened],
             *screening,
             *own[screened:],

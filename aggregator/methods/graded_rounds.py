@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from aggregator.learning import Learning, Taught
+from aggregator.methods.drift import measure_drift
 from aggregator.methods.hospitals import Hospitals
 from aggregator.methods.stage import Released
 from aggregator.pool import Pool
@@ -83,6 +84,12 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
     # The prevalence counted no more than a bounded weight of each patient.
     visits, bound = np.bincount(repaired.patients), study.data.most_rows or 1
     baseline, hospitals = learning.baseline, Hospitals(learning, released, repaired.features)
+    features = None
+    if study.method.exposure or study.steps(HazardResiduals):
+        features = shifted(repaired.features, repaired.shift, encoder.encoding)
+    baseline_for = measure_drift(
+        learning, released, repaired.features if features is None else features
+    )
 
     def afresh() -> GradedFit:
         with one_blas_thread():
@@ -105,7 +112,8 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
         ]
         with one_blas_thread():
             asked = fit.request(step, variances)
-        return replace(asked, offsets=baselines.offsets, means=baselines.means)
+            own = baseline_for(fit.logits)
+        return replace(asked, baseline=own, offsets=baselines.offsets, means=baselines.means)
 
     def learn(steps: dict[int, GradedVotes]) -> None:
         fit.set_offsets(baselines)
@@ -122,7 +130,7 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
         fit = afresh()
     learning.baselines = baselines = hospitals.baselines(fit.logits)
     learn({place: step for place, step in rounds.items() if place > screening})
-    weights = fit.weights
+    weights, learning.own_baseline = fit.weights, baseline_for(fit.logits)
     weights[:, 0] += (typical := baselines.intercept(weights[:, 1 : 1 + baselines.means.shape[1]]))
     learning.warnings += hospitals.warnings()
     learning.warnings += _fit_warnings(fit, tuning) + _survey_warnings(learning, repaired.surveyed)
@@ -136,9 +144,7 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
         fitted=True,
         degrees_of_freedom=np.array([head.degrees_of_freedom for head in fit.heads]),
         shows_signal=any(h.log_bayes_factor() > tuning.least_log_bayes_factor for h in fit.heads),
-        features=shifted(repaired.features, repaired.shift, encoder.encoding)
-        if study.method.exposure or study.steps(HazardResiduals)
-        else None,
+        features=features,
     )
 
 

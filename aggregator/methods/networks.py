@@ -60,7 +60,7 @@ class NetworkCorrection(Stage):
             pool.encoder.architecture(study.method.teacher_model, study.outcome),
             linear.model,
             pool=pool.inputs,
-            baseline=learning.baseline,
+            baseline=learning.baseline if learning.own_baseline is None else learning.own_baseline,
             encoding=study.encoding,
             device=study.running.device,
         )

@@ -1,5 +1,6 @@
 """From the rounds' releases to each move's adjusted effect on the logits."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from student.effects.population import Population
 from student.effects.terms import Move, Terms
 from student.effects.votes import Round, Votes
 from student.tasks.tables import pooled_table
-from student.tasks.task import Evidence
+from student.tasks.task import Evidence, OutcomeModel
 
 REDRAWS = 8
 
@@ -64,16 +65,23 @@ def adjusted_contrasts(learning: Learning, asked: list[list[Move]]) -> tuple[Con
     scores = votes.student + votes.case_mix
     terms = Terms.of(encoding.columns, population.values, asked, scores)
     evidence = Evidence(tables, baseline, scores, votes.others, terms.additive)
-    within = replace(terms, design=votes.within(terms.design))
-    fit = Fit(votes, within, task.outcome_model(evidence))
-    redrawn = [
-        task.outcome_model(
-            evidence._replace(
-                tables=[_renoised(each, generator) for each in tables], deviate=(-1) ** draw
+    within = votes.within(terms.design)
+    if drift := learning.drift:  # Each round's baseline has followed its student.
+        within = within - drift.absorbed(population.features, within)
+        votes.offsets += drift.absorbed(population.features, votes.student)
+    fit = Fit(votes, replace(terms, design=within), model := task.outcome_model(evidence))
+    if drift:
+        errors = drift.errors(population.features, votes.student)
+        redrawn = [_shifted(model, each * math.sqrt(len(errors))) for each in errors]
+    else:
+        redrawn = [
+            task.outcome_model(
+                evidence._replace(
+                    tables=[_renoised(each, generator) for each in tables], deviate=(-1) ** draw
+                )
             )
-        )
-        for draw in range(REDRAWS)
-    ]
+            for draw in range(REDRAWS)
+        ]
     return fit.contrasts(redrawn, tilts), max(population.effective_size / 2, 4)
 
 
@@ -93,3 +101,7 @@ def _rows(learning: Learning, visits: Ints) -> float:
 def _renoised(table: CountTable, generator: np.random.Generator) -> CountTable:
     noise = generator.normal(size=table.counts.shape) * np.sqrt(table.variance)[:, None]
     return CountTable(table.counts + noise, table.variance, table.edges)
+
+
+def _shifted(model: OutcomeModel, change: Floats) -> OutcomeModel:
+    return lambda logits, centred: model(logits + change, centred)

@@ -182,6 +182,12 @@ class OutcomeKind(ABC):
         """Return the baseline under which rows with these logits and weights give the cohort's."""
         return baseline
 
+    def weighted_over_time(
+        self, logits: Floats, targets: Targets, baseline: Floats, weights: Floats
+    ) -> Floats:
+        """Return the residuals under a weight for each band of time, or 0 if rows have no entry."""
+        return np.zeros_like(logits)
+
     def risk_curves(self, baseline: Floats) -> dict[str, Callable[[Floats], Floats]]:
         """Return each risk that the outcome has, by its name, as a function of (rows,) logits."""
         return {}

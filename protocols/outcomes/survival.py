@@ -50,8 +50,11 @@ from protocols.records.records import Records, patient_numbers
 
 # The bands' ends, in multiples of the longest horizon, and how near in log time a horizon replaces
 # one. Entry needs finer bands, since rows in one band are compared as if their times were the same.
+# Where age is the time, follow-up lies in the upper half.
 BANDS = (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3), 0.2
-BANDS_WITH_ENTRY = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3), 0.04
+BANDS_WITH_ENTRY = (0.1, 0.2, 0.3, 0.4, *(n / 20 for n in range(10, 23)), 1.25, 1.5, 2, 3), 0.02
+# Rows that enter within a band count in part, so its events can outnumber the rows at risk.
+MOST_ENDED_WITH_ENTRY = 0.9
 
 
 class FollowUp(NamedTuple):
@@ -267,7 +270,8 @@ class Survival(NumericKind):
 
     def hazards(self, counts: Floats) -> Floats:
         """Return (..., bands) cumulative hazards over each band, from (..., cells) counts."""
-        return band_hazards(counts[..., : self.bands] / self.at_risk(counts).clip(TINY))
+        shares = counts[..., : self.bands] / self.at_risk(counts).clip(TINY)
+        return band_hazards(shares.clip(max=MOST_ENDED_WITH_ENTRY) if self.entry else shares)
 
     def life_table(self, counts: Floats) -> LifeTable:
         """Return the table behind (heads, cells) counts."""
@@ -300,17 +304,18 @@ class Survival(NumericKind):
     def martingale(self, logits: Floats, rows: FollowUp, hazards: Floats) -> Floats:
         """Return (rows, heads) events less their expectation, under (heads, bands) `hazards`.
 
-        An event is known only by its band, so ties and durations of 0 are nothing special.
+        An event is known only by its band, so ties and durations of 0 are nothing special. With
+        entry, its own time counts, since the middle of its band may come before the row does.
         """
         hazards, ratios = hazards.T, hazard_ratios(logits)
         earlier, (band, along) = np.cumsum(hazards, axis=0) - hazards, self._band(rows.time)
+        if self.entry:
+            first, late = self._band(rows.entry)
+            before = earlier[first] + late * hazards[first]
+            return self.ended(rows) - (earlier[band] + along * hazards[band] - before) * ratios
         within = hazards[band] * ratios
         found = np.where(self.ended(rows), 1 / special.exprel(within), -along * within)
-        found -= earlier[band] * ratios
-        if self.entry:
-            band, along = self._band(rows.entry)
-            found += (earlier[band] + along * hazards[band]) * ratios
-        return found
+        return np.asarray(found - earlier[band] * ratios)
 
     def curvature(self, logits: Floats, baseline: Floats) -> Floats:
         return np.asarray(self.life_table(baseline).chances(logits)[0].sum(axis=2))
@@ -364,7 +369,19 @@ class Survival(NumericKind):
         return self.ending_in(np.where(ends > 2 * self.bands, self.bands, ends))
 
     def own_baseline(self, baseline: Floats, logits: Floats, weights: Floats) -> Floats:
+        """With entry, who is at risk when cannot be inferred: the rounds' baseline has measured it."""
+        if self.entry:
+            return baseline
         return self.baseline_of(self.life_table(baseline).own(logits, weights / weights.sum()))
+
+    def weighted_over_time(
+        self, logits: Floats, targets: Targets, baseline: Floats, weights: Floats
+    ) -> Floats:
+        if not self.entry:
+            return super().weighted_over_time(logits, targets, baseline, weights)
+        rows, hazards = self.follow_up(targets), self.hazards(baseline) * weights[: self.bands]
+        events = (weights[self._band(rows.time)[0], None] - 1) * self.ended(rows)
+        return np.asarray(events + self.martingale(logits, rows, hazards))
 
     def risk_curves(self, baseline: Floats) -> dict[str, Callable[[Floats], Floats]]:
         """With competing events there are none: a risk then needs the effect on those too."""

@@ -19,6 +19,7 @@ STEPS = Catalogue[type[Step]](
         "means": "protocols.study.methods.graded:Means",
         "column products": "protocols.study.methods.graded:ColumnProducts",
         "hospital residuals": "protocols.study.methods.hospitals:HospitalResiduals",
+        "means over time": "protocols.study.methods.hazards:MeansOverTime",
         "hazard residuals": "protocols.study.methods.hazards:HazardResiduals",
         "token counts": "protocols.study.methods.tokens:TokenCounts",
         "token votes": "protocols.study.methods.tokens:TokenVotes",

@@ -10,14 +10,18 @@ from scipy import special
 
 from protocols.arrays import Floats
 from protocols.outcomes import OutcomeKind
+from protocols.outcomes.survival import Survival
 from protocols.study.methods.exposure import LOGITS, SCORE, SLOPE, SQUARE
 from student.quality.estimate import Estimate
+from student.tasks.life_table import balanced
 
 CLEAR = 3  # deviations of its noise that the information must reach
 DISPERSION_ERROR = 0.25  # of the score's variance, as the model expects it
 INFORMATION_ERROR = 0.3  # of a hospital's information, as its size and its level suggest it
 LONGEST_STEP = 1.5  # in the logit, beyond which the score is not linear in the effect
 LARGEST_DEVIATION = 5.0
+REDRAWS = 100
+LEAST_BAND = 0.01  # of the events
 UNBOUNDED = (-math.inf, math.inf)
 
 
@@ -86,6 +90,8 @@ def crude_effect(
     kind: OutcomeKind, counts: Floats, noise: float, baseline: Floats
 ) -> Estimate | None:
     """Return the difference between the logits that fit each arm's (2, cells) noisy `counts`."""
+    if isinstance(kind, Survival) and kind.entry:
+        return _rate_ratio(kind, counts, noise, baseline[0, : kind.bands])
     if (targets := kind.cell_targets) is None:
         return None
     possible = np.abs(baseline[0]) > 1e-6
@@ -105,6 +111,25 @@ def crude_effect(
         own = kind.own_baseline(baseline, logits[:, None], counts.sum(axis=1).clip(1))
     variances = (residuals[before] ** 2 * (counts.clip(0) + noise)).sum(axis=1) / slopes**2
     return Estimate.normal(logits[1] - logits[0], variances.sum(), UNBOUNDED)
+
+
+def _rate_ratio(kind: Survival, counts: Floats, noise: float, usual: Floats) -> Estimate | None:
+    """Return Mantel and Haenszel's, over the bands that have a part of the cohort's `usual` events.
+
+    Its sampling variance is Greenland and Robins's. That of its noise is found by adding more.
+    """
+    draws = np.random.default_rng(0).normal(0, math.sqrt(noise), (REDRAWS, *counts.shape))
+    tables = balanced(kind, np.stack([counts, *(counts + draws)]), np.ones(kind.cells))
+    used = usual > LEAST_BAND * usual.sum()
+    events = tables[..., : kind.bands][..., used]
+    times = (kind.at_risk(tables)[..., used] - events / 2).clip(1)
+    shares = times / times.sum(axis=1, keepdims=True)
+    sums = (events * shares[:, ::-1]).sum(axis=2)
+    if (sums <= 0).any():
+        return None
+    logs = np.log(sums[:, 1] / sums[:, 0])
+    sampling = abs(events[0].sum(axis=0) @ shares[0].prod(axis=0)) / sums[0].prod()
+    return Estimate.normal(logs[0], sampling + logs.var(), UNBOUNDED)
 
 
 def risk_difference(

@@ -67,7 +67,8 @@ class Start:
         block: The places of the exposure's own features.
         arms: (2, block), their values in each arm.
         counts: (2,), about how many patients each arm has.
-        baseline: (1, cells), the released mean of the outcome's counts.
+        baseline: (1, cells), what the student's residuals were taken against.
+        drift: (cells, features). If rows have entries, it starts with the means in each band.
     """
 
     student: Model
@@ -78,6 +79,7 @@ class Start:
     arms: Floats
     counts: Floats
     baseline: Floats
+    drift: Floats
     hospitals: Baselines
 
 
@@ -103,6 +105,7 @@ class ExposureFit:
         held, *in_arms = (self._held(own) for own in (start.arms.mean(axis=0), *start.arms))
         unexposed, exposed = (each[:, -1].mean() for each in in_arms)
         self._whitening = _first_whitening(held)
+        self._whitening[start.block] = 0  # They are held constant, so their weights would wander.
         self._norm = math.sqrt(
             max(np.square((held - held.mean(0)) @ self._whitening).sum(1).mean(), 1)
         )
@@ -113,6 +116,10 @@ class ExposureFit:
         effect = exposed - unexposed
         self.logit = np.r_[-effect / 2, np.zeros(size), 1, effect, own]
         self.unexplained = np.r_[-share, np.zeros(size + 1), 1, np.zeros(len(own))]
+        others, step = start.drift.copy(), start.arms[1] - start.arms[0]
+        others[:, start.block] = 0
+        arm = start.drift[:, start.block] @ step / (step @ step)
+        self._drift = np.column_stack([others, others @ weights, arm])
         self._moves = np.zeros((len(self.logit), 2))
         self._typical = np.quantile(start.logits, (np.arange(TYPICAL_ROWS) + 0.5) / TYPICAL_ROWS)
         self.counted: tuple[Floats, Floats] | None = None
@@ -329,6 +336,7 @@ class ExposureFit:
             weights=functions[: self._terms],
             offsets=functions[self._terms :],
             curvature=self._curvature,
+            drift=self._drift @ self.unexplained[1 : self._terms],
             limits=np.array([self._limit, self._largest]),
             scales=scales / np.array([1, self._usual * self._largest, 1]),
         )

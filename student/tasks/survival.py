@@ -165,14 +165,17 @@ class SurvivalTask(Task):
                 "shorter horizon, or a larger ε"
             )
         cohort, others = kind.life_table(overall), evidence.others
+        if kind.entry:  # The rounds have measured a row's own baseline.
+            cohort = kind.life_table(evidence.baseline)
         entered, entry = kind.entered(cohort, len(others), np.random.default_rng(0))
         ends = np.arange(overall.shape[0] * kind.bands + kind.bands + 1)
         targets = kind.ending_in(np.tile(ends, (len(others), 1)), entry[:, None])
 
         def model(logits: Floats, centred: Floats) -> tuple[Targets, Floats]:
-            typical = typical_rows(np.column_stack([centred, others]), TYPICAL_ROWS)
-            own = cohort.own(typical, np.full(len(typical), 1 / len(typical)))
-            table = replace(entered, hazards=own.hazards)
+            table = entered
+            if not kind.entry:
+                typical = typical_rows(np.column_stack([centred, others]), TYPICAL_ROWS)
+                table = cohort.own(typical, np.full(len(typical), 1 / len(typical)))
             return targets, kind.chances(table, np.column_stack([logits, others]))
 
         return model

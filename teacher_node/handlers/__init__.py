@@ -16,6 +16,7 @@ HANDLERS = Catalogue[Handler](
         "means": "teacher_node.handlers.graded:means",
         "column products": "teacher_node.handlers.graded:column_products",
         "hospital residuals": "teacher_node.handlers.graded:hospital_residuals",
+        "means over time": "teacher_node.handlers.hazards:means_over_time",
         "hazard residuals": "teacher_node.handlers.hazards:hazard_residuals",
         "token counts": "teacher_node.handlers.tokens:token_counts",
         "token votes": "teacher_node.handlers.tokens:token_votes",

@@ -34,11 +34,15 @@ SECANT = 0.1  # the change in the logit, either way, over which a residual's slo
 
 
 class Rows(NamedTuple):
-    """Some rows under the two fits. `residuals` gives r with their logits shifted, weighted."""
+    """Some rows under the two fits. `residuals` gives r with their logits shifted, weighted.
+
+    `drifted` gives the part of e · r that is due to e's mean at each time.
+    """
 
     arm: Ints
     share: Floats
     residuals: Callable[[float], Floats]
+    drifted: Callable[[float], Floats]
     unexplained: Floats
     curvature: Floats
     queries: Floats
@@ -123,10 +127,12 @@ def score(step: ExposureScore, request: Request, context: Context) -> Work:
         own, patient = fitted(rows), np.unique(context.cohort.patient[rows], return_inverse=True)[1]
         unexplained = own.unexplained / asked.limits[1]
         bounded = unexplained.clip(-1, 1)
-        scores = _snapped(bounded * own.residuals(0))
+        scores, below, above = (
+            bounded * own.residuals(shift) - own.drifted(shift) for shift in (0, -SECANT, SECANT)
+        )
+        scores = _snapped(scores)
         squares = scores * np.bincount(patient, scores)[patient]
-        slopes = (own.residuals(-SECANT) - own.residuals(SECANT)) / (2 * SECANT)
-        values = np.column_stack([scores, squares, bounded * unexplained * slopes])
+        values = np.column_stack([scores, squares, unexplained * (below - above) / (2 * SECANT)])
         return np.arange(len(rows))[:, None], np.arange(values.shape[1]), values * asked.scales
 
     return lambda: Table(entries)
@@ -170,13 +176,19 @@ def _fitted(
         values = _snapped(terms @ weights + offsets[context.place(rows)])
         truth = cohort.truth[rows]
 
+        def bounded(found: Floats) -> Floats:
+            limited = np.nan_to_num(found[:, 0] / asked.limits[0]).clip(-1, 1)
+            return np.asarray(limited * _outcome_share(kind, share))
+
         def residuals(shift: float) -> Floats:
-            found = kind.residuals(values[:, :1] + shift, truth, asked.baseline)[:, 0]
-            bounded = np.nan_to_num(found / asked.limits[0]).clip(-1, 1)
-            return np.asarray(bounded * _outcome_share(kind, share))
+            return bounded(kind.residuals(values[:, :1] + shift, truth, asked.baseline))
+
+        def drifted(shift: float) -> Floats:
+            logits, means = values[:, :1] + shift, asked.drift / asked.limits[1]
+            return bounded(kind.weighted_over_time(logits, truth, asked.baseline, means))
 
         curvature = at_logits(asked.curvature, values[:, 0])
-        return Rows(arm, share, residuals, values[:, 1], curvature, values[:, 2:])
+        return Rows(arm, share, residuals, drifted, values[:, 1], curvature, values[:, 2:])
 
     return asked, fitted
 

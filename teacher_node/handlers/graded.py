@@ -50,14 +50,14 @@ def graded_votes(step: GradedVotes, request: Request, context: Context) -> Work:
         logits = design @ student + (0 if offsets is None else offsets[place])
         return kind.residuals(logits, context.cohort.truth[rows], baseline)
 
-    return _votes(context, encoder, expansion, residuals, asked.queries)
+    return votes_along(context, encoder, expansion, residuals, asked.queries)
 
 
 def means(step: Means, request: Request, context: Context) -> Work:
     encoder, size = checked_encoder(request, context), step.features + 1
     require(step.features == encoder.architecture(LINEAR, context.study.outcome).features)
     queries = Queries.read(request, size, size, diagonal=True)
-    return _votes(
+    return votes_along(
         context, encoder, Expansion(), lambda _, rows: context.cohort.shares[rows, None], queries
     )
 
@@ -112,7 +112,7 @@ def hospital_residuals(step: HospitalResiduals, request: Request, context: Conte
     return work
 
 
-def _votes(
+def votes_along(
     context: Context, encoder: Encoder, expansion: Expansion, residuals: Residuals, queries: Queries
 ) -> Work:
     upload = uploader(context.device)

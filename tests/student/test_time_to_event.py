@@ -92,6 +92,35 @@ def test_delayed_entry_does_not_flatter_survival():
     assert risk == pytest.approx(1 - exact[at <= 365][-1], abs=0.03)
 
 
+def test_a_drug_that_is_begun_during_follow_up_keeps_its_hazard_ratio():
+    """The cohort's hazard falls as more take it. Against that hazard, its ratio would be 0.7."""
+    rng, rows = np.random.default_rng(0), 8000
+    wait, begun = rng.exponential(1100, rows), np.ceil(rng.exponential(400, rows))
+    event, end = np.where(wait < begun, wait, 2 * wait - begun), rng.uniform(300, 1500, rows)
+    table = pd.DataFrame({"id": range(rows), "age": rng.integers(30, 90, rows)})
+    table = table.assign(stop=np.ceil(np.minimum(event, end)), status=1 * (event < end))
+    takes = begun < table.stop
+    before = table.assign(stop=table.stop.clip(upper=begun), status=table.status * ~takes)
+    table = pd.concat([before.assign(start=0, drug=0), table.assign(start=begun, drug=1)[takes]])
+    options = START_STOP | {"horizons": [730], "rounds": None}
+    drug = simulate(table, **options).effects.set_index("column").loc["drug"]
+    assert 0.35 < drug.lower < 0.5 < drug.upper < 0.7
+    for effect in simulate(table, exposure="drug", **options).exposure.effects[:2].itertuples():
+        assert 0.35 < effect.lower < 0.5 < effect.upper < 0.7
+
+
+def test_with_age_as_the_time_the_interval_covers_a_column_that_rises_with_age():
+    rng, rows = np.random.default_rng(0), 8000
+    start = 50 + rng.gamma(2, 7, rows).clip(0, 45)
+    level, end = (start - 64) / 14 + rng.normal(0, 0.7, rows), start + rng.uniform(6, 14, rows)
+    wait = rng.exponential(7.5 * np.exp(-0.4 * level))  # Gompertz's law, with a slope of 0.09
+    death = 64 + np.log(np.exp(0.09 * (start - 64)) + wait) / 0.09
+    table = pd.DataFrame({"id": range(rows), "level": level, "start": start})
+    table = table.assign(stop=np.minimum(death, end), status=1 * (death < end))
+    run = simulate(table, **START_STOP, horizons=[90], contrasts=["level=0,1"], rounds=None)
+    assert 1 < run.effects.lower[0] < np.exp(0.4) < run.effects.upper[0]
+
+
 def test_measures_do_not_depend_on_how_follow_up_is_cut():
     table = followed(800)
     rows = in_pieces(table)

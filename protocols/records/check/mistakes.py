@@ -69,7 +69,7 @@ def copies(
 
     def agreement(values: Floats) -> float:
         both = pd.DataFrame({"times": times, "values": values})
-        return abs(both.corr("spearman", min_periods=2 * MIN_PER_CLASS).to_numpy()[0, 1])
+        return float(abs(both.corr("spearman", min_periods=2 * MIN_PER_CLASS).to_numpy()[0, 1]))
 
     if agreement(known) > COPIED - 0.1:
         return {}

@@ -193,6 +193,7 @@ class ExposureRequest:
         weights: (terms, 2 + queries). The functions are the logit, e and then the queries.
         offsets: (hospitals, 2 + queries).
         curvature: A row's weight w, at each of `LOGITS`.
+        drift: (cells,). If rows have entries, it starts with the mean of e in each band of time.
         limits: The largest r and, in a score, the largest e. Each is divided by its limit.
         scales: What multiplies r and w · e in a gradient, or the three entries of a score.
     """
@@ -204,6 +205,7 @@ class ExposureRequest:
     weights: Floats
     offsets: Floats
     curvature: Floats
+    drift: Floats
     limits: Floats
     scales: Floats
 
@@ -231,6 +233,7 @@ class ExposureRequest:
             "weights": (features + 3, 2 + queries),
             "offsets": (hospitals, 2 + queries),
             "curvature": LOGITS.shape,
+            "drift": (cells,),
             "limits": (2,),
             "scales": (3,),
         }

@@ -1,4 +1,4 @@
-"""The last release of a time to an event: sums of the calibrated student's martingale residuals."""
+"""A time to an event's own releases: mean features over time, and the student's residuals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from protocols.arrays import Floats
+from protocols.limits import MAX_FEATURES
 from protocols.outcomes import Targets
 from protocols.outcomes.life_table import hazard_ratios
 from protocols.outcomes.status import CENSORED
@@ -18,7 +19,31 @@ from protocols.study.request import Content, Request
 from protocols.study.settings import Settings
 from protocols.study.steps import SampledStep, Step
 
-KNOTS, CURVE_POINTS = 4, 64
+KNOTS, CURVE_POINTS, PERIODS = 4, 64, 4
+
+
+class MeansOverTime(SampledStep):
+    """For each period, the sums of a constant and of each feature, over the rows at risk in it."""
+
+    kind: Literal["means over time"] = "means over time"
+    features: PositiveInt = Field(le=2 * MAX_FEATURES)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return PERIODS, self.features + 1
+
+    @property
+    def description(self) -> str:
+        return self._described(
+            f"the sums of {self.features:,} features in {PERIODS} periods of follow-up"
+        )
+
+    def problems(
+        self, settings: Settings, outcome: Outcome, encoding: Encoding, earlier: Sequence[Step]
+    ) -> list[str]:
+        return (
+            [] if outcome.task == Survival.name else ["The plan's periods need a time to an event."]
+        )
 
 
 class HazardResiduals(SampledStep):
