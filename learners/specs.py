@@ -58,7 +58,7 @@ class ModelSpec(ABC):
             Otherwise it reads the hourly sequence or the pixels, where the study has them.
         linear: It is one linear layer, so it predicts without torch and has closed-form teachers.
         waveforms: It reads arrays of channels and time. Other built-in networks read no arrays.
-        stacked: Its layers are fedpate's own, so it needs no trial and can start from any logits.
+        stacked: Its layers are fedpate's own, so it needs no trial and can start from logits of 0.
         built_in: fedpate supplies it, so it is known never to mix the rows of a batch.
         builder: The import path of a callable (architecture, device, seed, start) that builds it.
         width: The default size of a hidden layer.
@@ -107,10 +107,8 @@ class ModelSpec(ABC):
     def check(self, architecture: "Architecture", weights: Weights) -> None:
         """Raise unless another party's `weights` fit the architecture, and are safe to compute with."""
 
-    def constant_weights(
-        self, architecture: "Architecture", logits: Floats | float = 0, seed: int = 0
-    ) -> Weights | None:
-        """Return first weights that give `logits` for every record, or None unless it is `stacked`."""
+    def constant_weights(self, architecture: "Architecture", seed: int = 0) -> Weights | None:
+        """Return first weights that give logits of 0, or None unless it is `stacked`."""
         return None
 
     def holds_rows(self, weights: Weights) -> bool:
@@ -153,11 +151,9 @@ class StackedSpec(ModelSpec):
             weights[name] = generator.uniform(low, bound, shape).astype(np.float32)
         return weights
 
-    def constant_weights(
-        self, architecture: "Architecture", logits: Floats | float = 0, seed: int = 0
-    ) -> Weights:
+    def constant_weights(self, architecture: "Architecture", seed: int = 0) -> Weights:
         weights = self.initial_weights(architecture, seed)
-        weights["output.weight"][:], weights["output.bias"][:] = 0, logits
+        weights["output.weight"][:] = 0
         return weights
 
     def trained_weights(self, architecture: "Architecture") -> int:

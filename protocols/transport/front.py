@@ -126,12 +126,12 @@ class Front:
         """End a hospital's held poll, so that it polls again at once."""
         self._loop.call_soon_threadsafe(self._bells[name].set)
 
-    def dismiss(self, names: Collection[str], *, patience: float = HOLD_SECONDS) -> None:
+    def dismiss(self, names: Collection[str]) -> None:
         """Tell every hospital that the study is over, and wait a moment for these to have heard."""
         self._finished = True
         for name in self._bells:
             self.ring(name)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + HOLD_SECONDS
         while not self._dismissed.issuperset(names) and time.monotonic() < deadline:
             time.sleep(0.02)
 
