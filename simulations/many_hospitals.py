@@ -71,7 +71,7 @@ class AllHospitals:
         study, everyone, request = self._study, self._everyone, Request.from_bytes(data)
         step, names = study.plan[request.release], list(hospitals)
         progress = self._observer.progress(what)
-        context = _Context(
+        context = JoinedContext(
             study,
             study.hospitals[0],
             everyone,
@@ -142,7 +142,9 @@ class _Everyone(Cohort):
 
 
 @dataclass(frozen=True)
-class _Context(Context):
+class JoinedContext(Context):
+    """That of one cohort of all hospitals' rows. `homes` has each row's place on the roster."""
+
     homes: Ints = field(kw_only=True)
 
     def place(self, rows: Ints) -> Ints:

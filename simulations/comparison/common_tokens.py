@@ -1,4 +1,4 @@
-"""Codes and words for the baselines, which have no way to choose among thousands."""
+"""Codes and words for the drift audit, and for baselines that are not linear."""
 
 import numpy as np
 from scipy import linalg

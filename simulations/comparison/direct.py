@@ -6,7 +6,6 @@ carries the noise of every hospital's share. The canary audit runs the whole pro
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal, Payload
 from simulations.comparison.cohorts import Cohorts
 from simulations.comparison.trial import Trial
+from simulations.many_hospitals import JoinedContext
 from teacher_node.handlers import handle
 from teacher_node.kernel.work import Context, bounded_work
 
@@ -39,7 +39,7 @@ class DirectSums:
 
     def __init__(self, trial: Trial, study: Study, *, trusted: bool = False) -> None:
         self._study, self._entropy = study, trial.entropy.child("direct", int(trusted))
-        self._cohorts = Cohorts.of(trial, study)
+        self._cohorts, self._homes = Cohorts.of(trial, study), trial.data.hospital
         self.trained: dict[str, bytes] = {}
         self._hospitals = 1 if trusted else len(study.hospitals)
 
@@ -73,25 +73,17 @@ class DirectSums:
     def exact_sums(self, step: Step, request: Request) -> Ints:
         """Return the sum of each hospital that is asked, or else one over all the patients."""
         study, entropy = self._study, self._entropy.child("release", request.release)
-        context = Context(
-            study, study.hospitals[0], self._cohorts.everyone, study.running.device, entropy
-        )
-        differ = (
-            step.stands_alone or request.absent or {"offsets", "means"} & request.content.keys()
-        )
-        if step.numpy_only and not differ:
-            return bounded_work(handle, step, request, context)().total[None]
+        everyone, first, device = self._cohorts.everyone, study.hospitals[0], study.running.device
+        if step.numpy_only and not (step.stands_alone or request.absent):
+            joined = JoinedContext(study, first, everyone, device, entropy, homes=self._homes)
+            return bounded_work(handle, step, request, joined)().total[None]
         totals = []
         for hospital in study.taking_part(request.absent):
-            own = replace(
-                context,
-                hospital=hospital,
-                cohort=self._cohorts.hospitals[hospital.name],
-                entropy=entropy.child(hospital.name),
-                trained=self.trained.get(hospital.name),
-            )
+            name = hospital.name
+            cohort, trained = self._cohorts.hospitals[name], self.trained.get(name)
+            own = Context(study, hospital, cohort, device, entropy.child(name), trained)
             result = bounded_work(handle, step, request, own)()
             totals.append(result.total)
             if result.teachers is not None:
-                self.trained[hospital.name] = result.teachers
+                self.trained[name] = result.teachers
         return np.array(totals)

@@ -229,7 +229,7 @@ class Trial:
 
     @cached_property
     def encoder(self) -> Encoder:
-        """How the baselines read a record."""
+        """How a record is read without `Features`, which only linear arms have."""
         return with_common_tokens(self._first_encoder, self.data.pool)
 
     @cached_property

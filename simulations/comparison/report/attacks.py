@@ -18,8 +18,10 @@ def attacks(results: Results) -> Section:
     points = rows.assign(label=results.setup.titles(rows["arm"]))
     section.intervals("membership", caption, points, name, 0.5)
     exposed = [f"“{title}”" for title in points.loc[points["low"] > 0.5, "label"]]
+    others = ", and against no other approach" if len(exposed) < len(points) else ""
     section.conclusion = (
-        f"Guessing whose records were used works better than chance against {listed(exposed)}."
+        f"Guessing whose records were used works better than chance against {listed(exposed)}"
+        f"{others}."
         if exposed
         else "Guessing whose records were used works no better than chance against any approach."
     )
