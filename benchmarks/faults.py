@@ -94,6 +94,9 @@ def lies(simulation: Simulation, liar: str) -> dict[str, Lie]:
         )
         return np.asarray((false - true).reshape(total.values.shape) / total.step.unit)
 
+    def repeated(count: int) -> Lie:
+        return lambda total: count * flip(total)
+
     def largest(total: NoisyTotal[Step]) -> Floats:
         way = flip(total)
         return np.asarray(way * (SIZE_SLACK - 1) * study.patients / np.linalg.norm(way))
@@ -103,7 +106,7 @@ def lies(simulation: Simulation, liar: str) -> dict[str, Lie]:
 
     return {
         "Votes from flipped labels": flip,
-        "The same change, 5 times over": lambda total: 5 * flip(total),
+        **{f"The same change, {count} times over": repeated(count) for count in (2, 3, 5)},
         "The largest sum, in every round": largest,
         **{
             f"The largest sum, in round {at + 1}": only_in(rounds[at])

@@ -1,4 +1,4 @@
-"""Private validation against the noise-free score, `plan` against runs, and DP-SGD teachers."""
+"""`plan` against runs, and DP-SGD teachers."""
 
 import argparse
 
@@ -50,26 +50,6 @@ def kept(pairs: list[tuple[float, float]]) -> float:
     return (student - 0.5) / (pooled - 0.5)
 
 
-def validation(runs: int = 20) -> None:
-    errors, covered, table = [], [], tasks.stroke()
-    for seed in range(FIRST_SEED, FIRST_SEED + runs):
-        simulation, run = simulated(table, **STROKE, epsilon=3.54, validation=0.1, seed=seed)
-        held = [
-            (c.truth[c.held_out], run.student.scores(c.records)[c.held_out])
-            for c in cohorts(simulation)
-        ]
-        private, exact = (
-            run.validation[0].auroc,
-            roc_auc_score(*map(np.concatenate, zip(*held, strict=True))),
-        )
-        errors.append(abs(private.value - exact))
-        covered.append(private.low <= exact <= private.high)
-    print(
-        f"Private validation on stroke: within 0.01 in {sum(e <= 0.01 for e in errors)} of {runs} runs, "
-        f"mean error {np.mean(errors):.4f}, largest {max(errors):.4f}; in its interval in {sum(covered)}"
-    )
-
-
 def plan(seeds: int = 2) -> None:
     print(f"{'task':8}{'ε':>6}{'plan':>8}{'range':>16}{'measured':>10}")
     for name, records, options in (
@@ -109,7 +89,7 @@ def dp_sgd_teachers(seeds: int = 10) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (validation, plan, dp_sgd_teachers)}
+    parts = {each.__name__: each for each in (plan, dp_sgd_teachers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

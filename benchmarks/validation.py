@@ -8,6 +8,7 @@ import argparse
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from aggregator.methods.stage import Released, Stage
 from aggregator.methods.validation import Validation
 from aggregator.pool import Pool
 from aggregator.rounds import run_rounds
+from benchmarks import tasks
 from benchmarks.manual import add_write_option, publish
 from protocols.observer import Observer
 from protocols.privacy.noise import Entropy
@@ -38,7 +40,6 @@ from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.work import Context, bounded_work
 
 FIRST_SEED = 1_000  # apart from the seeds that the method's constants were chosen on
-POPULATION = 300_000
 TIMED = {"duration": "years", "horizons": 5}
 COMPETING = TIMED | {"positive": "1", "censored": "0"}
 
@@ -73,18 +74,45 @@ class Case:
         return table
 
 
+@dataclass(frozen=True)
+class Resampled(Case):
+    """Its patients are drawn with replacement from a real `cohort`."""
+
+    cohort: Callable[[], pd.DataFrame] = pd.DataFrame
+
+    def table(self, count: int, seed: int) -> pd.DataFrame:
+        return self.cohort().sample(count, replace=True, random_state=seed, ignore_index=True)
+
+
+@cache
+def stroke() -> pd.DataFrame:
+    """`risk` is a rough model of age and consciousness, with many ties."""
+    table = tasks.stroke()
+    score = 0.05 * table["AGE"] + 1.5 * (table["RCONSC"] != "F") - 6
+    return pd.DataFrame({"died": table["dead_14d"], "risk": special.expit(score)})
+
+
+@cache
+def nhanes() -> pd.DataFrame:
+    return pd.read_csv(tasks.data("nhanes/people.csv.gz")).query("years > 0")
+
+
 ALL = {"patients": 15_000, "rate": 1 / 15, "epsilon": 1}
 HELD_OUT = {"patients": 2_000, "rate": 0.1, "epsilon": 3}
+RISK, FIFTH = {"validate": "risk"}, {"validation": 0.2}
+#: Each with its number of runs
 CASES = [
-    Case("A column of risks", **ALL, options={"validate": "risk"}),
-    Case("A column of points", **ALL, options={"validate": "points"}),
-    Case("Risks, with `--group`", **ALL, options={"validate": "risk", "groups": "sex"}),
-    Case("A time to an event", **ALL, options={"validate": "risk"} | TIMED),
-    Case("Competing events", **ALL, options={"validate": "risk"} | COMPETING),
-    Case("Delayed entry", **ALL, options={"validate": "risk", "entry": "since"} | TIMED),
-    Case("Held out", **HELD_OUT, options={"validation": 0.2}),
-    Case("Held out, a time to an event", **HELD_OUT, options={"validation": 0.2} | TIMED),
-    Case("Held out, competing events", **HELD_OUT, options={"validation": 0.2} | COMPETING),
+    (Case("A column of risks", **ALL, options=RISK), 400),
+    (Case("A column of points", **ALL, options={"validate": "points"}), 100),
+    (Case("Risks, with `--group`", **ALL, options=RISK | {"groups": "sex"}), 100),
+    (Case("A time to an event", **ALL, options=RISK | TIMED), 150),
+    (Case("Competing events", **ALL, options=RISK | COMPETING), 40),
+    (Case("Delayed entry", **ALL, options=RISK | TIMED | {"entry": "since"}), 30),
+    (Resampled("Stroke trial, a formula", 11_000, 0, 1, RISK, stroke), 100),
+    (Case("Held out", **HELD_OUT, options=FIFTH), 400),
+    (Case("Held out, a time to an event", **HELD_OUT, options=FIFTH | TIMED), 150),
+    (Case("Held out, competing events", **HELD_OUT, options=FIFTH | COMPETING), 40),
+    (Resampled("Held out, NHANES I", 2_300, 0, 3, FIFTH | TIMED | {"horizons": 10}, nhanes), 40),
 ]
 
 
@@ -125,14 +153,19 @@ def figures(quality: Quality) -> dict[str, tuple[float, float, float]]:
 
 
 def measured(case: Case, runs: int, first_seed: int = FIRST_SEED) -> pd.DataFrame:
-    """Return each figure's error against the same patients', and how often its interval covers."""
+    """Return each figure's error against the same patients', and whether its interval covers.
+
+    The population's figure is the mean of all the runs' noise-free ones.
+    """
     named, share = case.options.get("validate"), case.options.get("validation", 1)
-    ignored = {} if named else {"ignore": ["risk", "points"]}
     settings = Settings().with_options(
-        label="died", epsilon=case.epsilon, seed=first_seed, **case.options | ignored
+        label="died", epsilon=case.epsilon, seed=first_seed, **case.options
     )
     records = case.table(round(case.patients / share), first_seed)
-    pool = None if named else case.table(1_000, 0)[["age", "marker", "sex", "risk", "points"]]
+    pool = None
+    if not named:
+        records = records.drop(columns=["risk", "points"], errors="ignore")
+        pool = case.table(1_000, 0)[records.columns.difference(["died", "years"])]
     simulation = prepare(settings, Observer(), records=records, pool=pool)
     study, task = simulation.study, task_of(simulation.study.outcome)
     student, stages = None, [Validation()]
@@ -150,32 +183,35 @@ def measured(case: Case, runs: int, first_seed: int = FIRST_SEED) -> pd.DataFram
         found = figures(task.evaluate(targets, outputs, np.arange(len(table)), None)[-1])
         return {"AUROC": found["AUROC"]} if named == "points" else found
 
-    truth, rows = exact(case.table(POPULATION, 0)), []
+    rows = []
     for seed in range(first_seed + 1, first_seed + 1 + runs):
         table = case.table(case.patients, seed)
         learning = run_rounds(
             study, Pool.open(study, None), Sums(study, table, seed), stages=stages
         )
         private, events = figures(learning.validation[0]), (table["died"] == 1).sum()
-        for name, (value, *_) in exact(table).items():
-            estimate, low, high = private[name]
-            covers = (low <= each <= high for each in (value, truth[name][0]))
-            rows.append((name, events, estimate - value, *covers))
-    return pd.DataFrame(rows, columns=["figure", "events", "error", "same", "population"])
+        rows += [(name, events, own[0], *private[name]) for name, own in exact(table).items()]
+    found = pd.DataFrame(rows, columns=["figure", "events", "exact", "estimate", "low", "high"])
+    population = found.groupby("figure")["exact"].transform("mean")
+    return found.assign(
+        error=found["estimate"] - found["exact"],
+        same=found["exact"].between(found["low"], found["high"]),
+        population=population.between(found["low"], found["high"]),
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=100)
     add_write_option(parser)
     args, rows = parser.parse_args(), []
     warnings.simplefilter("ignore", UserWarning)
-    for case in CASES:
-        found = measured(case, args.runs)
+    for case, runs in CASES:
+        found = measured(case, runs)
         errors = np.sqrt(np.square(found["error"]).groupby(found["figure"]).mean())
         headline = found[found["figure"].isin(["AUROC", "C"])]
         rows.append(
-            {"Case": case.name, "ε": case.epsilon, "Events": f"{found['events'].mean():,.0f}"}
+            {"Case": case.name, "ε": case.epsilon, "Runs": runs, "Patients": f"{case.patients:,}"}
+            | {"Events": f"{found['events'].mean():,.0f}"}
             | {name: f"{errors[name]:.4f}" for name in ("AUROC", "C") if name in errors}
             | {
                 name.title(): f"{errors[name]:.3f}"
@@ -184,7 +220,19 @@ def main() -> None:
             }
             | {"Covers": f"{headline['same'].mean():.0%}, {headline['population'].mean():.0%}"}
         )
-    columns = ["Case", "ε", "Events", "AUROC", "C", "Slope", "Sensitivity", "Covers"]
+        print(*rows[-1].values(), sep="  ", flush=True)
+    columns = [
+        "Case",
+        "ε",
+        "Runs",
+        "Patients",
+        "Events",
+        "AUROC",
+        "C",
+        "Slope",
+        "Sensitivity",
+        "Covers",
+    ]
     publish(pd.DataFrame(rows, columns=columns), "validation.md", "accuracy", write=args.write)
 
 

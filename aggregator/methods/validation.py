@@ -29,7 +29,7 @@ from student.quality.quality import Quality, group_names
 from student.validation import validator_of
 from student.validation.bands import BANDS
 from student.validation.fit import CURVES, ValidationFit
-from student.validation.validator import Predictor
+from student.validation.validator import Predictor, Validator
 
 SURVEY_SIGNAL = 600  # A survey's share for two cells: the square of this, over patients × μ
 SURVEY_SHARES = 0.04, 0.1
@@ -43,12 +43,14 @@ class Validation(Stage):
     def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
         method, own = facts.settings.method, validator_of(facts.task)
         patients = sum(facts.sizes) * (1 if method.validate else method.validation)
+        if not own and (method.validate or method.by_hospital):
+            raise InputError("--validate and --by-hospital do not serve a plug-in outcome.")
         if method.by_hospital and not (patients and method.mechanism in ("laplace", "skellam")):
             raise InputError(
                 "--by-hospital scores the student on each hospital's held-out patients. Hold some "
                 "out, as with --validation 0.2, and let the hospitals add the noise."
             )
-        if not patients:
+        if not (own and patients):
             return []
         column = method.validate not in (None, STUDENT)
         subject: Subject = "column" if column else "earlier" if method.validate else "own"
@@ -65,9 +67,7 @@ class Validation(Stage):
         smooth = ValidationSums(
             **common, sums=CURVES * own.shapes(np.ones(common["cells"])).shape[1]
         )
-        sums = [(smooth, SMOOTH)]
-        if own.aims:
-            sums.append((ValidationSums(**common, sums=own.aims, aimed=True), AIMED))
+        sums = [(smooth, SMOOTH), (ValidationSums(**common, sums=own.aims, aimed=True), AIMED)]
         for group in facts.groups:
             sums.append((smooth.model_copy(update={"group": group}), BY_GROUP / len(facts.groups)))
         if method.by_hospital:
@@ -86,14 +86,15 @@ class Validation(Stage):
                 "An earlier release planned this study's validation, which is no longer asked for. "
                 "Score the student in a new study, with --validate."
             )
-        if not (first := next(iter(study.steps(Survey).values()), None)):
+        first, own = next(iter(study.steps(Survey).values()), None), validator_of(learning.task)
+        if not (first and own):
             return
         if first.subject == "earlier":
             _take_student(learning, first)
-        asking = _Asking(learning, released, first)
+        asking = _Asking(learning, released, first, own)
         if asking.surveys() and (everyone := asking.everyone()):
             predictor = asking.fit.predictor()
-            qualities = asking.fit.validator.qualities(asking.fit.tables, predictor)
+            qualities = own.qualities(asking.fit.tables, predictor)
             learning.validation += _named(qualities, "", everyone)
             asking.groups(predictor)
             if study.method.validate:
@@ -115,11 +116,13 @@ class Validation(Stage):
 class _Asking:
     """The requests of one validation, and what is done with their totals."""
 
-    def __init__(self, learning: Learning, released: Released, first: Survey) -> None:
+    def __init__(
+        self, learning: Learning, released: Released, first: Survey, own: Validator
+    ) -> None:
         self._learning, self._released, column = learning, released, first.subject == "column"
         study, self._student = learning.study, {} if column else learning.model.weights
         self.fit = ValidationFit(
-            validator_of(learning.task),
+            own,
             first,
             None if column else learning.calibration,
             repeated=bool(study.data.patient) and not learning.task.kind.splits_patients,

@@ -28,6 +28,7 @@ Subject = Literal["own", "earlier", "column"]
 BEND_WIDTH = 3.0
 ERROR_KNOTS = np.sinh(np.linspace(-6.5, 6.5, 81)) / np.sinh(6.5)  # as shares of the bounds' span
 LATE_BANDS = (5, 10, 25, 200)  # in multiples of the longest horizon, since Harrell's C has none
+EVE = 0.999  # of a horizon. The band from then on holds just those who are followed to it.
 
 
 class Scoring:
@@ -133,7 +134,8 @@ class SurvivalScoring(Scoring):
     def __init__(self, kind: Survival) -> None:
         super().__init__(kind)
         outcome, self.combines = kind.outcome, kind.outcome.competing
-        ends = sorted({*kind.edges[1:], *(kind.horizons[-1] * np.array(LATE_BANDS))})
+        late = kind.horizons[-1] * np.array(LATE_BANDS)
+        ends = sorted({*kind.edges[1:], *late, *(EVE * np.array(kind.horizons))})
         parameters = outcome.parameters | {"bands": tuple(map(float, ends))}
         self.life = type(kind)(outcome.model_copy(update={"parameters": parameters}))
         self.parameters = self.heads * (4 + kind.bands) if self.combines else 0

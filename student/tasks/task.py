@@ -182,19 +182,6 @@ class Task(ABC):
         figures = quality.flat()
         return {each.key: figures[each.key] for each in self.measures} if quality.judged else {}
 
-    def validate(
-        self,
-        table: CountTable,
-        scores: Floats,
-        calibration: Calibration,
-        generator: np.random.Generator,
-    ) -> list[Quality]:
-        """Return each head's quality, from noisy counts and typical records' `scores`.
-
-        The built-in outcomes have a `Validator` of their own instead.
-        """
-        return []
-
     # Effects
 
     def outcome_model(self, evidence: Evidence) -> OutcomeModel:

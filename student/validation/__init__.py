@@ -10,9 +10,10 @@ from student.validation.survival import SurvivalValidator
 from student.validation.validator import Validator
 
 
-def validator_of(task: Task) -> Validator:
+def validator_of(task: Task) -> Validator | None:
+    """Return None for a plug-in outcome."""
     if isinstance(task, ClassTask):
         return ClassValidator(task)
     if isinstance(task, SurvivalTask):
         return SurvivalValidator(task)
-    return NumberValidator(task) if isinstance(task, NumberTask) else Validator(task)
+    return NumberValidator(task) if isinstance(task, NumberTask) else None

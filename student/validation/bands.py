@@ -13,6 +13,8 @@ CLEAR = 5.5  # deviations of the noise, above which a count among many empty one
 NORMAL_RANGE = (-2.5, 3.0)  # of the bands' edges. The top is finer, since events gather there.
 TAIL = 2.4  # the width of an outer band, in a normal tail's mean excess
 RARE = 1e-4  # the share of the rows beyond which a tail is not followed
+TINY_RISK = 1e-6
+ROUND_STEPS = np.array([0.1, 0.05, 0.01, 0.005, 0.001])[:, None]
 POINTS = 8  # that stand for the scores in a band
 USUAL_SEPARATION = 1.0  # between cases and controls, in standard deviations of the score
 CORNER = 1.5  # the frequency above which the released curves fade
@@ -32,13 +34,13 @@ class Bands:
         edges: (bands − 1,), rising. A band includes its upper edge.
         sizes: (bands,), the rows in each. They are all 0 before any survey.
         whole: Whether every score is a whole number.
-        limits: What no score exceeds.
+        risks: Whether every score is from 0 to 1. Rows then spread evenly over a band's log odds.
     """
 
     edges: Floats
     sizes: Floats
     whole: bool = False
-    limits: tuple[float, float] = (-np.inf, np.inf)
+    risks: bool = False
 
     @property
     def shares(self) -> Floats:
@@ -52,20 +54,15 @@ class Bands:
 
     @property
     def ends(self) -> Floats:
-        """(bands + 1,). The outer two go on as the last standard deviation before them did."""
-        normal = special.ndtri(self.shares.cumsum()[:-1].clip(RARE, 1 - RARE))
-        outer, outwards = self.edges[[0, -1]], np.array([-1, 1])
-        inner = np.interp(normal[[0, -1]] - outwards, normal, self.edges)
-        reach = TAIL * np.abs(outer - inner) / (outwards * normal[[0, -1]]).clip(1)
-        low, high = outer + outwards * reach.clip(1 if self.whole else 1e-9)
-        return np.asarray(np.r_[low, self.edges, high].clip(*self.limits))
+        """(bands + 1,), the lowest score, the edges and the highest score."""
+        return self._scores(self._outline(for_points=True)[1])
 
     @property
     def points(self) -> Floats:
         """(bands, POINTS): scores that stand for equal parts of each band."""
-        ends = self.ends
+        ends = self._outline(for_points=True)[1]
         points = ends[:-1, None] + np.outer(np.diff(ends), (np.arange(POINTS) + 0.5) / POINTS)
-        return np.asarray(points.round() if self.whole else points)
+        return np.asarray(points.round() if self.whole else self._scores(points))
 
     def surveyed(self, counts: Floats, noise: float) -> Self:
         """Return it with the sizes that noisy `counts` show.
@@ -76,7 +73,7 @@ class Bands:
             sizes = believed(counts, noise)
             tails = np.minimum(np.convolve(sizes, [1, 0, 1], "same") / 20, noise / 2)
             return replace(self, sizes=np.where(sizes, sizes, tails))
-        expected = self.shares * max(counts @ self._possible, noise)
+        expected = self.shares * max(float(counts @ self._possible), noise)
         return replace(self, sizes=shrunk(counts, expected, noise, 0.1) * self._possible)
 
     def regridded(self) -> Self:
@@ -84,21 +81,24 @@ class Bands:
 
         Within a band, normal scores are taken to rise evenly, so a wide one in a tail thins out.
         """
-        ends, normal = self.ends, special.ndtri(np.r_[0, self.shares.cumsum()].clip(RARE, 1 - RARE))
-        edges = np.interp(np.linspace(*NORMAL_RANGE, len(self.edges)), normal, ends)
+        normal, ends = self._outline(for_points=False)
+        edges: Floats = np.interp(np.linspace(*NORMAL_RANGE, len(self.edges)), normal, ends)
         if self.whole:
             edges = np.r_[edges[0].round() - 1, np.floor(edges[1:-1]), edges[-1].round()] + 0.5
-        edges = edges.astype(np.float32).astype(float)
+        if self.risks:
+            edges = _log_odds(_below_round_risks(special.expit(edges)))
         shares = np.diff(np.r_[0, special.ndtr(np.interp(edges, ends, normal)), 1]).clip(1e-5)
-        finer = replace(self, edges=edges)
+        finer = replace(self, edges=self._scores(edges).astype(np.float32).astype(float))
         return replace(finer, sizes=self.sizes.sum() * shares * finer._possible)
 
-    def within(self, low: float, high: float, noise: float) -> Self:
-        """Return it with these limits, if the rows beyond them could be noise alone."""
-        inside = (np.r_[self.edges, np.inf] > low) & (np.r_[-np.inf, self.edges] < high)
-        if self.sizes @ ~inside > min(CLEAR * noise, self.sizes @ inside):
+    def as_risks(self, noise: float) -> Self:
+        """Return it as bands of `risks`, if the rows below 0 and above 1 could be noise alone."""
+        inside = (np.r_[self.edges, np.inf] > 0) & (np.r_[-np.inf, self.edges] < 1)
+        outside = self.sizes[~inside]
+        clear = CLEAR * noise * np.sqrt(np.count_nonzero(outside))
+        if outside.sum() > min(clear, self.sizes @ inside):
             return self
-        return replace(self, sizes=self.sizes * inside, limits=(low, high))
+        return replace(self, sizes=self.sizes * inside, risks=True)
 
     def cosines(self, count: int) -> Floats:
         """Return (bands, count): cosines of rising frequency, from the constant on.
@@ -118,9 +118,44 @@ class Bands:
         curves = self.cosines(count) * np.sqrt(weights)
         return np.asarray(curves / np.linalg.norm(curves, axis=1, keepdims=True))
 
+    def _outline(self, *, for_points: bool) -> tuple[Floats, Floats]:
+        """Return the (bands + 1,) normal scores of the bands' ends, and the ends on an even scale.
+
+        The outermost bands that hold rows go on as the last standard deviation before them did.
+        """
+        normal = special.ndtri(np.r_[0, self.shares.cumsum()].clip(RARE, 1 - RARE))
+        edges = _log_odds(self.edges) if self.risks else self.edges
+        ends, outwards = np.r_[-np.inf, edges, np.inf], np.array([-1, 1])
+        first, last = np.flatnonzero(self.sizes)[[0, -1]]
+        outer = np.clip([first + 1, last], 1, len(edges))
+        slopes = np.abs(ends[outer] - np.interp(normal[outer] - outwards, normal[1:-1], edges))
+        depths = outwards * normal[outer]
+        reach = slopes * (TAIL / depths.clip(1) if for_points else normal[-1] - depths)
+        low, high = ends[outer] + outwards * reach.clip(1 if self.whole else 1e-9)
+        return normal, ends.clip(max(low, ends[first]), min(high, ends[last + 1]))
+
+    def _scores(self, even: Floats) -> Floats:
+        return np.asarray(special.expit(even) if self.risks else even)
+
     @property
     def _possible(self) -> Bools:
         return np.asarray(np.r_[True, np.diff(self.edges) > 0, True])
+
+
+def _log_odds(risks: Floats) -> Floats:
+    return np.asarray(special.logit(risks.clip(TINY_RISK, 1 - TINY_RISK)))
+
+
+def _below_round_risks(edges: Floats) -> Floats:
+    """Return each edge just below the roundest risk that is nearer to it than to its neighbours.
+
+    Round thresholds then cut no band, which matters most where many rows have that very risk.
+    """
+    limits = np.r_[edges[0], (edges[1:] + edges[:-1]) / 2, edges[-1]]
+    candidates = np.ceil(limits[:-1] / ROUND_STEPS) * ROUND_STEPS
+    near = candidates < limits[1:]
+    roundest = candidates[near.argmax(axis=0), np.arange(len(edges))]
+    return np.sort(np.where(near.any(axis=0), roundest * (1 - TINY_RISK), edges))
 
 
 def shrunk(counts: Floats, expected: Floats, noise: Floats | float, least: float) -> Floats:

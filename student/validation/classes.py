@@ -32,7 +32,7 @@ class ClassValidator(Validator):
         extra = (powers[:, 1] - powers[:, 0]).reshape(-1, heads).sum(axis=0).clip(0)
         return float(powers[:, 0].sum() + np.sort(extra)[-present:].sum())
 
-    def derivatives(self, at: int, table: ScoreTable, predictor: Predictor) -> Floats:
+    def derivatives(self, at: int, table: ScoreTable, predictor: Callable[[], Predictor]) -> Floats:
         return table.derivatives(lambda counts: band_auroc(_status(counts)))
 
     def slopes(self, table: ScoreTable, values: Floats) -> Floats:
@@ -76,5 +76,5 @@ def judged_risks(
     ):
         return None
     slopes = (band_auroc(counts + NUDGE * np.eye(len(counts))) - band_auroc(counts))[:, 0] / NUDGE
-    auroc = Estimate.normal(band_auroc(counts)[0], slopes @ covariance @ slopes)
+    auroc = Estimate.normal(band_auroc(counts)[0], float(slopes @ covariance @ slopes))
     return BandRisks.of(risk.reshape(table.points.shape), counts, covariance), {"auroc": auroc}

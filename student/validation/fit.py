@@ -27,6 +27,7 @@ MAX_CUTOFFS = 25
 FIRST_SURVEY, LATER_SURVEY = (1, 0.5, 0.7, 0.3, 1), (1, 1, 0, 0, 0)
 # Prior deviations, in the logarithm of a count
 MARGIN = 0.7  # of a band or a cell, about its survey
+TAIL_SIZE, TAILS_FROM = 1.0, 1.5  # of a whole tail, for each normal score beyond the second
 LEVEL = 1.0  # of a feature, about the survey
 SLOPE = 1.5  # of a feature, for each standard deviation of the score
 BEND = 0.3  # of a feature along the j-th cosine, times j
@@ -35,7 +36,7 @@ BENDS = 10
 HEADROOM = 1.02  # Weights leave a row this far inside its bound, so that rounding clips nobody.
 AUROC_NOISE = 1.5  # the deviation of a usual AUROC, in that of a survey's count over the rows
 ATTENDER_BIAS = 0.5  # of an AUROC, for the share of the rows that the bound takes away
-RISKS, LEAST_RISK = (0, 1), 1e-4
+LEAST_RISK = 1e-4
 ROW_CORRELATION = 0.3  # of one patient's rows' influence on a measure, which errs high
 
 
@@ -105,9 +106,10 @@ class ValidationFit:
 
     def aimed_weights(self, variance: float) -> Floats:
         """Return the measures' derivatives, cut where the noise saved outweighs the rows' loss."""
-        predictor, weights = self.predictor(), []
+        weights = []
         for at, table in enumerate(self.tables[: self.validator.scoring.judged]):
-            found = self.validator.derivatives(at, table, predictor) * (table.means > 0)[..., None]
+            found = self.validator.derivatives(at, table, self.predictor)
+            found = found * (table.means > 0)[..., None]
             norms = np.linalg.norm(found, axis=2).clip(1e-300)
             limits = norms.max() * np.logspace(-3, 0, 60)
             lost = np.square((norms - limits[:, None, None]).clip(0)) * table.counts
@@ -137,16 +139,14 @@ class ValidationFit:
         by_band = bands * self.validator.rows(cells)[..., None]
         by_cell = np.broadcast_to(cells, (step.bands, step.cells, step.cells))
         self._cells.append((counts[1], noise[1] ** -2))
-        precision = sum(own for _, own in self._cells)
-        cells, deviations = (
-            sum(own * more for own, more in self._cells) / precision,
-            precision**-0.5,
-        )
+        precision = np.sum([own for _, own in self._cells], axis=0)
+        totals = np.asarray(sum(own * more for own, more in self._cells) / precision)
+        deviations = precision**-0.5
         for at in range(step.rankings):
-            self._totals[at] = self.validator.totals(cells[at], deviations[at])
+            self._totals[at] = self.validator.totals(totals[at], deviations[at])
             self._margins[at] = [
                 Sums(by_band, counts[0][at], noise[0][at] ** 2),
-                Sums(by_cell, cells[at], deviations[at] ** 2),
+                Sums(by_cell, totals[at], deviations[at] ** 2),
             ]
         if not self._surveyed:
             self._surveyed = True
@@ -163,7 +163,7 @@ class ValidationFit:
         if not self._calibration:
             whole = bool(fractional < min(3 * noise[3], patients / 2))
             (bands,) = self.bands
-            self.bands = [replace(bands, whole=True) if whole else bands.within(*RISKS, noise[0])]
+            self.bands = [replace(bands, whole=True) if whole else bands.as_risks(noise[0])]
         # A higher bound means more noise, and a lower one takes weight from frequent attenders.
         visits = np.r_[1, (ROWS_EACH[1:] + ROWS_EACH[:-1] + 1) / 2]
         kept = np.minimum(visits, ROWS_EACH[:, None]) * by_rows
@@ -188,8 +188,9 @@ class ValidationFit:
                 Sums(weights[at], self.bound * values[at], self.bound**2 * variance)
             )
             ones = np.ones((len(bands.sizes), 1)), np.ones((len(totals), 1))
+            tails = (np.outer(bands.normal_scores, [-1, 1]) - TAILS_FROM).clip(0)
             terms = [
-                (MARGIN * np.eye(len(bands.sizes)), ones[1]),
+                (np.hstack([MARGIN * np.eye(len(tails)), TAIL_SIZE * tails]), ones[1]),
                 (ones[0], MARGIN * np.eye(len(totals))),
                 (np.hstack([LEVEL * ones[0], self._trends(bands)]), self.validator.shapes(totals)),
             ]
@@ -236,7 +237,7 @@ class ValidationFit:
             return Predictor(self._calibration)
         own, (bands,), (table,) = self.validator, self.bands, self.tables
         scale = knots = np.unique(bands.ends.astype(np.float32)).astype(float)
-        stated = not own.link or bands.limits == RISKS
+        stated = not own.link or bands.risks
         if own.link and stated:
             scale = own.link(knots.clip(LEAST_RISK, 1 - LEAST_RISK))
         heads = len(own.task.outcome.heads)
@@ -264,7 +265,7 @@ class ValidationFit:
         """
         normal, link = bands.normal_scores, self.validator.link
         logits = bands.points if self._calibration else normal[:, None]
-        if link and bands.limits == RISKS:
+        if link and bands.risks:
             logits = link(bands.points.clip(LEAST_RISK, 1 - LEAST_RISK))
         centred = logits.mean(axis=1) - bands.shares @ logits.mean(axis=1)
         standard = (centred / np.sqrt(bands.shares @ centred**2 + 1e-12)).clip(-5, 5)

@@ -1,6 +1,6 @@
 """Private validation of a number, from its errors about a line through the predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import scipy  # which loads `ndimage` only for a study that uses it
@@ -51,13 +51,13 @@ class NumberValidator(Validator):
     def features(self, totals: Floats) -> Floats:
         return np.asarray((self.shapes(totals) - CENTRES).clip(-1, 1) * FEATURE_WEIGHTS)
 
-    def derivatives(self, at: int, table: ScoreTable, predictor: Predictor) -> Floats:
-        scored = self._scored(table, predictor)
+    def derivatives(self, at: int, table: ScoreTable, predictor: Callable[[], Predictor]) -> Floats:
+        scored = self._scored(table, predictor())
         sizes = np.abs(scored.truth - scored.predicted)
         means = np.array([sizes / np.average(sizes, weights=scored.rows), scored.inside]).T
         means = (means - np.average(means, axis=0, weights=scored.rows)) / scored.rows.sum()
         found = np.column_stack([scored.unexplained()[1], means]) * AIM_WEIGHTS
-        return found.reshape(*table.counts.shape, self.aims)
+        return np.asarray(found).reshape(*table.counts.shape, self.aims)
 
     def slopes(self, table: ScoreTable, values: Floats) -> Floats:
         truth, shares = self._truth(table), table.counts / table.counts.sum()

@@ -1,6 +1,6 @@
 """Private validation of a time to an event. The measures are those of `SurvivalTask.evaluate`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -50,7 +50,6 @@ class SurvivalValidator(Validator):
             ends = life.ending_in(np.arange(self.scoring.cells))
             self.extremes = self.scoring.counts(ends, ends, ends)[:, 0]
             self.emphasis[self._rest] = AT_RISK_WEIGHT / np.sqrt(life.bands)
-            self.sampling = self.sampling.copy()
             self.sampling[self._rest, self._rest] = 1  # The same patients are at risk band by band.
 
     def totals(self, counts: Floats, noise: Floats) -> Floats:
@@ -69,7 +68,9 @@ class SurvivalValidator(Validator):
         periods = np.searchsorted(self._lasts, np.arange(self.scoring.life.bands))
         when, runs = np.eye(len(self._lasts) + 1)[periods], [totals[run] for run in self._runs]
         blocks = [np.hstack([_cosines(own, EVENT_COSINES), when]) for own in runs[: self._causes]]
-        blocks += [_cosines(runs[self._causes], OTHER_COSINES), *[[[1]]] * bool(self.kind.entry)]
+        blocks.append(_cosines(runs[self._causes], OTHER_COSINES))
+        if self.kind.entry:
+            blocks.append(np.ones((1, 1)))
         return np.asarray(scipy.linalg.block_diag(*blocks))
 
     def features(self, totals: Floats) -> Floats:
@@ -84,14 +85,15 @@ class SurvivalValidator(Validator):
             features[-1] *= PATIENTS_WEIGHT
         return features
 
-    def derivatives(self, at: int, table: ScoreTable, predictor: Predictor) -> Floats:
+    def derivatives(self, at: int, table: ScoreTable, predictor: Callable[[], Predictor]) -> Floats:
         lasts = self._lasts[at : at + 1] if self.kind.outcome.competing else self._lasts
 
         def measures(counts: Floats) -> Floats:
             aurocs = np.concatenate([band_auroc(self._status(last, counts)) for last in lasts], -1)
             return np.concatenate([self._concordance(counts), aurocs], axis=-1)
 
-        return table.derivatives(measures) * np.r_[1, [AUROC_WEIGHT / len(lasts)] * len(lasts)]
+        importance = np.r_[1, np.full(len(lasts), AUROC_WEIGHT / len(lasts))]
+        return np.asarray(table.derivatives(measures) * importance)
 
     def unjudged(self, rows: int) -> list[Quality]:
         return [Quality(head=self.task.head(each), rows=rows) for each in self.kind.horizons]
@@ -133,9 +135,10 @@ class SurvivalValidator(Validator):
         return found
 
     def head_counts(self, counts: Floats, head: int) -> Floats:
-        life, bands = self._life(counts), self.kind.bands
+        life, starts = self._life(counts), np.searchsorted(self.scoring.life.edges, self.kind.edges)
         events, others = (life.competing, life.events) if head else (life.events, life.competing)
-        events, at_risk = events[:, :bands], (life.at_risk - others / 2)[:, :bands]
+        events, others = (np.add.reduceat(own, starts, axis=1)[:, :-1] for own in (events, others))
+        at_risk = life.at_risk[:, starts[:-1]] - others / 2
         entered = life.patients * (not self.kind.entry)
         censored = np.hstack([entered, at_risk - events]) - np.pad(at_risk, ((0, 0), (0, 1)))
         return np.hstack([events, censored, *[life.patients] * bool(self.kind.entry)])
@@ -167,12 +170,7 @@ class SurvivalValidator(Validator):
         ended, total = events + competing, at_risk.sum(axis=-2, keepdims=True).clip(TINY)
         through = (1 - ended.sum(axis=-2, keepdims=True) / total).clip(TINY)
         weights = life.patients.sum(axis=-2, keepdims=True) * through.cumprod(-1) / through / total
-        # Those at risk at the horizon lie as those in the two bands around it do.
-        spared = (at_risk - ended)[..., -1]
-        around = spared + life.at_risk[..., last + 1] + TINY
-        spared = spared.sum(axis=-1, keepdims=True) * weights[..., -1]
-        spared = spared * around / around.sum(axis=-1, keepdims=True)
-        controls = spared + (competing * weights).sum(axis=-1)
+        controls = (at_risk - ended)[..., -1] * weights[..., -1] + (competing * weights).sum(-1)
         return np.concatenate([(events * weights).sum(axis=-1), controls + TINY], axis=-1)
 
     def _concordance(self, counts: Floats) -> Floats:

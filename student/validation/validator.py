@@ -10,7 +10,6 @@ from scipy import special
 from protocols.arrays import Floats, Ints
 from protocols.outcomes.scoring import scoring_of
 from student.calibration import Calibration
-from student.counts import CountTable
 from student.quality.quality import Quality
 from student.tasks import Task
 from student.tasks.tables import exact_table
@@ -56,8 +55,6 @@ class Predictor:
 class Validator:
     """It says which sums are worth releasing, and reads a `ScoreTable` for each ranking.
 
-    As it stands it serves any outcome, through the task's own `validate`.
-
     Attributes:
         aims: How many headline measures each ranking has.
         link: From a risk to a score, if the predictions are risks.
@@ -66,12 +63,13 @@ class Validator:
         sampling: See `ScoreTable`.
     """
 
-    aims = 0
+    aims: int
     link: Callable[[Floats], Floats] | None = None
 
     def __init__(self, task: Task) -> None:
         self.task, self.scoring = task, scoring_of(task.kind)
-        self.extremes = self.sampling = np.eye(self.scoring.cells)
+        self.extremes: Floats = np.eye(self.scoring.cells)
+        self.sampling = np.eye(self.scoring.cells)
         self.emphasis = np.ones(self.scoring.cells)
 
     def public(self, calibration: Calibration | None) -> Floats:
@@ -102,8 +100,11 @@ class Validator:
         """Return (rankings,): how precisely each is needed."""
         return np.where(np.arange(rankings) < self.scoring.judged, 1, RECALIBRATING_WEIGHT)
 
-    def derivatives(self, at: int, table: ScoreTable, predictor: Predictor) -> Floats:
-        """Return (bands, cells, aims): of the headline measures, each scaled by its importance."""
+    def derivatives(self, at: int, table: ScoreTable, predictor: Callable[[], Predictor]) -> Floats:
+        """Return (bands, cells, aims): of the headline measures, each scaled by its importance.
+
+        `predictor` is slow for a column, and measures of ranking do without it.
+        """
         raise NotImplementedError
 
     def stated(self, table: ScoreTable, predictor: Predictor) -> Floats | None:
@@ -120,12 +121,7 @@ class Validator:
         return np.asarray(counts.sum(axis=-1))
 
     def qualities(self, tables: Sequence[ScoreTable], predictor: Predictor) -> list[Quality]:
-        scores, counts = self._typical(tables, predictor)
-        exact = exact_table(counts, scores)
-        cells = np.eye(self.scoring.cells) + np.zeros((len(tables[0].counts), 1, 1))
-        noise = [np.diag(own.covariance(cells)) - own.counts.sum(axis=0) for own in tables]
-        table = CountTable(exact.counts, np.clip(noise, 1e-6, None), exact.edges)
-        return self.task.validate(table, scores, predictor.calibration, np.random.default_rng(0))
+        raise NotImplementedError
 
     def column_model(self, table: ScoreTable, knots: Floats, scale: Floats) -> Recalibrated:
         """Return a first model of a column, whose values at the `knots` act as `scale` does."""
@@ -137,7 +133,7 @@ class Validator:
 
     def slopes(self, table: ScoreTable, values: Floats) -> Floats:
         """Return (heads,): about how much each head's score rises with (bands,) standard values."""
-        return np.ones(len(self.task.outcome.heads))
+        raise NotImplementedError
 
     def recalibrated(self, tables: Sequence[ScoreTable], predictor: Predictor) -> Calibration:
         """Return the calibration that fits the tables."""

@@ -109,7 +109,7 @@ def _placing(
             ranked[rows] = scoring.ranked(scores, asked.public)[:, : step.rankings]
         else:
             ranked[rows, 0] = cohort.cells.values(0, rows)
-        scored = np.isfinite(ranked).all(axis=1)
+        scored = np.asarray(np.isfinite(ranked).all(axis=1))
         ranked[~scored] = 0
         visits = np.bincount(cohort.patient)[cohort.patient]
         records = np.ones_like(visits) if scoring.kind.splits_patients else visits

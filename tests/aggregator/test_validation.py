@@ -27,8 +27,7 @@ def everyone(run):
 @pytest.mark.parametrize(
     "options", [{}, TIMED, COMPETING, TIMED | {"entry": "since"}], ids=lambda own: "-".join(own)
 )
-def test_the_headline_measures_are_those_of_the_same_patients(options, monkeypatch):
-    monkeypatch.setattr("benchmarks.validation.POPULATION", 2000)
+def test_the_headline_measures_are_those_of_the_same_patients(options):
     found = measured(Case("", 8000, 0.2, 3, {"validate": "risk"} | options), runs=2)
     assert found.query("figure in ['AUROC', 'C']")["error"].abs().max() < 0.006
     assert found["same"].all()

@@ -12,10 +12,7 @@ from sksurv.util import Surv
 
 import fedpate
 from protocols.errors import InputError
-from protocols.outcomes.survival import Survival
-from protocols.records.outcome import Outcome
 from student.quality import metrics
-from student.tasks import life_table
 from tests import cohorts
 
 TIMED = {"label": "died", "duration": "days", "horizons": [30, 7.5]}
@@ -60,20 +57,6 @@ def test_the_interval_of_harrells_c_matches_its_spread():
         value, terms = metrics.concordance(time, event, score)
         values.append(value), errors.append(np.linalg.norm(terms))
     assert np.mean(errors) == pytest.approx(np.std(values), rel=0.15)
-
-
-@pytest.mark.parametrize("edges", [[0, 3, 8, 15, 30, 60, 120], [0, 25, 50, 120]])
-def test_harrells_c_from_a_life_table_is_that_of_the_exact_times(edges):
-    times = {"bands": edges[1:], "horizons": edges[-1:]}
-    kind = Survival(Outcome(classes=("0", "1"), columns=("days",), parameters=times))
-    rng = np.random.default_rng(0)
-    score = rng.integers(10, size=50_000)
-    death, lost = rng.exponential(150 / 1.3**score), rng.uniform(0, 120, len(score))
-    time, event = np.minimum(death, lost), death < lost
-    counts = kind.counts(np.column_stack([event, time]))[:, 0]
-    table = np.array([counts[score == each].sum(axis=0) for each in range(10)])
-    exact = metrics.concordance(time, event, score)[0]
-    assert life_table.concordance(kind, table) == pytest.approx(exact, abs=0.004)
 
 
 def test_risks_are_calibrated_at_each_horizon_and_lie_on_the_survival_curve(timed):

@@ -6,12 +6,12 @@ released. Surveys give its two margins, and the other steps a few weighted sums 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from protocols.arrays import Floats
+from protocols.arrays import Floats, Ints
 from protocols.limits import MAX_CLASSES
 from protocols.outcomes import outcome_kind
 from protocols.outcomes.scoring import Subject, scoring_of
@@ -21,6 +21,8 @@ from protocols.records.outcome import Outcome
 from protocols.study.request import Content, Request, nested
 from protocols.study.settings import Settings
 from protocols.study.steps import ClippedStep, Step
+
+Array = TypeVar("Array", Floats, Ints)
 
 ROWS_EACH = np.array([1, 2, 3, 5, 8, 16, 32])
 """A survey counts patients by the first of these that their rows do not exceed, or else the last."""
@@ -74,7 +76,7 @@ class Survey(ValidationStep):
     def description(self) -> str:
         return self._described("counts by score, by outcome and by rows a patient, for validation")
 
-    def split(self, values: Floats) -> list[Floats]:
+    def split(self, values: Array) -> list[Array]:
         """Return views: by band, by cell, by `ROWS_EACH`, of fractional scores, of missing ones."""
         return np.split(values, np.cumsum([self.bands, self.cells, len(ROWS_EACH), 1]), axis=-1)
 
