@@ -112,8 +112,7 @@ def image_records(images: ArrayLike, **columns: ArrayLike) -> Records:
         >>> len(image_records(np.zeros((3, 28, 28), np.uint8), labels=[0, 1, 0]))
         3
     """
-    arrays = {name: np.asarray(each) for name, each in {"images": images, **columns}.items()}
-    return Records.of_arrays(arrays, "The images")
+    return Records.of_arrays({"images": images, **columns}, "The images")
 
 
 def array_records(arrays: ArrayLike, **columns: ArrayLike) -> Records:
@@ -127,11 +126,7 @@ def array_records(arrays: ArrayLike, **columns: ArrayLike) -> Records:
         >>> len(array_records(np.zeros((3, 12, 500)), labels=[0, 1, 0]))
         3
     """
-    try:
-        named = {name: np.asarray(each) for name, each in {"arrays": arrays, **columns}.items()}
-    except ValueError:
-        raise InputError("The arrays must all have one shape. Resample or pad them.") from None
-    return Records.of_arrays(named, "The arrays")
+    return Records.of_arrays({"arrays": arrays, **columns}, "The arrays")
 
 
 def load_student(

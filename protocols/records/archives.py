@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -61,26 +62,36 @@ def read_archive(path: Path, part: str | None = None) -> tuple[pd.DataFrame, Pic
     return table, held[0].joined(held)
 
 
-def from_arrays(arrays: dict[str, Pixels], source: str) -> tuple[pd.DataFrame, Pictures]:
-    """As `read_archive`. A matrix of 0 and 1 becomes a column that lists each row's findings."""
+def from_arrays(
+    arrays: dict[str, Pixels], source: str, columns: Collection[str] = (LABELS, PATIENT)
+) -> tuple[pd.DataFrame, Pictures]:
+    """As `read_archive`. A matrix of 0 and 1 becomes a column that lists each row's findings.
+
+    An array without an entry for each record is passed over, unless it is one of the `columns`.
+    """
     found = [name for name in (IMAGES, ARRAYS) if name in arrays]
     if not found:
         raise InputError(
             f"{source} holds {list(arrays)}, but no array named images. For waveforms, volumes or "
             "vectors, name it arrays."
         )
+    if found[1:]:
+        raise InputError(f"{source} holds both images and arrays. A study reads one of them.")
     main = found[0]
     held = (
         _pictures(arrays[main], source) if main == IMAGES else Arrays.checked(arrays[main], source)
     )
     table = pd.DataFrame(index=range(len(held)))
     for name, values in arrays.items():
-        if name in (main, FINDINGS) or values.ndim not in (1, 2):
+        if name in (main, FINDINGS):
             continue
-        if len(values) == len(held):
+        if values.ndim in (1, 2) and len(values) == len(held):
             table[name] = _column(name, values, arrays.get(FINDINGS), source)
-        elif name == LABELS:
-            raise InputError(f"{source} has {len(held):,} {main} but {len(values):,} labels.")
+        elif name in columns:
+            raise InputError(
+                f"{source}: there are {len(held):,} {main}, but {name} has the shape "
+                f"{values.shape}. It needs one entry a record."
+            )
     return table, held
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from protocols.arrays import Ints
 from protocols.batches import as_slice
@@ -23,7 +24,7 @@ from protocols.records.read.stacking import stacked
 if TYPE_CHECKING:
     from protocols.records.arrays.stored import Arrays
     from protocols.records.hourly import Hourly
-    from protocols.records.images.pictures import Pictures, Pixels
+    from protocols.records.images.pictures import Pictures
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,15 @@ class Records:
         return records
 
     @classmethod
-    def of_arrays(cls, arrays: dict[str, Pixels], source: str) -> Records:
-        """From what a .npz would hold."""
+    def of_arrays(cls, given: Mapping[str, ArrayLike], source: str) -> Records:
+        """From what a .npz would hold, where each array beside the main one must be a column."""
         from protocols.records.archives import from_arrays
 
-        return cls._holding(*from_arrays(arrays, source), source)
+        try:
+            arrays = {name: np.asarray(each) for name, each in given.items() if each is not None}
+        except ValueError:
+            raise InputError(f"{source} must all have one shape. Resample or pad them.") from None
+        return cls._holding(*from_arrays(arrays, source, columns=arrays), source)
 
     @classmethod
     def _holding(cls, table: pd.DataFrame, held: Pictures, source: str) -> Records:

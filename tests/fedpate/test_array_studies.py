@@ -160,3 +160,10 @@ def test_arrays_unlike_the_pool_are_refused(change, message):
 def test_arrays_of_different_shapes_are_refused():
     with pytest.raises(InputError, match="one shape"):
         fedpate.array_records([np.zeros((2, 5)), np.zeros((2, 6))])
+
+
+@pytest.mark.parametrize("made", [fedpate.array_records, fedpate.image_records])
+@pytest.mark.parametrize("ids", [np.arange(2), 7, np.zeros((3, 1, 1))])
+def test_a_column_that_does_not_fit_the_records_is_refused(made, ids):
+    with pytest.raises(InputError, match=r"subject has the shape .* one entry a record"):
+        made(np.zeros((3, 16, 16)), subject=ids)

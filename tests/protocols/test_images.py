@@ -65,7 +65,9 @@ def test_an_archive_in_parts_and_its_findings(tmp_path):
     [
         ({"x": GREY}, "no array named images"),
         ({"images": GREY[0]}, "shape"),
-        ({"images": GREY, "labels": ALL[:5]}, "6 images but 5 labels"),
+        ({"images": GREY, "labels": ALL[:5]}, r"6 images, but labels has the shape \(5,\)"),
+        ({"images": GREY, "patient": ALL[:5]}, "6 images, but patient has"),
+        ({"images": GREY, "arrays": GREY}, "both images and arrays"),
         ({"images": GREY, "labels": ALL.astype(object)}, "not of objects"),
     ],
 )
