@@ -5,11 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from protocols.errors import InputError
 from protocols.observer import Warner
 from protocols.records.loading import Events
 from protocols.records.records import Records, Source
@@ -109,6 +107,7 @@ def image_records(images: ArrayLike, **columns: ArrayLike) -> Records:
         **columns: One value a record, such as `labels` or `patient`.
 
     Example:
+        >>> import numpy as np
         >>> len(image_records(np.zeros((3, 28, 28), np.uint8), labels=[0, 1, 0]))
         3
     """
@@ -123,6 +122,7 @@ def array_records(arrays: ArrayLike, **columns: ArrayLike) -> Records:
         **columns: One value a record, such as `labels` or `patient`.
 
     Example:
+        >>> import numpy as np
         >>> len(array_records(np.zeros((3, 12, 500)), labels=[0, 1, 0]))
         3
     """

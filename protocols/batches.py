@@ -1,7 +1,9 @@
-"""Batches of row indices, and subsets of inputs that are loaded lazily."""
+"""Batches of row indices, and inputs that are made as their rows are asked for."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from protocols.arrays import Floats, Ints, Rows
 
 #: A table's features are made a column at a time, which in fewer rows costs more than the cells do.
 LEAST_ROWS_AT_ONCE = 2**10
+MAX_HELD_BYTES, VALUES_AT_ONCE = 2**30, 2**22
 
 
 def batches(rows: int, size: int) -> Iterator[Ints]:
@@ -24,23 +27,42 @@ def as_slice(rows: Ints) -> Ints | slice:
 
 
 @dataclass(frozen=True)
-class Subset:
+class LazyRows:
+    """`Rows` that `convert` makes, when they are asked for, from the same rows of each source."""
+
+    convert: Callable[..., Floats]
+    sources: tuple[Any, ...]
+    row_shape: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self.row_shape
+
+    def __len__(self) -> int:
+        return len(self.sources[0])
+
+    def __getitem__(self, rows: Ints, /) -> Floats:
+        return self.convert(*(each[rows] for each in self.sources))
+
+    def held(self) -> Rows:
+        """Return them as one float32 array, which can stay on a device, unless that is large."""
+        if 4 * math.prod(self.shape) > MAX_HELD_BYTES:
+            return self
+        whole = np.empty(self.shape, np.float32)
+        for rows in batches(
+            len(self), math.ceil(VALUES_AT_ONCE / max(1, math.prod(self.row_shape)))
+        ):
+            whole[rows] = self[rows]
+        return whole
+
+
+class Subset(LazyRows):
     """A lazy view of `inputs[rows]`."""
 
-    inputs: Rows
-    rows: Ints
+    def __init__(self, inputs: Rows, rows: Ints) -> None:
+        super().__init__(inputs.__getitem__, (rows,), inputs.shape[1:])
 
     @classmethod
     def of(cls, inputs: Rows, rows: Ints) -> Rows:
         """Select `rows`: at once from an array, which can then move to a device whole, or lazily."""
         return inputs[rows] if isinstance(inputs, np.ndarray) else cls(inputs, rows)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.rows), *self.inputs.shape[1:]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, rows: Ints, /) -> Floats:
-        return self.inputs[self.rows[rows]]

@@ -5,6 +5,7 @@ A backbone's responses are projected on axes learnt from the pool, and scaled to
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -102,7 +103,10 @@ def _projection(learnt: Weights, device: torch.device) -> ImageFunction:
 
 def _frozen(images: Images, device: torch.device) -> Floats:
     """Return a pretrained backbone's responses, computed once for each image while it is loaded."""
-    width = learnt_shapes(images.encoding)["mean"][0]
-    backbone = _backbone(images.encoding, {}, device)  # It must load even for an empty cohort.
-    seen = images.remembered(lambda new: each_alone(backbone, new, width, device))
-    return seen.reshape(len(images), width).astype(np.float32, copy=False)
+    encoding = images.encoding
+    form = encoding.shape, encoding.white, encoding.backbone, *encoding.pins.values()
+    width = PRETRAINED[encoding.backbone].width
+    backbone = _backbone(encoding, {}, device)  # It must load even for an empty cohort.
+    return images.pictures.remembered(
+        form, width, lambda new: each_alone(backbone, replace(images, pictures=new), width, device)
+    )

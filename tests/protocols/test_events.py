@@ -3,7 +3,6 @@ import pandas as pd
 import pytest
 
 from protocols.errors import InputError
-from protocols.records.events import encoding as encoding_module
 from protocols.records.events import tables
 from protocols.records.events.encoding import EventEncoding, Variable
 from protocols.records.events.fitting import check_events, fit_events, fit_variable
@@ -230,7 +229,7 @@ def test_sequences_made_on_demand_equal_the_array(cohort, monkeypatch):
     hourly, _ = load(cohort.events, cohort.stays)
     encoding, rows = fit_events(hourly, EventSettings()), np.array([9, 2, 9, 40])
     dense = views(encoding, hourly)[1]
-    monkeypatch.setattr(encoding_module, "MAX_DENSE_BYTES", 0)
+    monkeypatch.setattr("protocols.batches.MAX_HELD_BYTES", 0)
     parts = [load(cohort.events[::-1], cohort.stays[:20])[0], hourly[np.arange(20, len(hourly))]]
     lazy = views(encoding, Hourly.joined(parts))[1]
     assert not isinstance(lazy, np.ndarray)

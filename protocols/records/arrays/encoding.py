@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, Self
 
 import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveInt, model_validator
 
-from protocols.arrays import Floats, Ints
-from protocols.batches import batches
+from protocols.arrays import Floats, Rows
+from protocols.batches import LazyRows, batches
 from protocols.frozen import Frozen
 from protocols.records.arrays.summaries import Summaries
 from protocols.records.events.encoding import LARGEST_SCORE
@@ -88,8 +87,7 @@ class ArrayEncoding(Frozen):
     def values(self, arrays: Arrays) -> Floats:
         """Return them as they are, but finite and bounded. One of another shape is all gaps."""
         values = np.full((len(arrays), *self.shape), np.nan, np.float32)
-        for number in np.unique(arrays.store):
-            store, own = arrays.stores[number], arrays.store == number
+        for store, own in arrays.by_store():
             if isinstance(store, np.ndarray) and store.shape[1:] == self.shape:
                 with np.errstate(over="ignore"):
                     values[own] = store[arrays.place[own]]
@@ -105,17 +103,15 @@ class ArrayEncoding(Frozen):
 
     def scores(self, arrays: Arrays) -> Floats:
         """Return (records, channels, *sides) standard scores, none larger than `LARGEST_SCORE`."""
-        scores = np.subtract(self._by_channel(self.values(arrays)), self._each("centre"), order="C")
+        scores: Floats = np.subtract(
+            self._by_channel(self.values(arrays)), self._each("centre"), order="C"
+        )
         scores /= self._each("spread")
         return scores.clip(-LARGEST_SCORE, LARGEST_SCORE, out=scores)
 
     def sizes(self, arrays: Arrays) -> Floats:
         """Return the root mean square of each record's scores."""
-        sizes = np.zeros(len(arrays))
-        for rows in batches(len(arrays), self._records_at_once):
-            scores = self.scores(arrays[rows]).reshape(len(rows), -1)
-            sizes[rows] = np.sqrt(np.square(scores, out=scores).mean(axis=1))
-        return sizes
+        return np.sqrt(self._mapped(_mean_squares, 1, arrays)[:, 0])
 
     def unscaled(self, scores: Floats) -> Floats:
         """Return arrays with these standard scores, which have the arrays' own shape."""
@@ -138,29 +134,23 @@ class ArrayEncoding(Frozen):
         samples = folded.reshape(len(folded), -1, self.channels)
         return np.roll(samples, generator.integers(self.sides[0]), axis=1).reshape(folded.shape)
 
-    def rows(self, arrays: Arrays, *, folded: bool) -> ArrayRows:
+    def rows(self, arrays: Arrays, *, folded: bool) -> Rows:
         """Return the records' `folded` waveforms, or else their `values`."""
-        if folded:
-            return ArrayRows(self.folded, arrays, (len(arrays), *self.folded_shape))
-        return ArrayRows(self.values, arrays, (len(arrays), *self.shape))
+        convert, shape = (self.folded, self.folded_shape) if folded else (self.values, self.shape)
+        return LazyRows(convert, (arrays,), shape).held()
 
     def summary(self, arrays: Arrays) -> pd.DataFrame:
         """Return a row a record. Each record's is computed once while it stays loaded."""
-        table = np.empty((len(arrays), len(self.columns)), np.float32, order="F")
-        for number in np.unique(arrays.store):
-            own, size = np.flatnonzero(arrays.store == number), len(arrays.stores[number])
-            if self not in (memory := arrays.memories[number]):
-                memory[self] = np.full((size, table.shape[1]), np.nan, np.float32)
-            known = memory[self]
-            new = own[np.isnan(known[arrays.place[own], 0])]
-            for part in batches(len(new), self._records_at_once):
-                known[arrays.place[new[part]]] = self._summaries(self.scores(arrays[new[part]]))
-            table[own] = known[arrays.place[own]]
-        return pd.DataFrame(table, columns=self.columns, copy=False)
+        width = len(self.columns)
+        table = arrays.remembered(self, width, partial(self._mapped, self._summaries, width))
+        return pd.DataFrame(np.asfortranarray(table), columns=self.columns, copy=False)
 
-    @property
-    def _records_at_once(self) -> int:
-        return max(1, VALUES_AT_ONCE // math.prod(self.shape))
+    def _mapped(self, function: Callable[[Floats], Floats], width: int, arrays: Arrays) -> Floats:
+        """Return (records, `width`): a function of their scores, a few records at a time."""
+        table = np.empty((len(arrays), width), np.float32)
+        for rows in batches(len(arrays), max(1, VALUES_AT_ONCE // math.prod(self.shape))):
+            table[rows] = function(self.scores(arrays[rows]))
+        return table
 
     @cached_property
     def _summaries(self) -> Summaries:
@@ -176,16 +166,5 @@ class ArrayEncoding(Frozen):
         return np.array(getattr(self, name), np.float32).reshape(-1, *[1] * len(self.sides))
 
 
-@dataclass(frozen=True)
-class ArrayRows:
-    """`Rows` of arrays, converted as they are asked for."""
-
-    convert: Callable[[Arrays], Floats]
-    arrays: Arrays
-    shape: tuple[int, ...]
-
-    def __len__(self) -> int:
-        return len(self.arrays)
-
-    def __getitem__(self, rows: Ints, /) -> Floats:
-        return self.convert(self.arrays[rows])
+def _mean_squares(scores: Floats) -> Floats:
+    return np.asarray(np.square(scores).reshape(len(scores), -1).mean(axis=1, keepdims=True))

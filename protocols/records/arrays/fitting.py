@@ -36,7 +36,8 @@ def fit_arrays(pool: Arrays, source: str) -> ArrayEncoding:
     check_limit(len(shape), MAX_AXES, "axes in a record's array", "Reshape them.")
     rows = np.flatnonzero(np.array([each == shape for each in pool.shapes])[pool.store])
     rows = rows[:: math.ceil(len(rows) * math.prod(shape) / SAMPLED_VALUES)]
-    sample, axis = np.array([pool.pixels(row) for row in rows], float), _channel_axis(shape)
+    axis = _channel_axis(shape)
+    sample = np.array([pool.pixels(row) for row in rows.tolist()], np.float64)
     sample = sample[:, None] if axis is None else np.moveaxis(sample, 1 + axis, 1)
     centre, spread = zip(*map(_scale, sample.swapaxes(0, 1)), strict=True)
     if max(*map(abs, centre), *spread) > LARGEST_VALUE:

@@ -99,7 +99,8 @@ def _means(values: Floats, axis: int, parts: int) -> Floats:
     total = values[..., edges[:-1]]
     for step in range(1, lengths.max()):
         total += values[..., np.minimum(edges[:-1] + step, edges[1:] - 1)] * (step < lengths)
-    return np.moveaxis(total / lengths.astype(np.float32), -1, axis)
+    total /= lengths.astype(np.float32)
+    return np.moveaxis(total, -1, axis)
 
 
 def _blurred(values: Floats, axis: int) -> Floats:

@@ -20,7 +20,7 @@ def with_arrays(records: Records, reading: Reading) -> Records:
     table, names = records.table, list(reading.arrays)
     if not names:
         ignored = matching(table.columns, reading.ignore)
-        names = [name for name in table if name not in ignored and _holds_lists(table[name])]
+        names = [str(n) for n, own in table.items() if n not in ignored and _holds_lists(own)]
     if not reading.kind:
         names = [name for name in names if _has_one_shape(table[name])]
     if not names:

@@ -1,13 +1,13 @@
 """A model's view of hourly means. Which variables count, and their scales, come from the pool."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveFloat
 
-from protocols.arrays import Floats, Ints
-from protocols.batches import batches
+from protocols.arrays import Floats, Rows
+from protocols.batches import LazyRows, batches
 from protocols.frozen import Frozen
 from protocols.records.events.settings import LONGEST_LOOKBACK, LONGEST_WINDOW
 from protocols.records.hourly import LARGEST_VALUE, Hourly, slot
@@ -17,7 +17,6 @@ STATISTICS = ("mean", "last", "min", "max", "count")
 #: within it unaided: a thousandth of the values lies at each limit, so sqrt(1000) bounds it.
 LARGEST_SCORE = 32.0
 RECORDS_AT_ONCE = 4_096
-MAX_DENSE_BYTES = 1 << 30
 
 
 class Variable(Frozen):
@@ -71,19 +70,14 @@ class EventEncoding(Frozen):
             table[rows] = self._statistics(self._cleaned(hourly[rows]))[:, places]
         return pd.DataFrame(table, columns=self.columns, copy=False)
 
-    def sequences(self, hourly: Hourly, static: Floats) -> "Floats | Sequences":
+    def sequences(self, hourly: Hourly, static: Floats) -> Rows:
         """(records, hours, channels): an array, or rows made on demand if that would be large.
 
         The channels are each variable's standardised value, filled forward; whether it was
         measured in that hour; the time since it was, as a share of the window; and `static`.
         """
-        lazy = Sequences(self, hourly, static)
-        if 4 * np.prod(lazy.shape) > MAX_DENSE_BYTES:
-            return lazy
-        dense = np.empty(lazy.shape, np.float32)
-        for rows in batches(len(hourly), RECORDS_AT_ONCE):
-            dense[rows] = lazy[rows]
-        return dense
+        shape = self.window, 3 * len(self.variables) + static.shape[1]
+        return LazyRows(self.channels, (hourly, static), shape).held()
 
     def channels(self, hourly: Hourly, static: Floats) -> Floats:
         """Return the sequences of these records. No value is larger than `LARGEST_SCORE`."""
@@ -149,23 +143,3 @@ class EventEncoding(Frozen):
         series = hourly.record[starts], hourly.variable[starts]
         table[series] = np.stack([found[what] for what in STATISTICS], 1)
         return table.reshape(len(hourly), len(self.variables) * len(STATISTICS))
-
-
-@dataclass(frozen=True)
-class Sequences:
-    """`Rows` of sequences, made as they are asked for."""
-
-    encoding: EventEncoding
-    hourly: Hourly
-    static: Floats
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        channels = 3 * len(self.encoding.variables) + self.static.shape[1]
-        return len(self), self.encoding.window, channels
-
-    def __len__(self) -> int:
-        return len(self.hourly)
-
-    def __getitem__(self, rows: Ints, /) -> Floats:
-        return self.encoding.channels(self.hourly[rows], self.static[rows])

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -105,27 +104,10 @@ class Images:
                 if not self.lenient:
                     raise
 
-        for number in np.unique(pictures.store):
-            store, own = pictures.stores[number], np.flatnonzero(pictures.store == number)
+        for store, own in pictures.by_store():
             if not isinstance(store, np.ndarray):
                 with ThreadPoolExecutor(os.cpu_count()) as threads:
                     list(threads.map(read, own))
             else:
                 images[own] = self.encoding.converted(store[pictures.place[own]])
         return images
-
-    def remembered(self, compute: Callable[[Images], Floats]) -> Floats:
-        """A row for each image. Only images that no earlier call has seen go to `compute`."""
-        pictures, encoding = self.pictures, self.encoding
-        form = encoding.shape, encoding.white, encoding.backbone, *encoding.pins.values()
-        slots = [
-            (pictures.memories[s], (form, p))
-            for s, p in zip(pictures.store, pictures.place.tolist(), strict=True)
-        ]
-        if new := [row for row, (memory, key) in enumerate(slots) if key not in memory]:
-            for row, values in zip(
-                new, compute(replace(self, pictures=pictures[np.array(new)])), strict=True
-            ):
-                memory, key = slots[row]
-                memory[key] = values
-        return np.array([memory[key] for memory, key in slots])

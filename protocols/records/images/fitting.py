@@ -134,10 +134,9 @@ def image_faults(
             measures[row] = pixels.min(), pixels.max(), encoding.white_of(pixels), *thumbnail
 
     judged, opened = np.full((2, len(pictures)), every)
-    stores = [np.flatnonzero(pictures.store == number) for number in np.unique(pictures.store)]
-    for own in stores:
+    for store, own in pictures.by_store():
         judged[own[_spread(len(own), 2 * MIN_TO_JUDGE)]] = True
-        opened[own] = files and isinstance(pictures.stores[pictures.store[own[0]]], ImageFiles)
+        opened[own] = files and isinstance(store, ImageFiles)
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         list(threads.map(examine, np.flatnonzero(judged | opened), judged[judged | opened]))
     unread, found = np.isin(np.arange(len(pictures)), list(errors)), []
@@ -145,7 +144,7 @@ def image_faults(
         found = [Fault(errors[row], unread) for row in sorted(errors)[:MAX_NAMED]]
         if (more := len(errors) - MAX_NAMED) > 0:
             found.append(Fault(f"{more:,} more images cannot be read.", unread))
-    for own in stores:
+    for _, own in pictures.by_store():
         rows = np.isin(np.arange(len(pictures)), own) & judged & ~unread
         found += _unlike_the_pool(encoding, measures, rows) if rows.any() else []
     return found

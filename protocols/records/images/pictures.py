@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from protocols.arrays import Ints
+from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
 from protocols.records.cells import identifiers
 
@@ -76,7 +76,7 @@ class Pictures:
     stores: tuple[ImageFiles | Pixels, ...]
     store: Ints
     place: Ints
-    memories: tuple[dict[object, Pixels], ...]  # what was computed from each store's pictures
+    memories: tuple[dict[object, tuple[Bools, Floats]], ...]  # each store's, for `remembered`
 
     @classmethod
     def of(cls, store: ImageFiles | Pixels) -> Self:
@@ -105,6 +105,27 @@ class Pictures:
 
     def pixels(self, row: int) -> Pixels:
         return np.asarray(self.stores[self.store[row]][self.place[row]])
+
+    def by_store(self) -> Iterator[tuple[ImageFiles | Pixels, Ints]]:
+        """Yield each store that is in use, with the rows whose pictures are in it."""
+        for number in np.unique(self.store):
+            yield self.stores[number], np.flatnonzero(self.store == number)
+
+    def remembered(self, key: object, width: int, compute: Callable[[Self], Floats]) -> Floats:
+        """Return (records, `width`). Only those that no call with this `key` has seen are computed."""
+        table, new = np.empty((len(self), width), np.float32), np.empty(len(self), bool)
+        slots = []
+        for store, rows in self.by_store():
+            if key not in (memory := self.memories[self.store[rows[0]]]):
+                memory[key] = np.zeros(len(store), bool), np.zeros((len(store), width), np.float32)
+            (seen, kept), places = memory[key], self.place[rows]
+            table[rows], new[rows] = kept[places], ~seen[places]
+            slots.append((seen, kept, rows[new[rows]]))
+        if new.any():
+            table[new] = compute(self[np.flatnonzero(new)])
+        for seen, kept, rows in slots:
+            kept[self.place[rows]], seen[self.place[rows]] = table[rows], True
+        return table
 
     def digest(self) -> bytes:
         """Of the pictures as stored. A file that cannot be opened counts as empty."""
