@@ -65,12 +65,13 @@ def waveforms(count: int, sign: str, seed: int = 0) -> tuple[np.ndarray, np.ndar
 def without_privacy(
     run: fedpate.Run, records: object, labels: np.ndarray, test: object
 ) -> np.ndarray:
-    """Return the test records' scores from cnn1d, trained on the labels themselves."""
+    """Return the test records' scores from cnn1d, trained on the labels and on shifted copies."""
     encoder = run.student.encoder
     model = encoder.architecture("cnn1d", run.student.outcome)
     inputs = encoder.inputs(records, "cnn1d")[np.arange(len(labels))]
     training = plain_training(model, rows=len(labels))
-    weights = train(model, Examples(inputs=inputs, targets=labels), training, device=CPU)
+    examples = Examples(inputs=inputs, targets=labels, augment=encoder.encoding.arrays.shifted)
+    weights = train(model, examples, training, device=CPU)
     return predict_logits(model, weights, encoder.inputs(test, "cnn1d"), device=CPU) @ [-1, 1]
 
 
@@ -101,6 +102,7 @@ def main() -> None:
                 row[f"Share of `{name}` kept"] = f"{run.student.model.share:.2f}"
         scores = without_privacy(run, records, labels, test)
         rows.append(row | {"`cnn1d` without privacy": f"{roc_auc_score(truth, scores):.3f}"})
+        print(rows[-1], flush=True)
     publish(pd.DataFrame(rows), "arrays.md", "waveforms", write=options.write)
 
 

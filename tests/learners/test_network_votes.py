@@ -6,14 +6,16 @@ import pytest
 import torch
 from scipy import special
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from learners.architecture import Architecture
+from learners.examples import made_up
 from learners.networks.built_in import mlp
 from learners.networks.lookup import build
 from learners.networks.network import Batch
 from learners.networks.whitening import Whitening
 from learners.plugins import register_model
-from learners.teachers.networks import Queries, Voters, patient_votes
+from learners.teachers.networks import Queries, Voters, made_up_votes, patient_votes
 from protocols.study.steps import CLIP
 from teacher_node.kernel.clipping import exact_sum
 from teacher_node.kernel.parts import Vectors
@@ -196,3 +198,20 @@ def test_where_patients_are_packed_their_logits_do_not_turn_on_their_place(outpu
     network, rows = build(model, CPU), torch.rand(1, 64, 3, 6, generator=torch.Generator())
     logits, moved = (network.differentiated(each)[0] for each in (rows, rows.roll(2, 1)))
     assert network.rounds_alike(64, 1) == torch.equal(logits.roll(2, 1), moved)
+
+
+def test_grud_votes_for_1200_patients_take_few_tensor_operations():
+    model = Architecture(name="grud", input_shape=(48, 60), variables=19, outputs=2)
+    network, rows, operations = build(model, CPU), np.arange(1_200), []
+    examples, step = made_up(model, 400), AnyShape(sizes=(len(network.start) + 2,))
+    network.rounds_alike = lambda *_: True  # Its trial runs once a process.
+
+    class Counted(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            operations.append(operation)
+            return operation(*args, **(kwargs or {}))
+
+    with Counted():
+        parts = Vectors(made_up_votes(network, examples, rows, declared=len(rows)))
+        assert exact_sum(step, parts, rows, rows).any()
+    assert len(operations) < 4_800
