@@ -44,7 +44,7 @@ def main(events: int = 50_000_000, text: bool = False, write: bool = False) -> N
         writer = multiprocessing.Process(target=write_events, args=(Path(folder), len(stays), text))
         writer.start()
         writer.join()
-        started = time.perf_counter()
+        started = time.process_time()
         tables = event_tables(Path(folder), FileFormat(), id_column="stay")
         hourly, *_ = read_events(tables, stays, settings, record="stay")
     encoding = fit_events(hourly[np.arange(len(stays) // 10)], settings)
@@ -53,7 +53,7 @@ def main(events: int = 50_000_000, text: bool = False, write: bool = False) -> N
     row = {
         "Events": f"{events:,}, from {'CSV' if text else 'Parquet'}",
         "Summary table": "{:,} by {:,}".format(*summary.shape),
-        "Time": f"{time.perf_counter() - started:.0f} s",
+        "CPU time": f"{time.process_time() - started:.0f} s",
         "Peak memory": f"{peak:.1f} GiB",
     }
     publish(pd.DataFrame([row]), "benchmarks.md", "events loading", write=write)
