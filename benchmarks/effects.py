@@ -257,6 +257,7 @@ def main() -> None:
         everything.append(found)
     groups = pd.concat(everything).groupby(["outcome", "pool", "epsilon"], sort=False)
     table = groups.apply(summary).rename_axis(["Outcome", "Pool", "ε"]).reset_index()
+    table["ε"] = table["ε"].map("{:g}".format)
     name = "effects" if "binary" in args.outcome else "hard effects"
     publish(table, "benchmarks.md", name, write=args.write)
 
