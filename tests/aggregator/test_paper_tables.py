@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from sksurv.nonparametric import kaplan_meier_estimator
 
-from benchmarks.effects import judged, study_effects, summary
+from benchmarks.effects import judged, study_effects
 from tests import cohorts
 from tests.cohorts import Federation, simulation
 
@@ -24,8 +24,9 @@ def test_intervals_cover_known_effects_and_are_narrow(outcome, pool):
 
 def test_differences_are_not_shrunk_where_columns_multiply_a_skewed_number():
     runs = (study_effects("skewed", "good", 8, seed, patients=10_000) for seed in range(3))
-    found = summary(pd.concat(judged(each, "skewed") for each in runs).assign(seed=0))
-    assert found["size"] == pytest.approx(1, abs=0.08) and found.covered > 0.9
+    found = pd.concat(judged(each, "skewed") for each in runs).dropna(subset="estimate")
+    slope = found.estimate @ found.truth / (found.truth @ found.truth)
+    assert slope == pytest.approx(1, abs=0.08) and found.covered.mean() > 0.9
 
 
 def test_the_hospitals_products_correct_a_pool_that_understates_a_strong_correlation():
