@@ -16,7 +16,12 @@ from tests.cohorts import Federation, simulation
 @pytest.mark.parametrize(
     ("options", "teaching", "said", "unsaid"),
     [
-        ({}, ["Graded"], ["2 rounds of graded votes", "calibrated"], ["rank", "teachers"]),
+        (
+            {},
+            ["Graded"],
+            ["2 rounds of graded votes", "calibrated"],
+            ["rank", "teachers", "hashed"],
+        ),
         (
             {"student_model": "mlp"},
             ["Graded", "NetworkCorrection"],
@@ -35,7 +40,8 @@ from tests.cohorts import Federation, simulation
 )
 def test_the_methods_text_has_each_stages_own_sentence(options, teaching, said, unsaid):
     study = simulation(**options).study
-    assert [type(each).__name__ for each in stages_of(study.method) if each.teaches] == teaching
+    names = [type(each).__name__ for each in stages_of(study.method) if each.teaches]
+    assert names == ["Tokens", *teaching]
     text = methods_text(study)
     assert [words for words in said if words not in text] == []
     assert [words for words in unsaid if words in text] == []
