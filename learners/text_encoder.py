@@ -24,6 +24,8 @@ from protocols.records.images.backbones import TEXT_ENCODERS
 LAYERS, HEADS, LAYER_NORM_EPSILON = 6, 12, 1e-12
 PIECE = 128  # word pieces that the network reads at once, as it did in training
 PADDED_TO, NOTES_AT_ONCE = 8, 2**12
+#: Every batch is filled up, and a CPU gains nothing from a large one.
+BATCH_SIZES = {"cpu": 4, "cuda": 64}
 LONGEST_WORD, KNOWN_WORDS = 100, 2**16
 _HAN = r"\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"
 _WORD = re.compile(rf"[^\W_{_HAN}]+|\S")
@@ -78,7 +80,8 @@ class TextEncoder:
                 by_length[len(padded)].append((row, padded))
         for length in sorted(by_length):  # So each note's pieces add up in an order of its own.
             rows, ids = zip(*by_length[length], strict=True)
-            own = each_alone(self._summed, np.array(ids, np.float32), self.width, self._device)
+            pieces, size = np.array(ids, np.float32), BATCH_SIZES[self._device.type]
+            own = each_alone(self._summed, pieces, self.width, self._device, size)
             np.add.at(sums, list(rows), own)
 
     def _summed(self, ids: Tensor) -> Tensor:

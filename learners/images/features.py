@@ -54,22 +54,26 @@ def feature_axes(
 @full_precision()
 @torch.no_grad()
 def each_alone(
-    function: Callable[[Tensor], Tensor], images: Rows, width: int, device: torch.device
+    function: Callable[[Tensor], Tensor],
+    images: Rows,
+    width: int,
+    device: torch.device,
+    size: int = BATCH,
 ) -> Floats:
     """Apply `function` to every image, giving (images, width), each row independent of the rest.
 
-    A batch's size and an image's place in it affect rounding. So every batch is full, and an
+    A batch's `size` and an image's place in it affect rounding. So every batch is full, and an
     image's place is a hash of its own pixels.
     """
     features = torch.empty(len(images), width, device=device)
-    waiting: list[deque[tuple[int, Floats]]] = [deque() for _ in range(BATCH)]
-    for rows in batches(len(images), BATCH):
+    waiting: list[deque[tuple[int, Floats]]] = [deque() for _ in range(size)]
+    for rows in batches(len(images), size):
         for row, image in zip(rows.tolist(), images[rows], strict=True):
-            waiting[zlib.crc32(image.tobytes()) % BATCH].append((row, image))
+            waiting[zlib.crc32(image.tobytes()) % size].append((row, image))
         room = MAX_WAITING if rows[-1] + 1 < len(images) else 0
         while all(waiting) or sum(map(len, waiting)) > room:
-            batch, filled = np.zeros((BATCH, *images.shape[1:]), np.float32), {}
-            for place in filter(waiting.__getitem__, range(BATCH)):
+            batch, filled = np.zeros((size, *images.shape[1:]), np.float32), {}
+            for place in filter(waiting.__getitem__, range(size)):
                 filled[place], batch[place] = waiting[place].popleft()
             features[list(filled.values())] = function(torch.from_numpy(batch).to(device))[
                 list(filled)
