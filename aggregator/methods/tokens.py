@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -179,12 +180,10 @@ def _dictionary(learning: Learning, tokens: TokenEncoding) -> dict[str, str]:
     """Return the pinned dictionary. The budget is spent by now, so a wrong one is only left out."""
     if not tokens.dictionary:
         return {}
-    try:
-        path = learning.study.files.dictionary
-        if path and naming.dictionary_digest(path) == tokens.dictionary:
-            return naming.read_dictionary(path)
-    except InputError:
-        pass
+    with suppress(InputError):
+        listed = naming.read_dictionary(path) if (path := learning.study.files.dictionary) else {}
+        if naming.dictionary_digest(listed) == tokens.dictionary:
+            return listed
     learning.warnings.append(
         "The study's dictionary is gone or has changed, so only the pool's codes are named."
     )

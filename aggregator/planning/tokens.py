@@ -89,14 +89,12 @@ def with_tokens(
     if taken := matching(pool.table.columns, [each.name for each in scores]):
         raise InputError(f"The study makes a column named {taken[0]!r}. Rename the pool's.")
     encoder, dictionary = settings.data.text_encoder, settings.files.dictionary
-    if dictionary:
-        read_dictionary(dictionary)  # Its faults must show before anything is spent.
     tokens = TokenEncoding(
         sources=tuple(token_fitting.within_limit(sources)),
         scores=tuple(each.name for each in scores),
         encoder=encoder,
         pins=tuple(each.fetch() for each in TEXT_ENCODERS[encoder]) if encoder else (),
-        dictionary=dictionary_digest(dictionary) if dictionary else None,
+        dictionary=dictionary_digest(read_dictionary(dictionary)) if dictionary else None,
     )
     own = (each for each in encoding.columns if each.name not in dropped)
     return encoding.model_copy(update={"columns": (*own, *scores), "tokens": tokens})

@@ -1,6 +1,7 @@
 """Public names for the strongest buckets: from the pool, or from a dictionary that a study pins."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -8,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from protocols.arrays import Floats, Ints
-from protocols.errors import InputError
 from protocols.records import cells
 from protocols.records.encode.token_fitting import pool_names, systems_of
 from protocols.records.encode.tokens import CHECKS, Source, TokenEncoding, Words, hashed
@@ -23,12 +23,9 @@ OMOP_COLUMNS = "concept_id", "concept_name"
 POOL_DEVIATIONS, DICTIONARY_DEVIATIONS = 2, 4
 
 
-def dictionary_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"The dictionary {path} cannot be read: {error.strerror}.") from None
+def dictionary_digest(listed: Mapping[str, str]) -> str:
+    """Return the SHA-256 of the codes and their meanings, however they were stored."""
+    return hashlib.sha256(json.dumps(listed, sort_keys=True).encode()).hexdigest()
 
 
 def read_dictionary(path: Path) -> dict[str, str]:

@@ -79,6 +79,66 @@ def test_a_dictionary_names_the_code_that_fills_a_bucket_and_no_other(listed):
     assert found - 0.5 > 0.9 * (roc_auc_score(TEST.died, best) - 0.5)
 
 
+def as_meds(table, folder):
+    """Write the patients as a folder of MEDS, and return the options that read it."""
+    codes = code_list(table).assign(time="2019-06-01", code=lambda own: "ICD10CM//" + own.dx)
+    entered = table.assign(time="2020-01-01", code="ADMISSION")
+    died = table[table.died == 1].assign(time="2020-02-01", code="RELAPSE")
+    events = pd.concat([codes, entered, died]).rename(columns={"patient": "subject_id"})
+    events = events[["subject_id", "code"]].assign(
+        time=pd.to_datetime(events.time), numeric_value=np.nan
+    )
+    for name in ("data", "metadata"):
+        (folder / name).mkdir(parents=True)
+    events.to_parquet(folder / "data/0.parquet")
+    listed = {"code": [f"ICD10CM//{UNSEEN}"], "description": "Ventilator"}
+    pd.DataFrame(listed).to_parquet(dictionary := folder / "metadata/codes.parquet")
+    cohort = {"entry_codes": "ADMISSION", "outcome_codes": "RELAPSE"}
+    return cohort | {"patient": "subject_id", "dictionary": dictionary}
+
+
+def as_omop(table, folder):
+    """The same for a folder of OMOP's tables."""
+    people, codes = table.patient.to_frame("person_id"), code_list(table)
+    concepts = 4_000_000 + codes.dx.map(lambda code: int(code.replace(".", ""), 36))
+    conditions = [
+        pd.DataFrame({"person_id": ids, "condition_concept_id": own, "condition_start_date": day})
+        for ids, own, day in (
+            (codes.patient, concepts, "2019-06-01"),
+            (table.patient, 1, "2020-01-01"),
+            (table.patient[table.died == 1], 2, "2020-02-01"),
+        )
+    ]
+    tables = {
+        "person": people.assign(
+            year_of_birth=1960, gender_concept_id=0, race_concept_id=0, ethnicity_concept_id=0
+        ),
+        "observation_period": people.assign(
+            observation_period_start_date="2000-01-01", observation_period_end_date="2024-01-01"
+        ),
+        "condition_occurrence": pd.concat(conditions),
+    }
+    folder.mkdir()
+    for name, own in tables.items():
+        own.to_csv(folder / f"{name}.csv", index=False)
+    (dictionary := folder / "CONCEPT.csv").write_text(
+        "concept_id\tconcept_name\tdomain_id\n"
+        '7\t"Ecstasy" poisoning\tCondition\n8\t5" needle\tDevice\n'
+        f"{4_000_000 + int(UNSEEN.replace('.', ''), 36)}\tVentilator\tCondition\n"
+    )
+    return {"entry_codes": 1, "outcome_codes": 2, "patient": "person_id", "dictionary": dictionary}
+
+
+@pytest.mark.parametrize("written", [as_meds, as_omop])
+def test_a_code_that_the_pool_lacks_is_learnt_from_meds_and_omop(written, tmp_path):
+    train, pool, test = (tmp_path / name for name in ("train", "pool", "test"))
+    written(POOL.assign(died=0), pool), written(TEST, test)
+    run = simulate(train, pool, lookback="1 year", follow_up="90 days", **written(TRAIN, train))
+    assert "Ventilator" in set(run.tokens["meaning"][:5])
+    risks, has = run.student.predict_proba(test)[:, 1], TEST.dx1 == UNSEEN
+    assert risks[has].mean() > risks[~has].mean() + 0.25
+
+
 def test_one_patients_name_is_in_no_request_reply_or_output(tmp_path):
     name, table = "zebedeequarlington", coded(600)
     table.loc[0, ["note", "dx1", "died"]] = f"Seen with {name}. " * 50, name, 1

@@ -38,7 +38,7 @@ BUCKETS_FOR_A_TOKEN, NAME_BUCKETS, PART_BUCKETS = 16, (2**14, 2**16), (2**12, 2*
 #: A word's stem and endings, by which an unseen drug or disease resembles a known one.
 WORD_PARTS = (Level(width=5, shortest=6), Level(width=-3, shortest=7), Level(width=-2, shortest=7))
 CATEGORY_WIDTH = 3  # characters, as in ICD-9, ICD-10 and ATC
-LEAST_FAMILIES, MOST_SYSTEMS = 8, 8
+LEAST_FAMILIES, MOST_SYSTEMS, RAREST_SYSTEM = 8, 8, 0.01
 _FAMILY = re.compile(r"\w*\d[^\W_]*(?=[._-])")
 _SERIAL = re.compile(r"\d{6,}([=@].*)?")  # such as OMOP's concept ids
 
@@ -126,7 +126,9 @@ def system_of(name: str) -> str:
 
 def systems_of(names: Iterable[str]) -> list[str]:
     """Return the commonest values of `system_of`."""
-    return [start for start, _ in Counter(map(system_of, names)).most_common(MOST_SYSTEMS)]
+    counts = Counter(map(system_of, names))
+    common = counts.most_common(MOST_SYSTEMS)
+    return [start for start, count in common if count >= RAREST_SYSTEM * counts.total()]
 
 
 def _sample(records: Records, most: int) -> Records:
