@@ -128,7 +128,9 @@ def _with_classes(settings: Settings, tables: dict[str, Records], observer: Obse
         settings = settings.with_options(findings=FINDINGS_MARK)
     if mark := settings.data.findings:
         spellings = [part.strip() for each in spellings for part in each.split(mark)]
-    elif not settings.data.classes and (strays := stray_classes(spellings)):
+    elif not (settings.data.classes or settings.data.censored) and (
+        strays := stray_classes(spellings)
+    ):
         raise InputError(
             f"The label {label!r} holds {strays[0]!r}. If that means "
             f"unknown, use --missing '{label}={strays[0]}'. If it is a class, list every class "

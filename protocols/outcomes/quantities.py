@@ -16,6 +16,7 @@ from protocols.records.records import Records
 ANY_DATE = Clock(dates="day-first")
 # A code is so many times as frequent as each of its nearest values, and in this share of the rows.
 TOWERING, NEIGHBOURS, LEAST_CODED = 8, 10, 0.005
+CODES = (*cells.SENTINELS, 777, 888, 997, 998, 7777, 8888, 9997, 9998, 999_999)
 
 
 class NumericKind(OutcomeKind):
@@ -29,14 +30,13 @@ class NumericKind(OutcomeKind):
         if found or self.read(records, label)[0].any():
             return found
         nobody = np.zeros(len(records), bool)  # With no label at all, a doubt says why.
-        return [
-            Fault(f"{records.source}: {why}", nobody) for why in self.doubts(records, label)[:1]
-        ]
+        reasons = [*self._words(records, label).values(), *self.doubts(records, label)]
+        return [Fault(f"{records.source}: {why}", nobody) for why in reasons[:1]]
 
     def mistakes(
         self, records: Records, label: str, features: Sequence[str], patient: str | None
     ) -> dict[str, str]:
-        return {
+        return self._words(records, label) | {
             name: f"Column {name!r} holds {code:g} far more often than any value near it. If that "
             f"means unknown, use --missing '{name}={code:g}'. If not, use --confirm {name!r}."
             for name in self.number_columns(label)
@@ -45,13 +45,15 @@ class NumericKind(OutcomeKind):
             )
         }
 
-    def doubts(self, records: Records, label: str) -> list[str]:
-        return [
-            f"{name!r} holds {word!r}, which is not a number. If that is a value label of SAS, Stata "
-            "or SPSS, use --no-value-labels."
+    def _words(self, records: Records, label: str) -> dict[str, str]:
+        """Such rows are seldom left out at random: '1,221' and '365+' are the longest times."""
+        return {
+            name: f"Column {name!r} holds {word!r}, which is not a number, so its row would be left "
+            "out. Correct it, list it with --missing, name the decimal mark with --decimal, or for "
+            "a value label of SAS, Stata or SPSS use --no-value-labels."
             for name in self.number_columns(label)
             for word in words_in(records.column(name))[:1]
-        ]
+        }
 
 
 def quantities(column: pd.Series) -> Floats:
@@ -73,7 +75,7 @@ def unknown_codes(values: Floats) -> list[float]:
     values = values[~np.isnan(values)]
     different, counts = np.unique(values, return_counts=True)
     found = cells.sentinels(values)
-    for at in np.flatnonzero(np.isin(different, cells.SENTINELS) & (len(different) > NEIGHBOURS)):
+    for at in np.flatnonzero(np.isin(different, CODES) & (len(different) > NEIGHBOURS)):
         near = np.argsort(np.abs(different - different[at]))[1 : 1 + NEIGHBOURS]
         if counts[at] > max(TOWERING * counts[near].max(), LEAST_CODED * len(values)):
             found.append(float(different[at]))

@@ -24,6 +24,10 @@ UNKNOWN, CENSORED, EVENT, COMPETING = range(-1, 3)
 OTHER_EVENTS = "competing event"
 _FREE_OF_IT = re.compile(r"alive|survived|survivor|event.?free", re.I)
 _AN_EVENT = re.compile(r"\b(other|dead|deaths?|died|deceased|transplant\w*|relapsed?|competing)\b")
+_NO_EVENT = re.compile(
+    r"alive|censor|lost|ltfu|withdr|event.?free|no.event|end.of.(study|follow)"
+    r"|^(unknown|missing|-\d+|9+)$"
+)
 
 
 def declare_status(label: str, options: StatusOptions) -> Outcome:
@@ -51,6 +55,18 @@ def read_status(outcome: Outcome, column: pd.Series) -> Ints:
     known |= dict.fromkeys(map(class_key, outcome.censored or outcome.classes[:1]), CENSORED)
     rest = COMPETING if outcome.competing else CENSORED if outcome.rest else UNKNOWN
     return np.array([known.get(class_key(each), rest) for each in labels.spellings])[labels.places]
+
+
+def censoring_as_competing(outcome: Outcome, label: str, column: pd.Series) -> dict[str, str]:
+    """Return a message for the label if a value that reads like no event counts as one."""
+    for value in cells.distinct(column[read_status(outcome, column) == COMPETING]).spellings:
+        if _NO_EVENT.search(class_key(value)):
+            return {
+                label: f"{value!r} in {label!r} would count as a competing event. If it means no "
+                f"event by then, add --censored {value!r}, or if unknown, list it with --missing. "
+                f"If it is an event, use --confirm {label!r}."
+            }
+    return {}
 
 
 def _with_censored(

@@ -39,6 +39,7 @@ from protocols.outcomes.status import (
     COMPETING,
     EVENT,
     UNKNOWN,
+    censoring_as_competing,
     declare_status,
     read_status,
 )
@@ -187,6 +188,7 @@ class Survival(NumericKind):
     ) -> dict[str, str]:
         labelled, targets = self.read(records, label)
         rows, found = self.follow_up(targets), super().mistakes(records, label, features, patient)
+        found |= censoring_as_competing(self.outcome, label, records.column(label))
         # Only events are compared, since a date of recruitment may well fix the time of censoring.
         ended = np.flatnonzero(labelled & (rows.status != CENSORED))[:MAX_ROWS_EXAMINED]
         events = records.take(ended)

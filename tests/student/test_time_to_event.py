@@ -175,6 +175,17 @@ EVERY_TENTH = SMALL.index % 10 == 0
         (SMALL.rename(columns={"status": "CNSR"}), {"label": "CNSR"}, "--positive 0"),
         (SMALL.assign(days=SMALL.days.mask(EVERY_TENTH, 9999)), {}, "days=9999"),
         (SMALL.assign(days=SMALL.days.mask(EVERY_TENTH, 999)), {}, "days=999'"),
+        (SMALL.assign(days=SMALL.days.astype(str).mask(EVERY_TENTH, "1,221")), {}, "--decimal"),
+        (
+            SMALL.assign(
+                status=SMALL.status.map({0: "alive", 1: "dead"}).mask(EVERY_TENTH, "Lost")
+            ),
+            {"positive": "dead", "censored": "alive"},
+            "add --censored 'Lost'",
+        ),
+        (SMALL.assign(days=SMALL.days.mask(EVERY_TENTH, 8888)), {}, "days=8888"),
+        (SMALL.assign(status=SMALL.status.mask(EVERY_TENTH, 9)), CAUSES, "'9' in 'status'"),
+        (SMALL.assign(last_age=SMALL.age + SMALL.days / 365), {}, "--ignore 'last_age'"),
         (SMALL.assign(months=(SMALL.days / 30.4).round()), {}, "--ignore 'months'"),
         (SMALL.assign(days=pd.to_datetime(SMALL.days, unit="D")), {}, "'days' holds dates"),
         (in_pieces(SMALL).rename(columns={"start": "a"}), {"duration": "stop"}, "--entry 'a'"),
@@ -197,6 +208,7 @@ def test_a_column_that_would_be_misread_is_refused(table, options, message):
         (SMALL.assign(days=SMALL.days.mask(EVERY_TENTH, 999)), {"confirm": "days"}),
         (SMALL.assign(days=pd.to_timedelta(SMALL.days, "D")), {}),
         (SMALL[SMALL.status == 1], {}),
+        (SMALL.assign(same=SMALL.age, months=SMALL.age * 12), {}),
         (SMALL.assign(recruited=-SMALL.days.mask(SMALL.status == 1, SMALL.id)), {}),
         (in_pieces(SMALL).assign(visit=lambda t: t.start / 180), START_STOP),
     ],

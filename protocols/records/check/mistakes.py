@@ -73,11 +73,31 @@ def copies(
 
     if agreement(known) > COPIED - 0.1:
         return {}
+    table = pd.DataFrame(
+        {each: cells.numbers(records.column(each)) for each in filter(records.has, columns)}
+    )
     return {
         column: _leak(column, f"it follows {name!r}, with a rank correlation of {found:.2f}")
-        for column in filter(records.has, columns)
-        if (found := agreement(cells.numbers(records.column(column)))) > COPIED
-    }
+        for column in map(str, table)
+        if (found := agreement(table[column].to_numpy())) > COPIED
+    } or _differences(table, name, times)
+
+
+def _differences(table: pd.DataFrame, name: str, times: Floats) -> dict[str, str]:
+    """A message if two columns together give the `times`, as the ages at the end and the start do."""
+    if len(table) < 2 * MIN_PER_CLASS or not times.std():
+        return {}
+    table = table.loc[:, (table.notna().mean() > COPIED) & (table.std() > 0)]
+    z = ((table - table.mean()) / table.std()).fillna(0).to_numpy()
+    r, between = z.T @ (times - times.mean()) / (times.std() * len(z)), z.T @ z / (len(z) - 1)
+    # What the second of each pair adds to the first's share of the variance
+    explained = r[:, None] ** 2 + (r - between * r[:, None]) ** 2 / (1 - between**2).clip(1e-9)
+    np.fill_diagonal(explained, 0)
+    if explained.max(initial=0) < COPIED:
+        return {}
+    pair = sorted(np.unravel_index(explained.argmax(), explained.shape), key=lambda at: r[at])
+    first, last = (str(table.columns[at]) for at in pair)
+    return {last: _leak(last, f"together with {first!r} it gives {name!r}")}
 
 
 def start_times(table: pd.DataFrame, stops: Floats, patients: Ints) -> dict[str, str]:
