@@ -236,7 +236,7 @@ def export(
     student: Student,
     out: Path | str,
     *,
-    format: str = "sql",
+    format: str | None = None,
     dialect: str | None = None,
     keep: Sequence[str] = (),
     check: Source | None = None,
@@ -247,14 +247,15 @@ def export(
     Args:
         student: The student. A hospital's mappings that it was loaded with are exported too.
         out: A new file.
-        format: "sql", for one SELECT from a table named `records`, or "onnx".
+        format: "sql", for one SELECT from a table named `records`, or "onnx". By default, "onnx"
+            if `out` ends in .onnx, and otherwise "sql".
         dialect: The database, such as "postgres". By default, the SQL suits SQLite and DuckDB.
         keep: Columns for the SQL to copy, such as an id.
         check: Records to check it on, besides the made-up ones.
         events: Those records' measurements over time.
 
     Example:
-        >>> export(load_student("run"), "risk.sql", format="sql", keep=["patient"]).outputs
+        >>> export(load_student("run"), "risk.sql", keep=["patient"]).outputs
         ('p_0', 'p_1')
     """
     from student.export import checked

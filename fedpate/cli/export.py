@@ -22,7 +22,10 @@ def export(
     student: StudentFolder,
     *,
     out: Annotated[Path, Option(metavar="FILE", help="A new file.")],
-    kind: Annotated[str, Option("--format", metavar="sql|onnx", help="What to write.")] = "sql",
+    kind: Annotated[
+        str | None,
+        Option("--format", metavar="sql|onnx", help="Default: onnx for a .onnx file, or else sql."),
+    ] = None,
     dialect: Annotated[
         str | None,
         Option(

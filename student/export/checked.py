@@ -62,7 +62,7 @@ def export(
     student: Student,
     out: Path,
     *,
-    kind: str,
+    kind: str | None = None,
     dialect: str | None = None,
     keep: Sequence[str] = (),
     records: Records | None = None,
@@ -72,6 +72,8 @@ def export(
     `records` are checked as well. They are as this machine stores them, before any mapping. Whatever
     the `dialect`, the check runs DuckDB's form of the query.
     """
+    if kind is None:
+        kind = "onnx" if out.suffix.casefold() == ".onnx" else "sql"
     _check_request(student, out, kind, dialect, keep)
     computed = computation(student, joins=kind == "sql")
     if clash := {name.casefold() for name in keep} & {name.casefold() for name in computed.outputs}:

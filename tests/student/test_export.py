@@ -199,11 +199,20 @@ def test_a_format_1_student_gives_the_risks_that_it_gave(cli):
     found = in_sqlite(Path("s.sql").read_text("utf-8"), table)
     assert list(found) == ["mlp", "p_0", "p_1"]
     assert found["p_1"].to_numpy() == pytest.approx(table["logistic"], abs=1e-5)
-    assert cli("export", STORED / "mlp", "--format", "onnx", "--out", "s.onnx")[0] == 0
+    assert cli("export", STORED / "mlp", "--out", "s.onnx")[0] == 0
     assert in_onnxruntime("s.onnx", table)["p_1"].to_numpy() == pytest.approx(
         table["mlp"], abs=1e-5
     )
     assert b"site-packages" not in Path("s.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "is_sql"),
+    [("s.ONNX", None, False), ("s.sql", None, True), ("s", None, True), ("s.onnx", "sql", True)],
+)
+def test_the_format_follows_the_suffix_unless_it_is_given(tmp_path, name, kind, is_sql):
+    fedpate.export(fedpate.load_student(STORED / "logistic"), tmp_path / name, format=kind)
+    assert (b"SELECT" in (tmp_path / name).read_bytes()) == is_sql
 
 
 def test_a_network_that_corrects_a_linear_student_is_added_to_it(tmp_path):
