@@ -116,14 +116,14 @@ STUDIES: dict[str, Callable[[Path], tuple[Path, Options]]] = {
 NEW_STUDIES: dict[str, Callable[[Path], tuple[Path, Options]]] = {
     f"{name}, {rows:,} rows": partial(make, rows=rows)
     for name, make in {
-        "an exposure": partial(plain, exposure="x1"),
+        "an exposure": partial(plain, exposure="c0", contrast="c0=low,high"),
         "competing risks with delayed entry": competing,
         "validating a score": validated,
     }.items()
     for rows in (5_000, 200_000)
 }
 USED = "5,000 rows of 25 columns"
-PLURALS = {"horizon": "horizons", "code_list": "code_lists"}
+PLURALS = {"horizon": "horizons", "code_list": "code_lists", "contrast": "contrasts"}
 
 
 def row(
