@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from aggregator.planning.features import MIN_POOL_ROWS
 from learners.architecture import Architecture
 from learners.plugins import plugin_factory, register_model
-from protocols.arrays import Bools, Floats
+from protocols.arrays import Bools, Floats, Ints
 from protocols.errors import InputError
 from protocols.observer import Warner
 from protocols.privacy.noise import Entropy
@@ -178,7 +178,7 @@ class PATEClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _set_aside(self, records: pd.DataFrame, settings: Settings) -> Bools:
         """Return the rows of some patients, as `simulate` would, but none for a test set."""
-        patients = np.arange(len(records))
+        patients: Ints = np.arange(len(records))
         if self.patient:
             patients = patient_numbers([Records.load(records)], self.patient)
         count, entropy = patients.max() + 1, Entropy.for_simulation(settings.running.seed)

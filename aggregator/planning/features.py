@@ -65,7 +65,8 @@ def study_encoding(
     names = feature_columns(list(pool.table.columns), settings, images=bool(pool.pictures))
     _point_out_rules(names, settings, observer)
     everything = settings.with_options(features=["*"])
-    texts = text_columns(settings, pool, feature_columns(list(pool.table), everything), observer)
+    candidates = feature_columns(list(pool.table.columns), everything)
+    texts = text_columns(settings, pool, candidates, observer)
     names = [name for name in sorted(names, key=str.casefold) if name not in texts]
     stated = {name: data.setting(name) for name in names}
     for name in matching(names, filter(None, [settings.method.exposure])):

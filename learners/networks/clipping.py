@@ -70,7 +70,10 @@ def patient_groups(layers: Sequence[Activations], patients: int) -> Iterator[lis
         for each in layers
     ]
     for group in zip(*pieces, strict=True):
-        own = [Activations(*pair, *layer[2:]) for pair, layer in zip(group, layers, strict=True)]
+        own = [
+            layer._replace(inputs=inputs, errors=errors)
+            for (inputs, errors), layer in zip(group, layers, strict=True)
+        ]
         yield patient_parts(own, GROUP)
 
 

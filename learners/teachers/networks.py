@@ -133,7 +133,8 @@ def check_votes(
         assert isinstance(network, Network)
         votes = made_up_votes(network, examples, rows, declared=declared, most_rows=most_rows)
         for own, blocks in votes:
-            if not all(first.cpu()[own >= 0].isfinite().all() for first, *_ in blocks):
+            present = torch.from_numpy(own >= 0)
+            if not all(first.cpu()[present].isfinite().all() for first, *_ in blocks):
                 raise InputError(
                     f"The model {architecture.name!r} gives no finite gradient for one made-up row "
                     "at a time, so it would learn nothing. It must work under torch.func.grad."

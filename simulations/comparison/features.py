@@ -86,7 +86,7 @@ class Features:
         own = [at for at, column in enumerate(columns) for _ in column.kinds]
         by_column = self.groups + len(columns)
         by_column[1 : 1 + len(own)] = own
-        levels = [self.groups > 0, kinds, by_column]
+        levels = [np.minimum(self.groups, 1), kinds, by_column]
         return evidence_ridge(train.task.kind, design, train.targets, train.baseline, levels)
 
     def model(self, weights: Floats) -> Model:
@@ -143,7 +143,7 @@ class Features:
     @cached_property
     def _blocks(self) -> list[Floats]:
         student, tuning = self.learning.model, self.learning.tuning
-        blocks = [np.eye(1), np.eye(student.architecture.features)]
+        blocks: list[Floats] = [np.eye(1), np.eye(student.architecture.features)]
         for knots in student.expansion.splines.values():
             rises = np.minimum.outer(*[np.arange(len(knots))] * 2)
             covariance = tuning.knot_variance * np.eye(len(knots)) + tuning.rise_variance * rises

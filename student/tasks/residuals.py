@@ -148,7 +148,7 @@ class Residuals:
 
         def misfit(changes: Floats) -> Floats:
             expected = (_changed(calibration, changes).curve(0, scores) + flattered) @ response
-            return np.r_[(sums[:KNOTS] - expected) / math.sqrt(variance), changes / DEVIATIONS]
+            return np.append((sums[:KNOTS] - expected) / math.sqrt(variance), changes / DEVIATIONS)
 
         return _changed(calibration, least_squares(misfit, np.zeros(len(DEVIATIONS)), limit=1))
 

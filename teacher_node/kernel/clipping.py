@@ -72,8 +72,8 @@ def _products(step: ClippedStep, parts: Products, rows: Ints, patient: Ints) -> 
         if owners is not None:
             block = (_by_patient(on_host(left), on_host(right), owners),)
         total = on_host(_sum_of_clipped([block], step.norm, np.ones(len(block[0]), bool)))
-        total = total.astype(np.int64).reshape(heads, -1)
-        return np.pad(total, ((0, 0), (0, width - right.shape[1])))
+        whole = total.astype(np.int64).reshape(heads, -1)
+        return np.pad(whole, ((0, 0), (0, width - right.shape[1])))
 
     height = max(LEAST_ROWS_AT_ONCE, VALUES_AT_ONCE // (heads + width))
     batches = _whole_patients(rows, patient[rows], height, max(16, height // heads))

@@ -96,7 +96,7 @@ def _add_groups(section: Section, results: Results, column: str, index: int) -> 
     overall = rows[rows["period"] == ""]
     if overall.empty:
         return None
-    largest = overall.loc[overall["records"].idxmax()]
+    largest = overall.iloc[int(overall["records"].argmax())]
     name, share = f"{column} = {largest['label']}", "Share of the influence"
     shares = results.summary("group_influence", "share")
     shares = shares[shares["group"] == largest["group"]]
