@@ -62,10 +62,15 @@ class Loader:
         return batch._replace(rows_each=places.shape[1])
 
     def _read(self, rows: Ints, real: Bools, streams: Sequence[np.random.Generator]) -> Tensor:
-        """Padding is augmented too, so that a row's rounding depends on its place alone."""
-        inputs = np.zeros((*rows.shape, *self.examples.inputs.shape[1:]), np.float32)
+        """Return what resident inputs would give: the same padding, aligned alike in memory.
+
+        The cohort's size decides which are used, so any difference would let one patient move all.
+        Padding is augmented too, so that a row's rounding depends on its place alone.
+        """
+        inputs = torch.zeros(*rows.shape, *self.examples.inputs.shape[1:]).numpy()
         for model in np.flatnonzero(real.any(1)).tolist():
-            inputs[model, real[model]] = self.examples.inputs[rows[model, real[model]]]
+            distinct, places = np.unique(rows[model], return_inverse=True)
+            inputs[model] = self.examples.inputs[distinct][places]
             if augment := self.examples.augment:
                 inputs[model] = augment(inputs[model], streams[model])
         return upload(inputs, self.device)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -28,6 +29,9 @@ class Cohort:
 
     A patient's teacher, and whether they are held out, follow from their own id alone.
     """
+
+    made_up: ClassVar[bool] = False
+    """Whether it is a rehearsal's. No request may make that much quicker than real rows would be."""
 
     def __init__(
         self, records: Records, study: Study, secret: Entropy, *, truth: Targets | None = None

@@ -45,6 +45,8 @@ def paced(work: Callable[[], Value], rehearsal: Callable[[], object]) -> Value:
 
 
 class _MadeUp(Cohort):
+    made_up = True
+
     def asked(self, step: Step) -> Ints:
         """However small a step's sample is, the rehearsal reads some rows."""
         return np.union1d(super().asked(step), np.arange(MIN_PATIENTS))

@@ -7,11 +7,15 @@ import torch
 
 from learners import plugins
 from learners.architecture import Architecture
+from learners.examples import Examples
 from learners.linear.fixed_point import snap_features
 from learners.links import Softmax
 from learners.networks.lookup import build
 from learners.prediction import separate_logits
+from learners.settings import teacher_training
 from learners.teachers.linear import LinearTeachers
+from learners.teachers.polling import poll_teachers
+from protocols.batches import Subset
 from protocols.privacy.noise import Entropy
 from protocols.records.records import Records
 from protocols.study.methods.exposure import ExposureStep
@@ -355,6 +359,24 @@ def test_removing_a_patient_leaves_every_other_fitted_teachers_last_bits_alone()
     assert len(everyone) == 60
     for removed in (np.arange(30), *np.arange(30, 50)[:, None], np.flatnonzero(teacher == 3)):
         assert len(everyone - each_teachers_logits(np.delete(np.arange(700), removed))) == 1
+
+
+def test_teachers_vote_alike_whether_a_cohort_is_small_enough_to_hold_or_is_streamed():
+    """These weights overflow on a row of zeros, and on no patient's."""
+    rng, model = np.random.default_rng(0), Architecture(name="mlp", input_shape=(3,), outputs=2)
+    rows, start = rng.random((40, 3), np.float32), model.spec.initial_weights(model, 0)
+    rows[:, 0], start["hidden.weight"][0], start["hidden.bias"][0] = 1, (-1e30, 0, 0), 5e29
+    start["output.weight"][:, 0] = 1e30
+    training = teacher_training(model, rows=30, head_start=True, seed=0)
+
+    def logits(inputs):
+        examples = Examples(inputs=inputs, targets=np.arange(40) // 20, teacher=np.arange(40) % 4)
+        polls = poll_teachers(model, examples, training, rows, teachers=4, device=CPU, start=start)
+        return np.concatenate([poll.logits for poll in polls])
+
+    held = logits(rows)
+    assert len(held) == 4
+    np.testing.assert_array_equal(logits(Subset(rows, np.arange(40))), held)
 
 
 class MixesRows(torch.nn.Linear):
