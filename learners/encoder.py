@@ -149,15 +149,25 @@ class Encoder:
             lambda model: table if model_spec(model).linear else self.inputs(records, model),
         )
 
-    def inputs(self, records: Records, model: str = LINEAR, *, lenient: bool = False) -> Rows:
+    def inputs(
+        self,
+        records: Records,
+        model: str = LINEAR,
+        *,
+        lenient: bool = False,
+        cells: Parsed | None = None,
+    ) -> Rows:
         """One entry a record, in the form that `model` reads. Features lie on the exact grid.
 
-        `lenient` blanks an image that cannot be read, where an error would tell of a patient.
+        Args:
+            lenient: Blank an image that cannot be read, where an error would tell of a patient.
+            cells: The encoding's columns with the tokens' scores, if the caller has parsed them.
         """
-        encoder, records = self.scored(records)
         if attached := self._read_whole_by(model):
-            return attached.network_inputs(records, model_spec(model), lenient=lenient)
-        features = encoder.encoding.encode(encoder.encoding.table(records), records.source)
+            static = partial(self._static_features, records, cells)
+            return attached.network_inputs(records, model_spec(model), static, lenient=lenient)
+        cells = cells or self.encoding.parse(self.table(records), records.source)
+        features = self.encoding.features(cells)
         if images := self.modalities.get("images"):
             features = np.hstack([features, images.learnt_features(records, lenient=lenient)])
         return snap_features(features)
@@ -211,6 +221,18 @@ class Encoder:
     def augmentation(self, model: str) -> "Augment | None":
         attached = self._read_whole_by(model)
         return attached.augmentation(model_spec(model)) if attached else None
+
+    def _static_features(self, records: Records, cells: Parsed | None) -> Floats:
+        """Return the features of all the columns but the summaries."""
+        static = self.without_tokens.encoding.static
+        if cells is None:
+            return snap_features(static.encode(self.scored(records)[1].table, records.source))
+        names, parsed = (
+            {c.name for c in static.columns},
+            zip(self.encoding.columns, cells.columns, strict=True),
+        )
+        kept = [own for column, own in parsed if column.name in names]
+        return snap_features(static.features(Parsed(cells.length, kept)))
 
     def _read_whole_by(self, model: str) -> Modality | None:
         """Return the events, images or arrays, unless the model reads one vector a record."""

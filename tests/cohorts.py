@@ -97,6 +97,15 @@ class Federation:
         }
         self.requests, self.away = [], set()
 
+    def without_cells(self):
+        """Load the cohorts and take their columns away, since no reply may wait for a parse."""
+        for cohort in (each._cohort for each in self.hospitals.values()):
+            cohort.load("cpu")
+            memo, table = cohort.records.memo, cohort.records.table
+            cohort.records = replace(cohort.records, table=table[[]])
+            cohort.records.memo.update(memo)
+        return self
+
     def present(self):
         return [name for name in self.hospitals if name not in self.away]
 

@@ -6,7 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from learners.modalities.modality import DISTINCT_MADE_UP, MAX_MADE_UP_VALUES, Modality, Scrutiny
+from learners.modalities.modality import (
+    DISTINCT_MADE_UP,
+    MAX_MADE_UP_VALUES,
+    Modality,
+    Scrutiny,
+    Static,
+)
 from learners.specs import ModelSpec
 from protocols.arrays import Ints, Rows
 from protocols.errors import InputError
@@ -46,5 +52,7 @@ class Arrays(Modality):
             )
         return self.arrays.folded_shape
 
-    def network_inputs(self, records: Records, spec: ModelSpec, *, lenient: bool) -> Rows:
+    def network_inputs(
+        self, records: Records, spec: ModelSpec, static: Static, *, lenient: bool
+    ) -> Rows:
         return self.arrays.rows(arrays_of(records), folded=spec.waveforms)

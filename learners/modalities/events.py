@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from learners.linear.fixed_point import snap_features
-from learners.modalities.modality import MAX_MADE_UP_VALUES, Modality, Scrutiny
+from learners.modalities.modality import MAX_MADE_UP_VALUES, Modality, Scrutiny, Static
 from learners.specs import ModelSpec
 from protocols.arrays import Ints, Rows
 from protocols.records.encode.study import hourly_of
@@ -42,6 +41,7 @@ class Events(Modality):
     def network_shape(self, spec: ModelSpec) -> tuple[int, ...]:
         return self.events.window, 3 * len(self.events.variables) + self.encoding.static.size
 
-    def network_inputs(self, records: Records, spec: ModelSpec, *, lenient: bool) -> Rows:
-        static = snap_features(self.encoding.static.encode(records.table, records.source))
-        return self.events.sequences(hourly_of(records), static)
+    def network_inputs(
+        self, records: Records, spec: ModelSpec, static: Static, *, lenient: bool
+    ) -> Rows:
+        return self.events.sequences(hourly_of(records), static())

@@ -8,7 +8,7 @@ import numpy as np
 from learners.examples import Augment
 from learners.images.augmentation import flip_and_rotate
 from learners.images.vectors import learn_vectors, learnt_shapes, vectors
-from learners.modalities.modality import DISTINCT_MADE_UP, Modality, Scrutiny
+from learners.modalities.modality import DISTINCT_MADE_UP, Modality, Scrutiny, Static
 from learners.specs import ModelSpec, Shapes, Weights
 from protocols.arrays import Floats, Ints, Rows
 from protocols.records.encode.study import pictures_of
@@ -54,7 +54,9 @@ class Images(Modality):
     def network_shape(self, spec: ModelSpec) -> tuple[int, ...]:
         return self.images.shape
 
-    def network_inputs(self, records: Records, spec: ModelSpec, *, lenient: bool) -> Rows:
+    def network_inputs(
+        self, records: Records, spec: ModelSpec, static: Static, *, lenient: bool
+    ) -> Rows:
         return self.images.rows(pictures_of(records), lenient=lenient)
 
     def augmentation(self, spec: ModelSpec) -> Augment | None:

@@ -1,7 +1,7 @@
 """The interface between an `Encoder` and a record's events, image, array, or codes and words."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 DISTINCT_MADE_UP = 64
 #: The most events, or distinct values of arrays, that they have together.
 MAX_MADE_UP_VALUES = 1 << 24
+
+Static = Callable[[], Floats]
+"""Returns the features of the table's own columns, for a network that reads them too."""
 
 
 class Scrutiny(NamedTuple):
@@ -73,7 +76,9 @@ class Modality(ABC):
         """Return the shape of one row of `network_inputs`."""
         raise NotImplementedError
 
-    def network_inputs(self, records: Records, spec: ModelSpec, *, lenient: bool) -> Rows:
+    def network_inputs(
+        self, records: Records, spec: ModelSpec, static: Static, *, lenient: bool
+    ) -> Rows:
         raise NotImplementedError
 
     def augmentation(self, spec: ModelSpec) -> "Augment | None":

@@ -77,7 +77,7 @@ def validation_sums(step: ValidationSums, request: Request, context: Context) ->
     def work() -> Table:
         placed, group = placing(), np.zeros(len(cohort), int)
         if step.group:
-            group[:] = step.group.places(cohort.records.column(step.group.name))
+            group[:] = cohort.groups[step.group]
 
         def entries(rows: Ints) -> tuple[Ints, Ints, Floats]:
             own = placed(rows)

@@ -17,8 +17,9 @@ from protocols.arrays import Bools, Floats, Ints, Rows
 from protocols.outcomes import Targets, outcome_kind
 from protocols.privacy.noise import Entropy
 from protocols.records.encode.features import Parsed
+from protocols.records.encode.table import Category
 from protocols.records.records import Records, patient_numbers
-from protocols.study.steps import Step
+from protocols.study.steps import Moments, Step
 from protocols.study.study import Study
 
 Hashes = NDArray[np.uint64]
@@ -83,6 +84,11 @@ class Cohort:
         encoding = self._study.encoding
         return encoding.parse(encoding.table(self.records), self.records.source)
 
+    @cached_property
+    def groups(self) -> dict[Category, Ints]:
+        """Each row's place in each of the study's groupings."""
+        return {each: each.places(self.records.column(each.name)) for each in self._study.groups}
+
     def asked(self, step: Step) -> Ints:
         """Return the rows that a step reads. A smaller sample is part of every larger one."""
         sample = step.share_asked
@@ -99,8 +105,10 @@ class Cohort:
         return lifetime_ids(self._given, column, self._secret)
 
     def load(self, device: str = "auto") -> None:
-        """Parse and hash the records now, so that no reply waits for that."""
-        _ = self.cells, self.truth, self.shares, self._hashes
+        """Parse and hash the records now. Made-up cells could not show how long that takes."""
+        _ = self.cells, self.groups, self.truth, self.shares, self._hashes
+        if self._study.steps(Moments):
+            self.one_row_each()
         for each in Encoder(self._study.encoding, device=device).modalities.values():
             each.load(self.records)
 
@@ -120,7 +128,8 @@ class Cohort:
         if model not in self._inputs or self._inputs[model][0] != version:
             self._inputs.pop(model, None)
             with np.errstate(all="ignore"):
-                self._inputs[model] = version, encoder.inputs(self.records, model, lenient=True)
+                own = encoder.inputs(self.records, model, lenient=True, cells=self._cells(encoder))
+            self._inputs[model] = version, own
         return self._inputs[model][1]
 
     def features(self, encoder: Encoder) -> Rows:
@@ -129,11 +138,12 @@ class Cohort:
             return self.inputs(LINEAR, encoder)
         if encoder.encoding.columns != self._encoder.encoding.columns:
             self._encoder = encoder
-        cells = self._scored_cells(encoder) if encoder.encoding.tokens else self.cells
-        return Features(self._encoder.feature_map, cells)
+        return Features(self._encoder.feature_map, self._cells(encoder))
 
-    def _scored_cells(self, encoder: Encoder) -> Parsed:
-        """Return `cells` with the scores that an encoder's weights give the tokens."""
+    def _cells(self, encoder: Encoder) -> Parsed:
+        """Return `cells`, with the scores that an encoder's weights give any tokens."""
+        if not encoder.encoding.tokens:
+            return self.cells
         version = _digest(encoder.learnt)
         if self._scored is None or self._scored[0] != version:
             scores = [[own] for own in encoder.token_scores(self.records).T]
@@ -168,7 +178,7 @@ class Cohort:
     def _row_hashes(self) -> Hashes:
         """Of what the study reads in a row, so that the spelling of a file makes no difference."""
         contents = Encoder(self._study.encoding).contents(self.records)
-        groups = [each.places(self.records.column(each.name)) for each in self._study.groups]
+        groups = [self.groups[each] for each in self._study.groups]
         answers = np.column_stack([self.truth, *groups]).astype("<f8") + 0.0
         rows = (content + own.tobytes() for content, own in zip(contents, answers, strict=True))
         return self._keyed(rows, np.arange(len(self)), "rows", words=1)[:, 0]

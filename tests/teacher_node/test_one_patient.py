@@ -113,7 +113,7 @@ def test_one_patient_moves_no_release_by_more_than_is_charged(options):
     requests, table = honest_requests(prepared), tables["A"]
     dead = table[table.died.astype(str).str.contains("1|dead")].patient
     neighbours = [outlier(table), *(table[table.patient != each] for each in dead.unique()[:2])]
-    base = Federation(prepared)
+    base = Federation(prepared).without_cells()
     totals, votes_moved = [base.total(request) for request in requests], 0
     for neighbour in neighbours:
         other, sides = Federation(with_table(prepared, "A", neighbour)), set()
@@ -149,6 +149,7 @@ def test_one_patients_codes_and_words_move_no_release_by_more_than_is_charged(si
         pd.concat([wild, table[:99]]),
     )
     base, more, fewer, other = (Federation(with_table(prepared, "A", each)) for each in tables)
+    base.without_cells()
     for step, request in zip(prepared.study.plan, requests, strict=True):
         if not (step.kind.startswith("token") or step.is_round):
             continue

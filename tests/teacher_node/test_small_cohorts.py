@@ -104,7 +104,7 @@ def test_every_model_answers_for_a_cohort_of_none_and_of_one(
     study = prepared.study
     for records in prepared.data.hospitals.values():
         assert check_records(records, study).faults + leaking_columns(records, study) == []
-    federation = Federation(prepared)
+    federation = Federation(prepared).without_cells()
     if not {"densenet121", "dp-sgd"} & set(map(str, options.values())):  # which would take long
         hospital = federation.hospitals["A"]
         hospital._made_up = pacing.made_up_cohort(study, prepared.entropy, patients=10, rows=0)

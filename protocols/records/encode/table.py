@@ -244,9 +244,12 @@ class TableEncoding(Frozen):
         return Parsed(len(table), list(each(stored, self.columns)))
 
     def encode(self, table: pd.DataFrame, source: str = "The table") -> Floats:
-        parsed, features_of = self.parse(table, source), FeatureMap(self.columns)
-        features = np.empty((len(table), features_of.size), np.float32)
+        return self.features(self.parse(table, source))
+
+    def features(self, parsed: Parsed) -> Floats:
+        features_of = FeatureMap(self.columns)
+        features = np.empty((parsed.length, features_of.size), np.float32)
         height = max(LEAST_ROWS_AT_ONCE, CELLS_AT_ONCE // max(len(self.columns), 16))
-        for rows in batches(len(table), height):
+        for rows in batches(parsed.length, height):
             features[rows[0] : rows[-1] + 1] = features_of(parsed, rows)
         return features
