@@ -77,7 +77,7 @@ def test_a_tight_clip_shifts_influence_to_the_majority_and_the_report_says_who_l
     for gain, words in ((0.2, "lean more on the majority with died = 0"), (0, "on no majority")):
         table = results.table.assign(value=results.table.value.mask(own, shares["pooled"] + gain))
         assert words in influence.influence(Results(table, results.setup)).conclusion
-    assert "share of the influence" in verdicts(results)[-1]
+    assert "High preset leans more on the majority with died = 0" in verdicts(results)[-1]
 
 
 def test_only_the_arm_that_says_so_casts_graded_votes(whole):
@@ -121,6 +121,12 @@ def test_the_report_says_plainly_who_wins(whole):
     assert "does better than fedpate" in verdict({0: 0.8, 1: 0.801})
     assert "does worse than fedpate" in verdict({0: 0.6, 1: 0.601})
     assert "not clearly better or worse" in verdict({0: 0.8, 1: 0.6})
+
+
+def test_the_verdict_on_later_periods_gives_the_scores_and_not_only_their_drop(whole):
+    later = whole[0].rows("time", "auroc").groupby("arm").value.mean()
+    conclusion = robustness.over_time(whole[0]).conclusion
+    assert f"{later['fedpate']:.3f} for fedpate, {later['pooled']:.3f} without" in conclusion
 
 
 def test_the_shift_is_found_in_its_year_and_not_on_shuffled_years(whole):

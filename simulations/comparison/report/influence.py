@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from aggregator.results.charts import Axis, percent
-from simulations.comparison.arms import FEDPATE, POOLED
+from simulations.comparison.arms import FEDPATE, HIGH, POOLED
 from simulations.comparison.report.parts import Section, by_arm, by_period, listed, numbers
 from simulations.comparison.results import Results, in_column
 
@@ -63,12 +63,19 @@ def _verdict(majorities: list[Majority]) -> str:
     )
     if not {FEDPATE, POOLED} <= widest.shares.keys():
         return figures
-    gains = {each.name: each.shares[FEDPATE] - each.shares[POOLED] for each in majorities}
-    if more := [f"{name} ({gain:+.0%})" for name, gain in gains.items() if gain >= CLEAR_SHIFT]:
-        return f"Privacy makes fedpate lean more on the majority with {listed(more)}. {figures}"
-    return (
-        f"fedpate leans on no majority clearly more than the model without privacy does. {figures}"
-    )
+    verdict = "fedpate leans on no majority clearly more than the model without privacy does."
+    if more := _leant_on(majorities, FEDPATE):
+        verdict = f"Privacy makes fedpate lean more on the majority with {more}."
+    if more := _leant_on(majorities, HIGH):
+        verdict += f" DP-SGD's High preset leans more on the majority with {more}."
+    return f"{verdict} {figures}"
+
+
+def _leant_on(majorities: list[Majority], arm: str) -> str:
+    """Return in words those whose share is clearly larger for this arm than without privacy."""
+    gains = {each.name: each.shares.get(arm, 0) - each.shares[POOLED] for each in majorities}
+    more = [f"{name} ({gain:+.0%})" for name, gain in gains.items() if gain >= CLEAR_SHIFT]
+    return listed(more) if more else ""
 
 
 def _add_individuals(section: Section, results: Results) -> str:

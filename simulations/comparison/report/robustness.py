@@ -116,8 +116,9 @@ def _add_drift(section: Section, results: Results, audit: str, key: str) -> None
         )
     elif len(shifts):
         section.conclusion = f"No {what} tested differs detectably from the training patients."
-    if changes := by_arm({arm: -own.mean() for arm, own in drops.items()}, "+.3f"):
-        section.conclusion += f" On a new {what}, {measure.name} changes on average by {changes}."
+    # A model that starts lower has less to drop, so the verdict gives the scores themselves.
+    if means := by_arm({arm: scores["mean"][scores["arm"] == arm].mean() for arm in drops}, ".3f"):
+        section.conclusion += f" On a new {what}, {measure.name} is on average {means}."
 
     if len(linked := results.means(audit, "pearson_r", "pearson_p").dropna()):
         points = gaps[["arm", "mean"]].assign(x=gaps[key].map(shifts["malignancy"]))
