@@ -128,11 +128,11 @@ class Distinct:
 def distinct(cells: pd.Series, *, keep_zeros: bool = False) -> Distinct:
     """Spellings without surrounding spaces. A gap is "", and "3.0" is "3" unless `keep_zeros`."""
     if isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.type in (list, dict):
-        cells = pd.Series(pa.array(cells.array).to_pylist(), dtype=object)  # Arrow hashes no list.
+        cells = pd.Series(_listed(pa.array(cells.array)), dtype=object)  # Arrow hashes no list.
     if cells.dtype == object:  # 1 and True are equal as objects, so compare them as text
         cells = cells.map(_spelling, na_action="ignore")
     places, values = pd.factorize(cells)
-    stripped = (_spelling(value).strip() for value in values.tolist())
+    stripped = (_spelling(value).strip() for value in _listed(values))
     spellings = [
         _WHOLE.sub(r"\1", text) if "." in text and not keep_zeros else text for text in stripped
     ]
@@ -307,6 +307,15 @@ def matches(text: pa.Array, pattern: str) -> Bools:
 
 def _is_text(cells: pd.Series) -> bool:
     return isinstance(cells.dtype, pd.StringDtype) or cells.dtype.kind == "U"
+
+
+def _listed(values: pd.Index | pa.Array) -> list[object]:
+    """Return Python's values. One that it cannot hold, such as a date of infinity, is a gap."""
+    try:
+        return list(values.tolist())
+    except (OverflowError, ValueError):
+        half = len(values) // 2
+        return _listed(values[:half]) + _listed(values[half:]) if half else [""]
 
 
 def _spelling(value: object) -> str:

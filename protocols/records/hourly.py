@@ -12,6 +12,7 @@ from protocols.arrays import Bools, Floats, Ints
 
 HOUR_BITS, VARIABLE_BITS = 14, 22
 LARGEST_VALUE = 1e30
+SPARE_PRECISION = 2**28  # under the 53 − 24 bits that a float64 has beyond a float32
 HOURLY_LOOKBACK, DISTANT_STEP = 10_000, 240
 
 
@@ -29,6 +30,21 @@ def packed(record: Ints, variable: Ints, hour: Ints) -> Ints:
 def run_starts(values: Ints) -> Ints:
     """Where each run of equal values begins."""
     return np.flatnonzero(np.r_[True, values[1:] != values[:-1]][: len(values)])
+
+
+def _sort_inexact(keys: Ints, values: Floats, starts: Ints) -> None:
+    """Sort each run of float32 values whose float64 sum could depend on their order.
+
+    That order follows from where a file's chunks end, and so from other patients' rows.
+    """
+    sizes, counts = np.abs(values), np.diff(starts, append=len(values))
+    if counts.max(initial=0) <= 2:
+        return
+    largest = np.maximum.reduceat(sizes, starts)
+    sizes[sizes == 0] = np.inf
+    inexact = largest / SPARE_PRECISION * counts > np.minimum.reduceat(sizes, starts)
+    rows = np.flatnonzero(inexact.repeat(counts))
+    values[rows] = values[rows[np.lexsort([values[rows], keys[rows]])]]
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,7 @@ class Hourly:
         keys.sort(kind="stable")
         starts, known = run_starts(keys), ~np.isnan(values)
         values[~known] = 0
+        _sort_inexact(keys, values, starts)
         means = np.add.reduceat(values, starts, dtype=np.float64)
         with np.errstate(invalid="ignore"):
             means /= np.add.reduceat(known, starts, dtype=np.int32)

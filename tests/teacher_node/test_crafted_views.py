@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import duckdb
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyreadstat
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from pyarrow import parquet
 
 from benchmarks.loopback import command
 from learners.encoder import Encoder
@@ -20,6 +22,10 @@ from protocols.observer import Observer
 from protocols.outcomes import outcome_kind
 from protocols.privacy.noise import Entropy
 from protocols.records.cells import identifiers, respelt
+from protocols.records.events.reading import read_events
+from protocols.records.events.settings import EventSettings
+from protocols.records.events.tables import event_tables
+from protocols.records.read.file_format import FileFormat
 from protocols.study.study import Study
 from protocols.study.study_file import read_study
 from teacher_node.site import refusal, review
@@ -479,6 +485,38 @@ def test_a_blank_id_is_refused_only_in_the_column_that_the_hospital_names(hospit
     )
     study = hospital.study("table", data={"patient": "stay"})
     assert verdicts(hospital, study, "table", single.changed({"stay": ""})) == [None, None]
+
+
+def test_one_patients_date_of_infinity_is_a_gap_and_no_refusal(hospital):
+    path, table = hospital.folder / "endless.duckdb", typed(hospital.data.table)
+    with duckdb.connect(path) as database:
+        left = f"IF(id = {TARGET}, 'infinity', admitted)::DATE AS left_on"
+        database.from_df(table.astype(object).infer_objects()).select(f"*, {left}").create("rows")
+    study = hospital.study("table", cohort={"require": ["present(left_on)"]})
+    assert hospital.refusal(study, path / "rows") is None
+    cohort = review.dataset_of(hospital.site, path / "rows").load(study, Observer())
+    assert len(cohort) == (table.id != int(TARGET)).sum()
+
+
+def test_a_parquet_file_with_bad_text_is_refused_whether_or_not_the_study_reads_it(hospital):
+    table = pa.Table.from_pandas(typed(hospital.data.table))
+    notes = pa.array([b"caf\xe9", *[b"well"] * (len(table) - 1)]).view(pa.string())
+    parquet.write_table(table.append_column("note", notes), path := hospital.folder / "bad.parquet")
+    assert "UTF-8" in hospital.refusal(hospital.study("table"), path)
+
+
+def test_where_a_chunk_of_events_ends_changes_nobodys_mean(monkeypatch):
+    """A study's conversions make terms that cancel, and that swallow whatever is added between."""
+    monkeypatch.setattr("protocols.records.events.tables.CHUNK_ROWS", 2)
+    convert = {"b": {"add": 1e30}, "c": {"add": -1e30}}
+    series = EventSettings(codes={"pulse": tuple("abcd")}, convert=convert)
+    events = pd.DataFrame({"id": [*"XPP"], "hours": 1, "a": 0, "b": 0, "c": 0, "d": [1, 10, 30]})
+
+    def means(rows):
+        tables = event_tables(rows, FileFormat(), id_column="id")
+        return read_events(tables, pd.DataFrame({"id": ["P"]}), series, record="id")[0].means
+
+    assert means(events).tolist() == means(events[1:]).tolist()
 
 
 def test_one_patients_fault_is_a_warning(hospital):

@@ -215,7 +215,7 @@ def _explained(path: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise InputError(f"{path} does not exist.") from None
     except (OSError, ValueError, LookupError, SyntaxError, csv.Error, zipfile.BadZipFile) as error:
-        if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
+        if isinstance(error, UnicodeError) or "invalid utf8" in str(error).lower():
             raise InputError(
                 f"{path} is not in the expected text encoding. Save it as UTF-8, or name its "
                 "encoding, for example --encoding cp1252 or --encoding utf-16."

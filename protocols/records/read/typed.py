@@ -25,6 +25,8 @@ def read_parquet(path: Path, _: FileFormat) -> Iterator[pa.Table]:
     spans = {each.name for each in file.schema if each.converted_type == "INTERVAL"}
     names = [name for name in file.schema_arrow.names if name != "__index_level_0__"]
     for batch in file.iter_batches(BATCH_ROWS, columns=names):
+        for column in batch.columns:  # Bad text must stop every study, whichever columns it reads.
+            column.validate(full="string" in str(column.type))
         # Parquet keeps a categorical of text as such, but one of numbers only in pandas's notes.
         readers = dict.fromkeys(categorical, pc.dictionary_encode) | dict.fromkeys(spans, _spans)
         columns = [readers.get(name, _without_decimals)(batch[at]) for at, name in enumerate(names)]
