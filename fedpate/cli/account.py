@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedpate.cli.options import AsJson
 from protocols.errors import InputError
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def account(
     seed: Annotated[
         int | None, typer.Option(help="Repeat the noise, and void the sanitised guarantee.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Give the privacy cost, ε, of a matrix of vote counts."""
     from simulations.trusted.account import account_votes

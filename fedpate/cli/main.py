@@ -21,11 +21,17 @@ typer.core.HAS_RICH = False
 #: Importing makes many objects that all stay. Python would scan them repeatedly, and once more at
 #: exit unless they are frozen, which together makes `predict` about a quarter slower.
 GC_ALLOCATIONS = 500_000
-#: Each is the function of that name in the module of that name.
-COMMANDS = (
-    *("demo", "simulate", "predict", "evaluate", "export", "compare", "plan", "account"),
-    *("synthesize", "aggregate", "doctor"),
-)
+#: The module of each command, which has a function of that name.
+COMMANDS = {
+    **dict.fromkeys(("demo", "simulate"), "simulate"),
+    **dict.fromkeys(("predict", "evaluate", "export"), "student"),
+    "compare": "simulate",
+    "plan": "plan",
+    "account": "account",
+    "synthesize": "simulate",
+    "aggregate": "study",
+    "doctor": "doctor",
+}
 #: Each group's help, and its commands, which are functions of the module of the group's name.
 GROUPS = {
     "student": ("Work with students.", "fit"),
@@ -79,7 +85,7 @@ def app(words: Sequence[str], **options: Any) -> None:
             text, commands = GROUPS[name]
             root.add_typer(_add(_group(text), name, commands.split()), name=name)
         else:
-            _add(root, name, [name])
+            _add(root, COMMANDS[name], [name])
     root(words, prog_name="fedpate", **options)
 
 

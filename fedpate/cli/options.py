@@ -33,6 +33,7 @@ RecordFiles = Annotated[
     ),
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="A new folder for the results.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 StudyFile = Annotated[
     Path | None, Option(metavar="FILE", help="A study.toml to take settings from.")
 ]
@@ -136,6 +137,7 @@ def flag(name: str, field: "FieldInfo", help_text: str | None = None) -> TyperOp
     return TyperOption(
         param_decls=[name, spelling],
         type=str if style.as_text else kind,
+        required=field.is_required(),
         is_flag=kind is bool,
         multiple=repeatable,
         callback=(lambda _ctx, _param, values: list(values or ()) or None) if repeatable else None,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fedpate.cli.options import Fields, named, settings_of, takes
+from fedpate.cli.options import AsJson, Fields, named, settings_of, takes
 from fedpate.cli.terminal import say
 
 
@@ -44,7 +44,7 @@ def plan(
     target: Annotated[
         float, Option(metavar="SHARE", help="The share of its gain over chance to keep.")
     ] = 0.95,
-    as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
+    as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Forecast the accuracy that a privacy budget allows. No record is read."""

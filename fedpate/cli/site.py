@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from fedpate.cli.options import source_fields, takes
+from fedpate.cli.options import AsJson, Fields, named, source_fields, takes
 from fedpate.cli.service import Device, HealthPort, checked_device, service, stay_offline
 from fedpate.cli.terminal import Terminal, say
 from protocols.errors import InputError
@@ -28,32 +28,19 @@ ApprovedStudy = Annotated[str, Argument(help="An approved study's file or id.")]
 RecordFile = Annotated[Path, Argument(metavar="RECORDS", help="This hospital's labelled records.")]
 
 
-def init(
-    *,
-    name: Annotated[str, Option(help="The hospital's name, as the others will see it.")],
-    patients: Annotated[int, Option(metavar="N", help="About how many patients. It is public.")],
-    epsilon: Annotated[float, Option(metavar="E", help="Each patient's lifetime privacy budget.")],
-    rows: Annotated[
-        int | None, Option(metavar="N", help="About how many rows, if far more than patients.")
-    ] = None,
-    delta: Annotated[float, Option(metavar="D", help="The δ of that budget.")] = 1e-4,
-    colluding_sites: Annotated[
-        int, Option(metavar="N", help="Refuse a study that allows for fewer colluding hospitals.")
-    ] = 1,
-    patient: Annotated[
-        str | None, Option(metavar="COL", help="The only column that may stand for the patient.")
-    ] = None,
-    one_row_a_patient: Annotated[
-        bool, Option("--one-row-a-patient", help="State this, to join a study that has no ids.")
-    ] = False,
-    mirror: Annotated[
-        Path | None,
-        Option(
-            metavar="DIR", help="For the ledger's second copy. Default: ~/.local/state/fedpate."
-        ),
-    ] = None,
-    folder: Folder = HOME,
-) -> None:
+def policy_fields() -> Fields:
+    from teacher_node.site.config import SiteConfig
+
+    return SiteConfig.model_fields
+
+
+@takes(
+    policy_fields,
+    without=("confirm",),
+    name="The hospital's name, as the others will see it.",
+    mirror="For the ledger's second copy. Default: ~/.local/state/fedpate.",
+)
+def init(*, folder: Folder = HOME, **options: Any) -> None:
     """Make this hospital's keys, ledger and public card. The card goes to the coordinator."""
     from protocols.study.settings import validated
     from protocols.study.study import declared_size
@@ -61,18 +48,8 @@ def init(
     from teacher_node.site.folder import Site
 
     check_deployable()
-    fields = {
-        "name": name,
-        "patients": declared_size(patients) if patients > 0 else patients,
-        "rows": rows,
-        "epsilon": epsilon,
-        "delta": delta,
-        "colluding_sites": colluding_sites,
-        "patient": patient,
-        "one_row_a_patient": one_row_a_patient,
-        "mirror": mirror,
-    }
-    Site.create(folder, validated(SiteConfig, fields))
+    config = validated(SiteConfig, {name: own for name, own in options.items() if own is not None})
+    Site.create(folder, config.model_copy(update={"patients": declared_size(config.patients)}))
     card(folder=folder)
 
 
@@ -161,11 +138,7 @@ def run(
         )
 
 
-def ledger(
-    *,
-    as_json: Annotated[bool, Option("--json", help="Print the ledger as JSON.")] = False,
-    folder: Folder = HOME,
-) -> None:
+def ledger(*, as_json: AsJson = False, folder: Folder = HOME) -> None:
     """Show the privacy budget that was spent, and what was sent."""
     from teacher_node.site.folder import Site
     from teacher_node.site.screens import ledger_record, ledger_screen
@@ -194,28 +167,18 @@ def receive(
         Terminal().notice(warning)
 
 
+@takes(named("groups", "thresholds"))
 def score(
-    study: ApprovedStudy,
-    *,
-    group: Annotated[
-        list[str] | None,
-        Option(metavar="COL", help="A column to give the results by. Repeatable."),
-    ] = None,
-    threshold: Annotated[
-        list[float] | None,
-        Option(metavar="RISK", help="A risk at which to give sensitivity and PPV. Repeatable."),
-    ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
-    folder: Folder = HOME,
+    study: ApprovedStudy, *, as_json: AsJson = False, folder: Folder = HOME, **options: Any
 ) -> None:
     """Score a study's student on this hospital's held-out patients. Nothing is sent."""
-    from fedpate.cli.evaluate import show_scores
+    from fedpate.cli.student import show_scores
     from fedpate.received import score_at_home
     from protocols.study.settings import Settings
     from teacher_node.site.approved import find_approved
     from teacher_node.site.folder import Site
 
-    asked = Settings().with_options(groups=group, thresholds=threshold).method
+    asked = Settings().with_options(**options).method
     with (site := Site(folder)).ledger() as opened:
         approved = find_approved(site, opened, study)
     quality = score_at_home(site, approved, asked.groups, Terminal())
@@ -223,11 +186,7 @@ def score(
     say("These figures are exact, so they are not private. Keep them in the hospital.", error=True)
 
 
-def withdraw(
-    study: ApprovedStudy,
-    *,
-    folder: Folder = HOME,
-) -> None:
+def withdraw(study: ApprovedStudy, *, folder: Folder = HOME) -> None:
     """Leave a study for good. Its privacy cost is refunded only if it has sent nothing."""
     from teacher_node.site import approved
     from teacher_node.site.folder import Site

@@ -1,14 +1,14 @@
 """site.toml: what a hospital decides for itself."""
 
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 import tomlkit
 from pydantic import Field, PositiveInt
 
 from protocols.errors import InputError
 from protocols.records.settings import LocalColumn, Sources
-from protocols.sections import Section, Several
+from protocols.sections import ColumnName, Flag, Folder, Section, Several
 from protocols.study.settings import validated
 from protocols.toml import read_toml
 
@@ -39,19 +39,19 @@ class SiteConfig(Section):
     """The approximate size on the card. It is public, so round it."""
     rows: PositiveInt | None = None
     """About how many rows the file has, if far more than `patients`. It times the replies."""
-    epsilon: float = Field(gt=0)
+    epsilon: Annotated[float, Flag("E")] = Field(gt=0)
     """Each patient's lifetime budget, across all studies."""
-    delta: float = Field(default=1e-4, ge=0, le=0.01)
+    delta: Annotated[float, Flag("D")] = Field(default=1e-4, ge=0, le=0.01)
     """The δ of that budget."""
     colluding_sites: int = Field(default=1, ge=0)
     """Refuse a study that allows for fewer hospitals siding with the coordinator."""
     one_row_a_patient: bool = False
     """This hospital's statement that a study with no patient column gets one row a patient."""
-    patient: str | None = None
+    patient: ColumnName = None
     """The column of this hospital's files that names the patient. Default: as in earlier studies."""
     confirm: Several[str] = ()
     """Columns that look like a leak or a patient id, but are neither."""
-    mirror: Path | None = None
+    mirror: Folder = None
     """The folder for the ledger's second copy. Never restore that copy from a backup."""
     files: Sources = Field(default_factory=Sources)
     columns: dict[str, LocalColumn] = Field(default_factory=dict)

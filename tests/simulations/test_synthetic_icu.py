@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from fedpate.cli.synthesize import synthesize
+from fedpate.cli.simulate import synthesize
 from protocols.errors import InputError
 from simulations.synthetic_icu import VASOPRESSOR, synthetic_icu
 
