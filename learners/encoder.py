@@ -14,7 +14,7 @@ from learners.modalities import MODALITIES
 from learners.modalities.modality import Modality, Scrutiny
 from learners.specs import LINEAR, Shapes, model_spec
 from protocols.arrays import Floats, Ints, Rows
-from protocols.batches import batches
+from protocols.batches import LazyRows, batches
 from protocols.records.encode.features import FeatureMap, Parsed
 from protocols.records.encode.study import Encoding
 from protocols.records.faults import CheckResult
@@ -156,16 +156,19 @@ class Encoder:
         *,
         lenient: bool = False,
         cells: Parsed | None = None,
+        room_for: int = 0,
     ) -> Rows:
         """One entry a record, in the form that `model` reads. Features lie on the exact grid.
 
         Args:
             lenient: Blank an image that cannot be read, where an error would tell of a patient.
             cells: The encoding's columns with the tokens' scores, if the caller has parsed them.
+            room_for: Hold sequences or arrays in memory only if this many records would fit too.
         """
         if attached := self._read_whole_by(model):
             static = partial(self._static_features, records, cells)
-            return attached.network_inputs(records, model_spec(model), static, lenient=lenient)
+            rows = attached.network_inputs(records, model_spec(model), static, lenient=lenient)
+            return rows.held(room_for) if isinstance(rows, LazyRows) else rows
         cells = cells or self.encoding.parse(self.table(records), records.source)
         features = self.encoding.features(cells)
         if images := self.modalities.get("images"):

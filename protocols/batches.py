@@ -44,9 +44,9 @@ class LazyRows:
     def __getitem__(self, rows: Ints, /) -> Floats:
         return self.convert(*(each[rows] for each in self.sources))
 
-    def held(self) -> Rows:
-        """Return them as one float32 array, which can stay on a device, unless that is large."""
-        if 4 * math.prod(self.shape) > MAX_HELD_BYTES:
+    def held(self, room_for: int = 0) -> Rows:
+        """Return them as one float32 array, unless they, or `room_for` such rows, are too large."""
+        if 4 * max(len(self), room_for) * math.prod(self.row_shape) > MAX_HELD_BYTES:
             return self
         whole = np.empty(self.shape, np.float32)
         for rows in batches(

@@ -45,6 +45,8 @@ class Cohort:
         self.records = records.take(np.flatnonzero(labelled)) if self.unlabelled else records
         self._targets: Targets = truth[labelled]
         self._study, self._secret, self._encoder = study, secret, Encoder(study.encoding)
+        #: A public number of rows, by which inputs are held or streamed. Their times differ.
+        self.room_for = 0
         self._given = records.unfiltered or records
         self._inputs: dict[str, tuple[object, Rows]] = {}
         self._scored: tuple[bytes, Parsed] | None = None
@@ -128,7 +130,13 @@ class Cohort:
         if model not in self._inputs or self._inputs[model][0] != version:
             self._inputs.pop(model, None)
             with np.errstate(all="ignore"):
-                own = encoder.inputs(self.records, model, lenient=True, cells=self._cells(encoder))
+                own = encoder.inputs(
+                    self.records,
+                    model,
+                    lenient=True,
+                    cells=self._cells(encoder),
+                    room_for=self.room_for,
+                )
             self._inputs[model] = version, own
         return self._inputs[model][1]
 

@@ -11,7 +11,7 @@ from protocols.study.request import Refusal, RefusedError, Request, digest
 from protocols.study.study import Study
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Ledger
-from teacher_node.kernel.pacing import made_up_cohort, paced
+from teacher_node.kernel.pacing import MARGIN, made_up_cohort, paced
 from teacher_node.kernel.work import Context, Handler, bounded_work
 
 
@@ -56,6 +56,7 @@ class Responder:
                 patients=self._hospital.patients,
                 rows=rows or 0,
             )
+            cohort.room_for = self._made_up.room_for = (MARGIN - 1) * len(self._made_up)
             cohort.load(device)
 
     def answer(self, data: bytes) -> bytes:

@@ -44,7 +44,7 @@ def entries(hourly, lookback=24):
 def views(encoding, hourly):
     return encoding.summary(hourly).to_numpy(), encoding.sequences(
         hourly, np.ones((len(hourly), 1))
-    )
+    ).held()
 
 
 def assert_same(one, other):

@@ -121,9 +121,8 @@ def clock(monkeypatch):
     return clock
 
 
-def timed(own, request, clock, hide_time):
-    """The seconds that hospital A takes to reply."""
-    hospital = Responder(
+def responder(own, hide_time):
+    return Responder(
         own.study,
         Cohort(own.data.hospitals["A"], own.study, own.entropy),
         handler=handle,
@@ -133,7 +132,11 @@ def timed(own, request, clock, hide_time):
         device="cpu",
         hide_time=hide_time,
     )
-    clock.now = 0.0
+
+
+def timed(own, request, clock, hide_time):
+    """The seconds that hospital A takes to reply."""
+    hospital, clock.now = responder(own, hide_time), 0.0
     hospital.answer(request)
     return round(clock.now, 6)
 
@@ -182,6 +185,15 @@ def test_a_reply_leaves_at_the_same_moment_whether_or_not_a_patient_is_in_the_fi
     files = others, pd.concat([others, frequent])
     assert len({seconds(each, hide_time=False) for each in files}) == 2
     assert len({seconds(each, hide_time=True) for each in files}) == 1
+
+
+def test_one_patient_does_not_decide_whether_inputs_are_held_or_streamed(monkeypatch):
+    prepared = study_of("events", teacher_model="cnn1d")
+    one, two = (responder(selecting(prepared, A=rows, B=[]), True) for rows in ([0], [0, 1]))
+    monkeypatch.setattr("protocols.batches.MAX_HELD_BYTES", one._cohort.inputs("cnn1d").nbytes)
+    one = responder(selecting(prepared, A=[0], B=[]), True)
+    found = (each.inputs("cnn1d") for each in (one._cohort, two._cohort, one._made_up))
+    assert not any(isinstance(each, np.ndarray) for each in found)
 
 
 def test_no_sample_is_so_small_that_the_rehearsal_reads_nothing():

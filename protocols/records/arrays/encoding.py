@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveInt, model_validator
 
-from protocols.arrays import Floats, Rows
+from protocols.arrays import Floats
 from protocols.batches import LazyRows, batches
 from protocols.frozen import Frozen
 from protocols.records.arrays.summaries import Summaries
@@ -134,10 +134,10 @@ class ArrayEncoding(Frozen):
         samples = folded.reshape(len(folded), -1, self.channels)
         return np.roll(samples, generator.integers(self.sides[0]), axis=1).reshape(folded.shape)
 
-    def rows(self, arrays: Arrays, *, folded: bool) -> Rows:
+    def rows(self, arrays: Arrays, *, folded: bool) -> LazyRows:
         """Return the records' `folded` waveforms, or else their `values`."""
         convert, shape = (self.folded, self.folded_shape) if folded else (self.values, self.shape)
-        return LazyRows(convert, (arrays,), shape).held()
+        return LazyRows(convert, (arrays,), shape)
 
     def summary(self, arrays: Arrays) -> pd.DataFrame:
         """Return a row a record. Each record's is computed once while it stays loaded."""

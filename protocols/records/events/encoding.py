@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveFloat
 
-from protocols.arrays import Floats, Rows
+from protocols.arrays import Floats
 from protocols.batches import LazyRows, batches
 from protocols.frozen import Frozen
 from protocols.records.events.settings import LONGEST_LOOKBACK, LONGEST_WINDOW
@@ -70,14 +70,14 @@ class EventEncoding(Frozen):
             table[rows] = self._statistics(self._cleaned(hourly[rows]))[:, places]
         return pd.DataFrame(table, columns=self.columns, copy=False)
 
-    def sequences(self, hourly: Hourly, static: Floats) -> Rows:
-        """(records, hours, channels): an array, or rows made on demand if that would be large.
+    def sequences(self, hourly: Hourly, static: Floats) -> LazyRows:
+        """Return (records, hours, channels).
 
         The channels are each variable's standardised value, filled forward; whether it was
         measured in that hour; the time since it was, as a share of the window; and `static`.
         """
         shape = self.window, 3 * len(self.variables) + static.shape[1]
-        return LazyRows(self.channels, (hourly, static), shape).held()
+        return LazyRows(self.channels, (hourly, static), shape)
 
     def channels(self, hourly: Hourly, static: Floats) -> Floats:
         """Return the sequences of these records. No value is larger than `LARGEST_SCORE`."""
