@@ -76,8 +76,12 @@ def subject_of(settings: Settings) -> tuple[Outcome, Encoding]:
         raise InputError("A column scores one class or finding. Pick it with --positive.")
     if outcome.parameters.get("horizons", ())[1:]:
         raise InputError("A column gives the risk by one time. Give only that --horizon.")
-    missing = settings.data.setting(named).missing
-    column = Number(name=named, knots=(0, 1), levels=(0, 1), open=True, missing=missing)
+    if (own := settings.data.setting(named)).stated_type == "category":
+        raise InputError(
+            "Categories have no order to validate. Give them points in a formula, as in --validate "
+            f"\"2 if {named} == 'high' else 1 if {named} == 'medium' else 0\"."
+        )
+    column = Number(name=named, knots=(0, 1), levels=(0, 1), open=True, missing=own.missing)
     return outcome, Encoding(columns=(column,))
 
 

@@ -162,13 +162,16 @@ class _Asking:
     def groups(self, predictor: Predictor) -> None:
         learning = self._learning
         for total in self._sums(lambda step: step.group or step.by_hospital):
+            weights = self._weights(total)
             if group := total.step.group:
                 names, values, found = group_names(group), total.values.swapaxes(0, 1), "validation"
+                other = self.fit.group_share(weights, values[-1], total.variance)
+                if other.low <= other.value / 2:  # about four deviations: it may well not exist
+                    names, values = names[:-1], values[:-1]
             else:
                 names = [each.name for each in learning.study.taking_part(total.request.absent)]
                 values, found = total.values[:, :, 0], "by_hospital"
             for name, own in zip(names, values, strict=True):
-                weights = self._weights(total)
                 qualities = self.fit.group_qualities(weights, own, total.variance, predictor)
                 getattr(learning, found).extend(_named(qualities, name, total))
 
@@ -231,8 +234,8 @@ def _recalibrate(
             )
         if judged and column.weights[0] < 0:
             learning.warnings.append(
-                "Higher scores go with a lower outcome. If that is meant, validate the score's "
-                "negative, as in --validate '-score'."
+                "Higher scores go with a lower outcome. If that is meant, turn the score round, as "
+                "in --validate '-score', or '1 - survival' for a chance of no event."
             )
     elif judged:
         learning.calibration = fit.validator.recalibrated(fit.tables, predictor)

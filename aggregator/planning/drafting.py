@@ -27,6 +27,7 @@ from student.tasks import task_of
 
 LARGEST_DELTA = 1e-5
 RAREST_GROUP = 0.02
+MANY_GROUPS = 12  # whole numbers, beyond which a column is more likely a measurement than a code
 
 
 def draft_study(
@@ -58,6 +59,13 @@ def draft_study(
         observer.notice(f"δ = {delta:g} is above one over the patients, which is a weak guarantee.")
     patients = pool_patients(pool, patient_column(data, outcome)) if pool else None
     validates = method.validation or method.validate
+    groups = [_group(name, data, pool) for name in method.groups if validates]
+    for group in groups:
+        if sum(each.isdigit() for each in group.categories) > MANY_GROUPS:
+            observer.notice(
+                f"Each common value of {group.name!r} is a group of its own. For bands of a number, "
+                f"group by a derived column, such as --derive 'high = {group.name} >= 65'."
+            )
     facts, plan = make_plan(
         Facts(
             settings=settings,
@@ -66,7 +74,7 @@ def draft_study(
             sizes=sizes,
             pool_rows=len(pool) if pool else 0,
             visits=None if patients is None else np.bincount(patients),
-            groups=[_group(name, data, pool) for name in method.groups if validates],
+            groups=groups,
         )
     )
     derived = {

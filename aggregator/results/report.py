@@ -151,8 +151,10 @@ class Report:
             if risks := quality.risks:
                 curve = figures.decision_curve(risks, self.study.method.thresholds)
                 drawn[f"decision-curve-{ending}"] = curve
-        if judged := next((each for each in self.by_hospital if each.judged), None):
-            alike = [each for each in self.by_hospital if each.head == judged.head]
+        if judged := {each.head for each in self.by_hospital if each.judged}:
+            # The headline is of the last head too.
+            head = [each.head for each in self.by_hospital if each.head in judged][-1]
+            alike = [each for each in self.by_hospital if each.head == head]
             drawn["hospitals"] = figures.hospitals_plot(alike, self.student.task)
         if self.effects is not None and self.effects["estimate"].notna().any():
             name = self.student.task.effect_name
@@ -178,7 +180,7 @@ class Report:
         ]
         return render(
             Path(__file__).with_suffix(".html"),
-            title=f"A private {'validation' if self.subject else 'model'} of {study.label}",
+            title=f"A private {'validation for' if self.subject else 'model of'} {study.label}",
             figures=self.figures,
             epsilon=rounded_up(self.privacy.epsilon),
             run=self,

@@ -33,8 +33,10 @@ def validated_headline(qualities: Sequence[Quality], task: Task, points: bool) -
     found = _mean([each.auroc for each in overall]) if task.kind.has_classes else None
     text = f"{'mean ' * bool(found and overall[1:])}{measure.name} is "
     text += f"{found or last.estimates[measure.key]:.3f}"
-    if not (points or (found and overall[1:])):
-        text += f", and its predictions are off by {last.calibration_error:.3f} on average"
+    if error := last.estimates.get("mae"):
+        text += f", and its mean absolute error is {error.value:.3g}"
+    elif not (points or (found and overall[1:])):
+        text += f", and its risks are off by {last.calibration_error:.3f} on average"
     return f"By a private estimate, its {text}."
 
 

@@ -77,10 +77,9 @@ def summarise(run: "Run", out: Path) -> None:
     if run.exposure:
         say(f"{run.exposure.headline}\n")
     found = run.population, run.headline or "It has not been scored.", run.population_notes
-    what = (
-        f"The student is {run.subject}, recalibrated to" if run.subject else "The student describes"
-    )
+    what = f"The hospitals validated {run.subject} on" if run.subject else "The student describes"
+    student = "Recalibrated student" if run.subject else "Student"
     say(
         f"{what} {' '.join(filter(None, found))}\n\n"
-        f"{run.privacy.guarantee}\n\nStudent: {out / 'student'}\nReport:  {out / 'report.html'}"
+        f"{run.privacy.guarantee}\n\n{student}: {out / 'student'}\nReport:  {out / 'report.html'}"
     )

@@ -44,7 +44,7 @@ from protocols.outcomes.status import (
     read_status,
 )
 from protocols.records import cells
-from protocols.records.check.mistakes import MAX_ROWS_EXAMINED, copies, start_times
+from protocols.records.check.mistakes import MAX_ROWS_EXAMINED, copies, overlaps, start_times
 from protocols.records.faults import Fault
 from protocols.records.outcome import Outcome
 from protocols.records.records import Records, patient_numbers
@@ -194,10 +194,11 @@ class Survival(NumericKind):
         events = records.take(ended)
         for times in (rows.time - rows.entry, rows.time)[: len(self.outcome.columns)]:
             found |= copies(events, features, self.duration, times[ended], rows.entry[ended])
-        if not self.entry:
-            patients = patient_numbers([records], patient) if patient else np.arange(len(records))
-            found |= start_times(records.without(label, self.duration).table, rows.time, patients)
-        return found
+        patients = patient_numbers([records], patient) if patient else np.arange(len(records))
+        if self.entry:
+            starts, stops = rows.entry[labelled], rows.time[labelled]
+            return found | overlaps(self.entry, starts, stops, patients[labelled])
+        return found | start_times(records.without(label, self.duration).table, rows.time, patients)
 
     def doubts(self, records: Records, label: str) -> list[str]:
         name, (labelled, targets) = self.duration, self.read(records, label)

@@ -56,10 +56,13 @@ class Trends(NamedTuple):
     def verdict(self) -> str:
         when = f"before and after the time {time_text(self.split)}"
         if self.changing:
+            *others, last = self.changing
+            which = f"effect of {last} differs"
+            if others:
+                which = f"effects of {', '.join(others)} and {last} differ"
             return (
-                f"The hazards do not look proportional: the effect of {', '.join(self.changing)} "
-                f"differs {when}. Its hazard ratio is an average over the follow-up, and risks are "
-                "calibrated best at the last horizon."
+                f"The hazards do not look proportional: the {which} {when}. A hazard ratio is then "
+                "an average over the follow-up, and risks are calibrated best at the last horizon."
             )
         if Z95 * np.median(self.errors) > LARGEST_MISSED:
             return "There are too few events, at this budget, to tell whether hazards are proportional."

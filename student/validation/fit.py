@@ -197,16 +197,20 @@ class ValidationFit:
             base = np.outer(bands.shares, totals)
             self.tables.append(self._fitted(at, [*self._margins[at], *self._sums[at]], base, terms))
 
+    def group_share(self, weights: Floats, values: Floats, variance: float) -> Estimate:
+        """Return a group's share of everyone's rows, from its own (rankings, sums) values."""
+        pairs = zip(self.tables, weights, strict=True)
+        expected = np.array([np.tensordot(table.means, own) for table, own in pairs]) / self.bound
+        information = np.square(expected).sum()
+        return Estimate.normal((expected * values).sum() / information, variance / information)
+
     def group_qualities(
         self, weights: Floats, values: Floats, variance: float, predictor: Predictor
     ) -> list[Quality]:
         """Return the qualities of one group or hospital, from its own (rankings, sums) values."""
+        share = self.group_share(weights, values, variance).value
         values, variance = self.bound * values, self.bound**2 * variance
-        expected = np.array(
-            [np.tensordot(t.means, w) for t, w in zip(self.tables, weights, strict=True)]
-        )
         everyone = float(self.validator.rows(self.tables[0].counts).sum())
-        share = float((expected * values).sum() / np.square(expected).sum())
         if share * everyone < ENOUGH_TO_JUDGE or np.square(values).mean() < 2 * variance:
             return self.validator.unjudged(max(round(share * everyone), 0))
         tables = []

@@ -21,7 +21,7 @@ from student.validation.validator import Predictor, Validator
 # Against the event's: of competing events, and under delayed entry of time at risk and of patients
 COMPETING_WEIGHT, AT_RISK_WEIGHT, PATIENTS_WEIGHT = 0.6, 0.6, 0.3
 EVENT_COSINES, OTHER_COSINES = (1, 0.6), (1, 0.7, 0.4)  # the sizes of the trends in time
-AUROC_WEIGHT = 0.6  # against Harrell's C
+AUROC_WEIGHT = 1.0  # of all the horizons together, against Harrell's C
 
 
 class Life(NamedTuple):

@@ -41,6 +41,7 @@ def test_a_column_of_risks_is_scored_on_all_patients_and_recalibrated(tmp_path):
     assert list(saved) == COLUMNS
     assert saved.iloc[0, :2].tolist() == ["Everyone", "auroc"]
     assert {"sex: F", "hospital: hospital 3"} <= set(saved["group"])
+    assert "sex: any other" not in set(saved["group"])
     assert found["rows"] == pytest.approx(len(table), rel=0.02)
     assert found["auroc"] == pytest.approx(roc_auc_score(table.died, table.risk), abs=0.012)
     flagged = table.risk[table.died == 1] >= 0.1
@@ -75,6 +76,12 @@ def test_a_formula_that_falls_with_risk_or_has_gaps_is_pointed_out():
     kept = table.dropna()
     assert everyone(run)["auroc"] == pytest.approx(roc_auc_score(kept.died, -kept.age), abs=0.015)
     assert roc_auc_score(kept.died, run.student.predict_proba(kept)[:, 1]) > 0.65
+
+
+def test_a_group_for_each_age_is_pointed_out():
+    with pytest.warns(UserWarning, match="group of its own"):
+        run = validated(TABLE, "risk", label="died", groups="age")
+    assert "age: any other" in set(run.validation_table["group"])
 
 
 def test_every_row_of_a_frequent_attender_counts():
@@ -158,6 +165,7 @@ def test_too_few_patients_are_not_judged():
         ("died * 2", {}, "part of the outcome"),
         ("./nowhere", {}, "holds no student"),
         ("riks", {}, "no column 'riks'"),
+        ("sex", {"category": "sex"}, "points in a formula"),
         ("age +", {}, "is not a formula"),
         ("risk", {"duration": "age", "horizons": [60, 70]}, "only that --horizon"),
         ("risk", {"label": "points"}, "--positive"),

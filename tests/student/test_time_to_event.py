@@ -186,6 +186,7 @@ EVERY_TENTH = SMALL.index % 10 == 0
         (SMALL.assign(days=SMALL.days.mask(EVERY_TENTH, 8888)), {}, "days=8888"),
         (SMALL.assign(status=SMALL.status.mask(EVERY_TENTH, 9)), CAUSES, "'9' in 'status'"),
         (SMALL.assign(last_age=SMALL.age + SMALL.days / 365), {}, "--ignore 'last_age'"),
+        (in_pieces(SMALL).assign(start=lambda t: t.start // 2), START_STOP, "count twice"),
         (SMALL.assign(months=(SMALL.days / 30.4).round()), {}, "--ignore 'months'"),
         (SMALL.assign(days=pd.to_datetime(SMALL.days, unit="D")), {}, "'days' holds dates"),
         (in_pieces(SMALL).rename(columns={"start": "a"}), {"duration": "stop"}, "--entry 'a'"),

@@ -24,6 +24,7 @@ TELLING_AUROC = 0.97
 COPIED = 0.9  # a rank correlation
 FLIPPED_Z = 4
 OLDEST = 130
+STRAY_OVERLAPS = 0.01  # the share of the rows that is too small to bias a hazard
 _START = r"(t|time)?(start|entry|enter)(time|(day|week|month|year)s?)?|t(ime)?0"
 _AGE_AT_START = r"(entry|start)age|age(at)?(entry|start)"
 _PERSON = re.compile(r"patient|subject|person|member|mrn|(^|[^a-z])(pid|pat|pt)($|[^a-z])", re.I)
@@ -123,6 +124,20 @@ def start_times(table: pd.DataFrame, stops: Floats, patients: Ints) -> dict[str,
                 f"--confirm {name!r}."
             )
     return found
+
+
+def overlaps(name: str, starts: Floats, stops: Floats, patients: Ints) -> dict[str, str]:
+    """A message for the column of `starts`, if many rows begin before their patient's last one ends."""
+    order = np.lexsort([stops, starts, patients])
+    starts, stops = starts[order][1:], stops[order][:-1]
+    found = (np.diff(patients[order]) == 0) & (starts < stops) & ~np.isclose(starts, stops)
+    if found.sum() <= STRAY_OVERLAPS * len(order):
+        return {}
+    return {
+        name: f"In {found.sum():,} rows, {name!r} is before the end of the same patient's row "
+        "before, so that time would count twice. Remove repeated rows, and start each where the "
+        f"last one stops. To go on as it is, use --confirm {name!r}."
+    }
 
 
 def _leak(name: str, how: str) -> str:
