@@ -69,8 +69,9 @@ class Loader:
         """
         inputs = torch.zeros(*rows.shape, *self.examples.inputs.shape[1:]).numpy()
         for model in np.flatnonzero(real.any(1)).tolist():
-            distinct, places = np.unique(rows[model], return_inverse=True)
-            inputs[model] = self.examples.inputs[distinct][places]
+            read = np.unique(rows[model, real[model]])
+            own = np.isin(rows[model], read)  # Places without a patient stay blank.
+            inputs[model, own] = self.examples.inputs[read][read.searchsorted(rows[model, own])]
             if augment := self.examples.augment:
                 inputs[model] = augment(inputs[model], streams[model])
         return upload(inputs, self.device)

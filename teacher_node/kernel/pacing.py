@@ -5,6 +5,7 @@ training on none. So the same work is first timed on made-up rows of the hospita
 The reply leaves at a power of two of seconds, well after that.
 """
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from protocols.privacy.noise import Entropy
 from protocols.study.steps import Step
 from protocols.study.study import Study
 from teacher_node.kernel.cohort import Cohort
+
+log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
@@ -41,7 +44,16 @@ def paced(work: Callable[[], Value], rehearsal: Callable[[], object]) -> Value:
         return work()
     finally:
         taken = time.monotonic() - started
-        time.sleep(2 ** math.ceil(math.log2(max(due, taken))) - taken)
+        time.sleep(_power_of_two(max(due, taken)) - taken)
+        if taken > _power_of_two(due):
+            log.warning(
+                "A reply was later than its public time, which tells of the records. If this "
+                "machine was not busy, raise `rows` in site.toml, or withdraw from the study."
+            )
+
+
+def _power_of_two(seconds: float) -> float:
+    return 2.0 ** math.ceil(math.log2(seconds))
 
 
 class _MadeUp(Cohort):

@@ -203,10 +203,10 @@ def test_no_sample_is_so_small_that_the_rehearsal_reads_nothing():
     assert len(made_up) > 400 and len(made_up.asked(step)) >= pacing.MIN_PATIENTS
 
 
-def test_a_failure_and_an_overrun_are_held_back_too(clock):
+def test_a_failure_and_an_overrun_are_held_back_too(clock, caplog):
     with pytest.raises(ZeroDivisionError):
         pacing.paced(lambda: 1 / 0, lambda: clock.sleep(0.01))
-    assert clock.now == pytest.approx(pacing.MIN_SECONDS)
+    assert clock.now == pytest.approx(pacing.MIN_SECONDS) and not caplog.text
     clock.now = 0.0
     pacing.paced(lambda: clock.sleep(5), lambda: clock.sleep(1))
-    assert clock.now == 8
+    assert clock.now == 8 and "later than its public time" in caplog.text
