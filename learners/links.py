@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 from scipy import special
 
-from protocols.arrays import Bools, Floats, Ints
+from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
 
 if TYPE_CHECKING:
@@ -42,20 +42,12 @@ class Link(ABC):
         """Return the loss's gradient at (models, rows, outputs) logits: probabilities less targets."""
 
     @abstractmethod
-    def logits(self, probabilities: Floats) -> Floats:
-        """Return logits that give these probabilities."""
-
-    @abstractmethod
     def head_scores(self, logits: Floats) -> Floats:
         """Return each head's log odds."""
 
     @abstractmethod
     def class_probabilities(self, risks: Floats) -> Floats:
         """Return (rows, outputs) probabilities, from each head's risk."""
-
-    @abstractmethod
-    def answers(self, logits: Floats) -> Ints | Bools:
-        """Return the likeliest answer to each question: the class, or whether each finding is there."""
 
     @abstractmethod
     def answered(self, shares: Floats) -> Floats:
@@ -107,17 +99,11 @@ class Sigmoids(Link):
     def loss_gradient(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
         return logits.sigmoid().sub_(targets)
 
-    def logits(self, probabilities: Floats) -> Floats:
-        return np.asarray(special.logit(probabilities))
-
     def head_scores(self, logits: Floats) -> Floats:
         return logits
 
     def class_probabilities(self, risks: Floats) -> Floats:
         return risks
-
-    def answers(self, logits: Floats) -> Bools:
-        return logits > 0
 
     def answered(self, shares: Floats) -> Floats:
         return shares[..., 1]
@@ -141,9 +127,6 @@ class Softmax(Link):
     def loss_gradient(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
         return logits.mT.softmax(1).mT.sub_(targets)  # Softmax is slow along a short last axis.
 
-    def logits(self, probabilities: Floats) -> Floats:
-        return np.log(probabilities)
-
     def head_scores(self, logits: Floats) -> Floats:
         logs = special.log_softmax(logits.astype(np.float64), axis=-1)
         return np.asarray(logs - np.log(-np.expm1(logs.clip(max=-MIN_REST))))
@@ -151,9 +134,6 @@ class Softmax(Link):
     def class_probabilities(self, risks: Floats) -> Floats:
         risks = risks.clip(MIN_RISK)
         return np.asarray(risks / risks.sum(axis=1, keepdims=True))
-
-    def answers(self, logits: Floats) -> Ints:
-        return np.asarray(logits.argmax(axis=-1, keepdims=True))
 
     def answered(self, shares: Floats) -> Floats:
         return shares[:, 0]

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from protocols.arrays import Floats, Ints
 from protocols.records.encode.table import Category, Number, TableEncoding
-from protocols.study.request import Content, Refusal, RefusedError, Request
+from protocols.study.request import Asked, Refusal, RefusedError, Request
 from protocols.study.steps import ClippedStep
 
 CELLS = 10
@@ -34,14 +34,11 @@ class CohortCounts(ClippedStep):
 
 
 @dataclass(frozen=True)
-class CohortRequest:
+class CohortRequest(Asked):
     """Which of the encoding's `columns` to count, each with `CELLS` − 1 `cuts`: see `cells_of`."""
 
     columns: Ints
     cuts: Floats
-
-    def content(self) -> Content:
-        return {name: values.astype(np.float32) for name, values in vars(self).items()}
 
     @classmethod
     def read(cls, request: Request, step: CohortCounts, encoding: TableEncoding) -> Self:

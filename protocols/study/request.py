@@ -112,6 +112,20 @@ class Request:
         return section(self.content, name)
 
 
+class Asked:
+    """The base of a dataclass whose fields are what a step is asked with."""
+
+    def content(self) -> Content:
+        """Return the fields in float32, less any that is None. A model's weights go as they are."""
+        content: Content = {}
+        for name, own in vars(self).items():
+            if isinstance(own, dict):
+                content |= nested(name, own)
+            elif own is not None:
+                content[name] = np.asarray(own, np.float32)
+        return content
+
+
 def digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 

@@ -20,7 +20,7 @@ from protocols.privacy.releases import ClippedSum, Mechanism, Release
 from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Category
 from protocols.records.outcome import Outcome
-from protocols.study.request import Content, Request, nested
+from protocols.study.request import Asked, Content, Request
 from protocols.study.settings import Settings
 
 CLIP = 2**19
@@ -264,7 +264,7 @@ class Moments(ClippedStep):
 
 
 @dataclass(frozen=True)
-class CountsRequest:
+class CountsRequest(Asked):
     """What a table of counts is asked with.
 
     Attributes:
@@ -278,15 +278,6 @@ class CountsRequest:
     edges: Floats
     student: Content
     baseline: Floats | None = None
-
-    def content(self) -> Content:
-        arrays = {
-            "weights": self.weights.astype(np.float32),
-            "edges": self.edges.astype(np.float32),
-        }
-        if self.baseline is not None:
-            arrays["baseline"] = self.baseline.astype(np.float32)
-        return arrays | nested("student", self.student)
 
     @classmethod
     def read(cls, request: Request, step: Counts) -> Self:

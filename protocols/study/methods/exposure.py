@@ -21,7 +21,7 @@ from protocols.records.outcome import Outcome
 from protocols.records.read.headers import matching
 from protocols.study.cohort_counts import CELLS, MAX_DESCRIBED
 from protocols.study.methods.graded import MAX_ADDED_FEATURES
-from protocols.study.request import Content, Refusal, RefusedError, Request, nested
+from protocols.study.request import Asked, Content, Refusal, RefusedError, Request
 from protocols.study.settings import Settings
 from protocols.study.steps import ClippedStep, Step
 
@@ -182,7 +182,7 @@ class ExposureScore(ExposureStep):
 
 
 @dataclass(frozen=True)
-class ExposureRequest:
+class ExposureRequest(Asked):
     """The two fits so far, and the queries.
 
     Attributes:
@@ -208,11 +208,6 @@ class ExposureRequest:
     drift: Floats
     limits: Floats
     scales: Floats
-
-    def content(self) -> Content:
-        arrays = {name: values for name, values in vars(self).items() if name != "expansion"}
-        arrays |= nested("expansion", self.expansion)
-        return {name: np.asarray(values, np.float32) for name, values in arrays.items()}
 
     @classmethod
     def read(

@@ -13,7 +13,7 @@ from protocols.limits import MAX_CLASSES, MAX_FEATURES
 from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Number
 from protocols.records.outcome import Outcome
-from protocols.study.request import Content, Refusal, RefusedError, Request, nested
+from protocols.study.request import Asked, Content, Refusal, RefusedError, Request, nested
 from protocols.study.settings import Settings
 from protocols.study.steps import SampledStep, Step
 
@@ -117,7 +117,7 @@ class GradedVotes(SampledStep):
 
 
 @dataclass(frozen=True)
-class HistogramRequest:
+class HistogramRequest(Asked):
     """A value of `columns[i]` adds `weights[i, j]` to bin j, if j of `edges[i]` are at most it."""
 
     columns: Ints
@@ -127,9 +127,6 @@ class HistogramRequest:
     @classmethod
     def empty(cls, step: Histograms) -> Self:
         return cls(np.zeros(0, int), np.zeros((0, step.bins - 1)), np.zeros((0, step.bins)))
-
-    def content(self) -> Content:
-        return {name: values.astype(np.float32) for name, values in vars(self).items()}
 
     def counted(self, values: Floats) -> tuple[Ints, Ints, Ints]:
         """Return the column, row and bin of each of (columns, rows) `values` that may have weight."""

@@ -15,7 +15,7 @@ from protocols.outcomes.status import CENSORED
 from protocols.outcomes.survival import Survival
 from protocols.records.encode.study import Encoding
 from protocols.records.outcome import Outcome
-from protocols.study.request import Content, Request
+from protocols.study.request import Asked, Request
 from protocols.study.settings import Settings
 from protocols.study.steps import SampledStep, Step
 
@@ -75,7 +75,7 @@ class HazardResiduals(SampledStep):
 
 
 @dataclass(frozen=True)
-class HazardRequest:
+class HazardRequest(Asked):
     """The calibrated student, and the sums that are wanted of it.
 
     Attributes:
@@ -95,9 +95,6 @@ class HazardRequest:
     signs: Floats
     queries: Floats
     weights: Floats
-
-    def content(self) -> Content:
-        return {name: values.astype(np.float32) for name, values in vars(self).items()}
 
     @classmethod
     def read(cls, request: Request, step: HazardResiduals, *, bands: int, features: int) -> Self:

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
-import numpy as np
 from pydantic import Field, PositiveInt
 
 from protocols.arrays import Floats
 from protocols.limits import MAX_CLASSES
-from protocols.study.request import Content, Request
+from protocols.study.request import Asked, Request
 from protocols.study.steps import SampledStep
 
 COUNT, LOW, HIGH, AGREEMENT, EXTREME = range(5)
@@ -45,7 +44,7 @@ class HospitalResiduals(SampledStep):
 
 
 @dataclass(frozen=True)
-class ResidualsRequest:
+class ResidualsRequest(Asked):
     """What it is asked with. A row's score is its logit under `student`, less `first`.
 
     Attributes:
@@ -65,9 +64,6 @@ class ResidualsRequest:
     shifts: Floats
     limits: Floats
     weights: Floats
-
-    def content(self) -> Content:
-        return {name: np.asarray(values, np.float32) for name, values in vars(self).items()}
 
     @classmethod
     def read(

@@ -18,7 +18,7 @@ from protocols.outcomes.scoring import Subject, scoring_of
 from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Category, Number
 from protocols.records.outcome import Outcome
-from protocols.study.request import Content, Request, nested
+from protocols.study.request import Asked, Content, Request
 from protocols.study.settings import Settings
 from protocols.study.steps import ClippedStep, Step
 
@@ -124,7 +124,7 @@ class ValidationSums(ValidationStep):
 
 
 @dataclass(frozen=True)
-class ValidationRequest:
+class ValidationRequest(Asked):
     """What either step is asked with.
 
     Attributes:
@@ -140,11 +140,6 @@ class ValidationRequest:
     edges: Floats
     weights: Floats
     bound: float
-
-    def content(self) -> Content:
-        arrays = {name: own for name, own in vars(self).items() if name != "student"}
-        single = {name: np.asarray(own, np.float32) for name, own in arrays.items()}
-        return single | nested("student", self.student)
 
     @classmethod
     def read(cls, request: Request, step: ValidationStep, parameters: int) -> Self:
