@@ -8,9 +8,8 @@ from aggregator.rounds import run_study
 from protocols.observer import Observer
 from protocols.records.records import Records
 from protocols.study.study import Study
-from protocols.transport.exchange import Exchange
+from protocols.transport.exchange import Exchange, RosterGrid
 from protocols.transport.local_grid import run_server
-from protocols.transport.roster_grid import RosterGrid
 
 # isort: split
 from flwr.app import Context

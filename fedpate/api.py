@@ -226,7 +226,7 @@ def fit_student(
         >>> fit_student("run", model="mlp")
         Student(mlp, label='died')
     """
-    from student.training.refitting import refit
+    from student.training.fitting import refit
 
     records = None if pool is None else Student.load(run).read(pool, events=events)
     return refit(Path(run), model=model, pool=records, device=device, seed=seed)

@@ -11,8 +11,7 @@ from learners.specs import model_spec
 from protocols.observer import Observer
 from protocols.privacy.secure_sum import public_key
 from protocols.threads import blas_threads
-from protocols.transport.forked_grid import ForkedGrid
-from protocols.transport.local_grid import LocalGrid
+from protocols.transport.local_grid import ForkedGrid, LocalGrid
 from simulations.preparing import Simulation
 from teacher_node.app import client_app
 from teacher_node.handlers import handle

@@ -8,7 +8,7 @@ from functools import partial
 from aggregator.budget import Facts, Shared
 from aggregator.learning import Learning
 from aggregator.methods import graded_rounds
-from aggregator.methods.drift import drift_step
+from aggregator.methods.hazards import drift_step
 from aggregator.methods.hospitals import hospital_steps
 from aggregator.methods.products import column_products, products_step
 from aggregator.methods.stage import Released, Stage

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from aggregator.learning import Learning, Taught
-from aggregator.methods.drift import measure_drift
+from aggregator.methods.hazards import measure_drift
 from aggregator.methods.hospitals import Hospitals
 from aggregator.methods.stage import Released
 from aggregator.pool import Pool

@@ -1,6 +1,6 @@
-"""The stage that checks a time to an event's student against the hospitals' events."""
+"""A time to an event's own releases: how those at risk drift, and checks of the student's hazards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,14 +10,19 @@ from aggregator.methods.counting import matched_scores
 from aggregator.methods.products import affordable_columns, column_scores
 from aggregator.methods.stage import Released, Stage
 from learners.specs import LINEAR
+from protocols.arrays import Floats
 from protocols.outcomes.survival import Survival
-from protocols.study.methods.hazards import HazardRequest, HazardResiduals
+from protocols.study.methods.hazards import PERIODS, HazardRequest, HazardResiduals, MeansOverTime
 from protocols.study.request import nested
 from protocols.study.steps import Step
 from protocols.study.study import Study
 from protocols.study.totals import Payload
+from student.drift import Drift
+from student.graded.repair import CONSTANT, means_queries
 from student.tasks.life_table import LifeCounts
 from student.tasks.residuals import Residuals
+
+COVERED = 0.999  # the share of the events that the periods hold
 
 
 class HazardChecks(Stage):
@@ -77,3 +82,32 @@ class HazardChecks(Stage):
             "Noisy sums of martingale residuals refined that, and tested for proportional hazards by "
             "comparing late follow-up with early."
         )
+
+
+def drift_step(facts: Facts, sample: float) -> Shared:
+    """Return the step and its share of the stage, if the outcome has entry times."""
+    if not (isinstance(kind := facts.task.kind, Survival) and kind.entry):
+        return []
+    step = MeansOverTime(features=facts.features, noise=facts.noise, sample=sample)
+    return [(facts.copied(step), facts.tuning.drift_share)]
+
+
+def measure_drift(
+    learning: Learning, released: Released, features: Floats
+) -> Callable[[Floats], Floats]:
+    """Return what gives a student's baseline, from its logits on these rows of `features`."""
+    kind, cohort = learning.task.kind, learning.baseline
+    assert cohort is not None
+    if not (isinstance(kind, Survival) and kind.entry):
+        return lambda logits: cohort
+    through, queries = cohort[0, : kind.bands].cumsum(), means_queries(features).matrix
+    last = np.searchsorted(through / through[-1], np.linspace(0, COVERED, PERIODS + 1)[1:])
+    asked = {"queries": queries, "ends": kind.edges[1 + last], "hazards": kind.hazards(cohort)}
+    payload = Payload({name: each.astype(np.float32) for name, each in asked.items()})
+    for total in released(learning.study.steps(MeansOverTime), lambda step, place: payload):
+        sizes = total.values[:, 0].clip(np.sqrt(total.variance)) / CONSTANT * queries[1, 1]
+        learning.drift = Drift.of(total.values[:, 1:], sizes, total.variance)
+    if (drift := learning.drift) is None:
+        return lambda logits: cohort
+    tilts = drift.tilts(features)
+    return lambda logits: drift.baseline(kind, cohort, tilts @ logits)

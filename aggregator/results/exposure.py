@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from aggregator.learning import ExposureFindings, Learning
-from aggregator.results import cohort_table, figures
+from aggregator.results import figures
 from aggregator.results.charts import number_text
 from aggregator.results.effects import TWINS, WIDEST, asked_moves
 from aggregator.results.page import Rows
-from aggregator.results.populations import hospitals_text
+from aggregator.results.populations import COHORT_COLUMNS, column_statistics, hospitals_text
 from protocols.records.encode.table import Category
 from student.effects.moves import Move
 from student.effects.twins import twins
@@ -67,7 +67,7 @@ class ExposureResults:
             _effects(
                 learning, found, TWINS.format(" and ".join(map(repr, others))) if others else ""
             ),
-            pd.DataFrame(arms, columns=["arm", *cohort_table.COLUMNS]),
+            pd.DataFrame(arms, columns=["arm", *COHORT_COLUMNS]),
             (
                 hospitals_text(learning.study, found.absent),
                 hospitals_text(learning.study, found.counted_without),
@@ -193,7 +193,7 @@ def _described(
     for counted in found.shares[arm : arm + 1]:
         for at in np.flatnonzero(counted.columns != found.column).tolist():
             marginal = learning.pool.marginal(counted.columns[at])
-            for each in cohort_table.column_statistics(marginal, counted, at, generator):
+            for each in column_statistics(marginal, counted, at, generator):
                 yield marginal.column.name, each
 
 

@@ -1,14 +1,16 @@
 """Text for a paper: a methods paragraph, and the TRIPOD+AI checklist with what the run knows."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from aggregator.methods.method import methods_text
-from aggregator.results import design
 from aggregator.results.privacy_record import rounded_up
+from protocols.records.read.clock import SECONDS
 from protocols.study.formatting import counted
+from protocols.study.study import Study
 from student.tasks.task import MAX_NAMED
 
 if TYPE_CHECKING:
@@ -90,9 +92,9 @@ def methods_paragraph(run: "Report") -> str:
         f"We {verb} model of {_outcome(run)} with fedpate {version('fedpate')}. "
         f"{'The validation covers' if run.subject else 'It describes'} {run.population}",
         run.population_notes,
-        design.eligibility(study),
-        design.window(study),
-        design.follow_up(study),
+        _eligibility(study),
+        _window(study),
+        _follow_up(study),
         "" if run.subject else _model(run),
         f"This was a simulation of {counted(len(study.hospitals), 'hospital')} on one machine."
         if privacy.simulated
@@ -167,12 +169,12 @@ def _answers(run: "Report") -> dict[str, str]:
         "5a": f"The records of {run.population} Unlabeled records set the encoding.",
         "6a": f"{counted(origin.hospitals, 'centre')}: see “The hospitals”."
         + (" They were simulated on one machine." if run.privacy.simulated else ""),
-        "6b": design.eligibility(study),
+        "6b": _eligibility(study),
         "7": "Each hospital's data were checked locally against the study's columns, categories and "
         "ranges before approval, by rules that were the same for all patients.",
-        "8a": f"The outcome is {_outcome(run)}. {design.follow_up(study)}".strip(),
+        "8a": f"The outcome is {_outcome(run)}. {_follow_up(study)}".strip(),
         "9a": f"All {counted(len(columns), 'predictor')} were fixed before any outcome was released.",
-        "9b": f"{', '.join(named)}. {design.window(study)}".strip(),
+        "9b": f"{', '.join(named)}. {_window(study)}".strip(),
         "10": f"There were {origin.population}. Privacy noise adds to the sampling error; "
         "`fedpate plan` forecasts its cost.",
         "11": _MISSING,
@@ -289,3 +291,62 @@ def _measures(run: "Report") -> str:
         )
     noise = " and, in validation, the privacy noise" if run.validation else ""
     return f"We report {', '.join(names)}. The 95% intervals cover sampling error{noise}."
+
+
+def _eligibility(study: Study) -> str:
+    rules, sentences = study.cohort, []
+    if rules.from_events:
+        entry = f"event of {_codes(rules.entry_codes)}" if rules.entry_codes else "event"
+        sentences.append(
+            f"Patients entered at their first {entry}, within a period of observation where the "
+            "data state those."
+        )
+    first = [f"first stay by {rules.first_stay}"] if rules.first_stay else []
+    if applied := [*rules.require, *first]:
+        sentences.append(f"Every hospital applied these rules: {'; '.join(applied)}.")
+    if rules.from_events or rules.outcome_time:
+        limit = _moment(study, study.series.closes + rules.gap)
+        sentences.append(f"Those whose outcome came earlier than {limit} were left out.")
+    return " ".join(sentences)
+
+
+def _window(study: Study) -> str:
+    if not (events := study.encoding.events):
+        return ""
+    placed = study.cohort.from_events or study.series.opens
+    opened = f" that began at {_moment(study, study.series.opens)}" if placed else ""
+    earlier = (
+        f", and from a look-back of {_span(events.lookback)} before it" if events.lookback else ""
+    )
+    return f"Events were taken from a window of {_span(events.window)}{opened}{earlier}."
+
+
+def _follow_up(study: Study) -> str:
+    if not (rules := study.cohort).from_events:
+        return ""
+    within = f"within {_span(rules.follow_up)} of" if rules.follow_up else "at any time after"
+    lost = "were censored then" if study.reading.censored else "had no label"
+    timed = rules.follow_up or study.reading.censored
+    return (
+        f"The outcome was the first event of {_codes(rules.outcome_codes)} {within} the window's end."
+        + (f" Patients whose observation ended sooner {lost}." if timed else "")
+        + (" Death was a competing event." if study.outcome.competing else "")
+    )
+
+
+def _codes(codes: Sequence[str]) -> str:
+    return f"code {' or '.join(codes)}"
+
+
+def _moment(study: Study, hour: float) -> str:
+    origin = "entry" if study.cohort.from_events else "the stay's start"
+    return f"{_span(abs(hour))} {'after' if hour > 0 else 'before'} {origin}" if hour else origin
+
+
+def _span(hours: float) -> str:
+    """Return hours as whole years, or as several whole days, where they are."""
+    for unit, least in (("year", 1), ("day", 4)):
+        count, rest = divmod(3600 * hours, SECONDS[f"{unit}s"])
+        if count >= least and not rest:
+            return counted(int(count), unit)
+    return f"{hours:,g} hour{'' if hours == 1 else 's'}"

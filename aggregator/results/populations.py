@@ -1,21 +1,27 @@
-"""Whom a run's figures describe: the hospitals behind each, and their patients as counted."""
+"""Whom a run's figures describe: the hospitals behind each, and their patients in cohort.csv."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
+from aggregator.describing import CohortShares
 from aggregator.learning import Learning
+from protocols.records.encode.table import Category
 from protocols.study.formatting import counted
 from protocols.study.study import Study
 from student.counts import rows_in
-from student.quality.estimate import Z95, Estimate
-from student.tasks.tables import pooled_table
+from student.marginals import Marginal, category_name
+from student.quality.estimate import RESAMPLES, Z95, Estimate, resampled_estimate
+from student.tasks.tables import Statistic, pooled_table, quartiles
 
 MAX_NAMED = 8
 ROUGH = 0.1  # A count is given with its interval, if that reaches further than this share of it.
+
+COHORT_COLUMNS = ["column", "statistic", "value", "estimate", "lower", "upper"]
 
 
 @dataclass(frozen=True)
@@ -129,3 +135,61 @@ def _listed(names: list[str]) -> str:
     if len(names) > MAX_NAMED + 1:
         names = [*names[:MAX_NAMED], f"{len(names) - MAX_NAMED} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def cohort_table(learning: Learning, stated: StatedPopulation) -> pd.DataFrame | None:
+    """Return a paper's Table 1, of the patients whom the teachers learnt from, if they were counted.
+
+    If any row lacks some hospitals, a last column names them, and each set has its own size.
+    """
+    study, counted, generator = learning.study, learning.cohort_shares, np.random.default_rng(0)
+    found: list[tuple[str, Statistic, tuple[int, ...]]] = []
+
+    def add_size(size: Estimate, absent: tuple[int, ...]) -> None:
+        found.append(("", Statistic(f"{study.unit}s", "", size.rounded()), absent))
+
+    if stated.size:
+        add_size(stated.size, stated.absent)
+    if tables := learning.count_tables:
+        described = learning.task.describe(tables, generator)
+        found += [(study.label, each, stated.absent) for each in described]
+    if counted:
+        if counted.absent != stated.absent:
+            add_size(counted.size, counted.absent)
+        for at, marginal in enumerate(map(learning.pool.marginal, counted.columns)):
+            own = column_statistics(marginal, counted, at, generator)
+            found += [(marginal.column.name, each, counted.absent) for each in own]
+    rows = [
+        (name, own.name, own.value, *(float(f"{x:.7g}") for _, x in own.estimate))
+        for name, own, _ in found
+    ]
+    table = pd.DataFrame(rows, columns=COHORT_COLUMNS)
+    if any(absent for *_, absent in found):
+        names = ([study.hospitals[place].name for place in absent] for *_, absent in found)
+        table["without"] = ["; ".join(each) for each in names]
+    return table if rows else None
+
+
+def column_statistics(
+    marginal: Marginal, counted: CohortShares, at: int, generator: np.random.Generator
+) -> Iterator[Statistic]:
+    """Yield the lines of the column that was counted in place `at`."""
+    column, cuts, shares = marginal.column, counted.cuts[at], counted.shares[at]
+    again = counted.redrawn(at, RESAMPLES, generator)
+    last = resampled_estimate(shares[-1], again[:, -1])
+    if not counted.possible[at, -1]:
+        high = Estimate.normal(max(counted.last[at], 0), counted.variance).high
+        last = Estimate(value=0, low=0, high=high)
+    if not isinstance(column, Category):
+        # Between two cuts, the hospitals' values are taken to lie as the pool's do.
+        slack = 0.1 + (len(cuts) / max(marginal.rows, 1)) ** 0.5
+        yield from quartiles(shares[:-1], again[:, :-1], cuts[:-1], marginal.values[:-1], slack)
+        yield Statistic("missing", "", last)
+        return
+    for cell in np.flatnonzero(counted.possible[at, :-1]):
+        place = int(cuts[cell])
+        name = "" if column.categories[place : place + 1] == ("",) else category_name(column, place)
+        share = resampled_estimate(shares[cell], again[:, cell])
+        yield Statistic("share" if name else "missing", name, share)
+    if counted.possible[at, -1]:
+        yield Statistic("share", "any other", last)

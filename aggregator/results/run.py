@@ -7,10 +7,9 @@ from typing import Self
 import pandas as pd
 
 from aggregator.learning import Learning
-from aggregator.results.cohort_table import cohort_table
 from aggregator.results.effects import effects_table
 from aggregator.results.exposure import ExposureResults
-from aggregator.results.populations import StatedPopulation, population_notes
+from aggregator.results.populations import StatedPopulation, cohort_table, population_notes
 from aggregator.results.privacy_record import PrivacyRecord
 from aggregator.results.report import Report
 from aggregator.results.validation_table import validation_source

@@ -217,7 +217,7 @@ def fit(
 ) -> None:
     """Teach another kind of model to give a run's risks. It costs no privacy."""
     from protocols.disk.atomic import check_free
-    from student.training.refitting import refit
+    from student.training.fitting import refit
 
     settings, out = settings_of(None, None, options), out or run / f"student-{model}"
     check_free(out)

@@ -11,9 +11,8 @@ from protocols.disk.atomic import write_private
 from protocols.disk.storage import check_local_disk, sole_process, storage_errors
 from protocols.errors import InputError
 from protocols.study.study import Coordinator
-from protocols.transport.connections import knock
+from protocols.transport.connections import knock, proxy_for
 from protocols.transport.node import clock_fault, describe
-from protocols.transport.proxies import proxy_for
 
 LEAST_FREE_BYTES = 2**30
 DAY = 24 * 3600

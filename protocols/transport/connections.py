@@ -1,13 +1,16 @@
 """Flower's HTTP clients, on connections that follow no redirect and read a bounded answer."""
 
+import ipaddress
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 from flwr.supercore.protobuf.client import ProtobufClient, ProtobufClientInterceptor
 
-from protocols.transport.proxies import proxy_for
+from protocols.errors import InputError
 from protocols.transport.terms import (
     HOLD_SECONDS,
     NONCE_HEADER,
@@ -131,3 +134,27 @@ class _Bounded(httpx.SyncByteStream):
 
     def close(self) -> None:
         self._stream.close()
+
+
+def proxy_for(address: str) -> httpx.Proxy | None:
+    """Return HTTPS_PROXY, or else ALL_PROXY, unless NO_PROXY exempts `host:port`."""
+    named, host = getproxies(), address.rpartition(":")[0].strip("[]")
+    url = named.get("https") or named.get("all")
+    if not url or proxy_bypass(address) or _in_ranges(host, named.get("no", "").split(",")):
+        return None
+    try:
+        return httpx.Proxy(url if "://" in url else f"http://{url}")
+    except (ValueError, httpx.InvalidURL):  # Their text could hold the proxy's password.
+        raise InputError(
+            "The proxy in HTTPS_PROXY or ALL_PROXY cannot be used. Give it as HOST:PORT after "
+            "http://, https://, socks5:// or socks5h://."
+        ) from None
+
+
+def _in_ranges(host: str, entries: list[str]) -> bool:
+    """Return whether `host` is an IP address that an entry such as 10.0.0.0/8 or fd00::/8 holds."""
+    for entry in entries:
+        with suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip("[] "), strict=False):
+                return True
+    return False

@@ -3,15 +3,16 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator
 
-from flwr.app import Message
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
 
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.study.request import Refusal, RefusedError
 from protocols.transport.messages import ACTION, RESULTS, payload, request_message
-from protocols.transport.roster_grid import RosterGrid
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,55 @@ STALE_SECONDS = 3.0
 FRESH_SECONDS = 0.5
 #: The longest that hospitals which are there can delay the end, by not taking the results.
 RESULTS_SECONDS = 600.0
+
+
+class RosterGrid(Grid):
+    """A Grid of named hospitals. A message for one that is away waits for it."""
+
+    names: dict[int, str]
+    #: The seconds for which even a hospital that is there may go unheard.
+    normal_silence = 0.0
+    #: When every hospital that is still trying has had time to connect, by `time.monotonic`.
+    settled = -math.inf
+
+    @abstractmethod
+    def call_roll(self) -> None:
+        """Prompt every hospital that is there to be heard from at once."""
+
+    @abstractmethod
+    def last_heard(self, node: int) -> float:
+        """When a hospital last showed that it is there, by `time.monotonic`."""
+
+    @abstractmethod
+    def cancel(self, message_ids: Iterable[str]) -> None:
+        """Stop sending these messages, and drop their replies."""
+
+    def nonce(self, name: str) -> bytes:
+        """The nonce of a hospital's approval, once it has been heard from. A simulation has none."""
+        return b""
+
+    def get_node_ids(self) -> list[int]:
+        return list(self.names)
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, group_id=group_id, ttl=ttl)
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        ids = list(self.push_messages(messages))
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        replies: list[Message] = []
+        while len(replies) < len(ids) and time.monotonic() < deadline:
+            replies += self.pull_messages(ids)
+        return replies
 
 
 class HospitalRefusedError(InputError):

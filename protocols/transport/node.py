@@ -15,9 +15,8 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import SYSTEM_TIME_TOLERANCE, ErrorCode
 
 from protocols.errors import InputError
-from protocols.transport.connections import OversizedError, is_out_of_date, is_untrusted
+from protocols.transport.connections import OversizedError, is_out_of_date, is_untrusted, proxy_for
 from protocols.transport.fleet import FAULTS, Fleet
-from protocols.transport.proxies import proxy_for
 from protocols.transport.terms import (
     MAX_DELAY,
     VERSION_HEADER,

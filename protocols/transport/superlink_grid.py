@@ -20,9 +20,9 @@ from flwr.supercore.run import Run
 
 from protocols.errors import InputError
 from protocols.transport.certificates import Certificate
+from protocols.transport.exchange import RosterGrid
 from protocols.transport.front import POLL, REPLY, Contents, Front
 from protocols.transport.messages import attach, pack
-from protocols.transport.roster_grid import RosterGrid
 from protocols.transport.superlink import SuperLink, SuperLinkRun
 from protocols.transport.terms import MAX_DELAY
 

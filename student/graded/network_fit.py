@@ -5,6 +5,7 @@ step's length, none of which costs privacy.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,6 @@ from protocols.records.encode.study import Encoding
 from protocols.study.methods.networks import CHECKS, MAX_RANK, NetworkRequest, judge_votes
 from protocols.study.request import Request
 from student.graded import head_start, sparse_inputs
-from student.graded.judging import Verdict, best_rounds
 
 MIN_PROBED, MAX_PROBED, MAX_PROBED_VALUES = 256, 2_000, 2**23
 SIMULATED_LABELS = 8
@@ -38,6 +38,9 @@ BIAS_RATE = 0.1  # A bias moves the logits as its layer's weights already do.
 MAX_MOVE = 4.0  # in root mean square weights, for a step of length 1
 MIN_WEIGHT = 0.05
 TINY = 1e-20
+
+WINDOW = 5  # rounds whose networks and verdicts are averaged
+CLEAR_DEVIATIONS = 2.5
 
 
 @dataclass(frozen=True)
@@ -272,3 +275,44 @@ def _along(gradients: Gradients, step: Tensor, rows: int) -> Floats:
     else:
         products = gradients * step
     return np.asarray(products.reshape(rows, -1).sum(1).nan_to_num().double().cpu())
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One round's sums of `judge_votes`, by patients who never taught the network, and their noise.
+
+    `dispersion` is the variance that the judges' own sampling error puts on the slope, for a fall of 1.
+    """
+
+    slope: float
+    fall: float
+    slope_noise: float
+    fall_noise: float
+    dispersion: float
+
+
+def best_rounds(verdicts: Sequence[Verdict]) -> tuple[slice, float]:
+    """Return the consecutive rounds whose mean network gains most, and the share of it to keep.
+
+    The share is 0 unless the gain stands clear of both the noise and the judges' own sampling error.
+    """
+    width = max(1, min(WINDOW, len(verdicts) // 4))
+    windows = [slice(first, first + width) for first in range(max(1, len(verdicts) - width + 1))]
+    gains, shares = zip(*(_gain(verdicts[window]) for window in windows), strict=True)
+    best = int(np.argmax(gains))
+    return windows[best], shares[best]
+
+
+def _gain(verdicts: Sequence[Verdict]) -> tuple[float, float]:
+    """Return the gain in log likelihood, were it quadratic in the share, and that share."""
+    if not verdicts:
+        return 0, 0
+    mean = Verdict(*np.mean([list(vars(each).values()) for each in verdicts], axis=0))
+    fall = max(mean.fall, 0) + math.sqrt(mean.fall_noise / len(verdicts))
+    # The same judges sit in every round, so only the noise averages out.
+    threshold = CLEAR_DEVIATIONS**2 * (mean.slope_noise / len(verdicts) + mean.dispersion * fall)
+    if mean.slope <= math.sqrt(threshold):
+        return 0, 0
+    slope = mean.slope - threshold / mean.slope
+    share = min(slope / fall, 1)
+    return share * (slope - share * fall / 2), share

@@ -14,11 +14,11 @@ from protocols.outcomes import outcome_kind
 from protocols.privacy.secure_sum import Masks
 from protocols.records.faults import Fault
 from protocols.records.loading import View
-from protocols.records.read.headers import matching
-from protocols.records.records import patient_numbers
+from protocols.records.read.headers import folded, matching
+from protocols.records.records import Records, patient_numbers
 from protocols.records.settings import Sources
 from protocols.study.cards import party_problems
-from protocols.study.settings import validated
+from protocols.study.settings import Data, Settings, validated
 from protocols.study.study import Study
 from protocols.study.study_file import study_text
 from protocols.transport.terms import client_context
@@ -29,6 +29,7 @@ from teacher_node.data_checks import (
     leak_faults,
     leaking_columns,
     outcome_mistakes,
+    unnamed_patient_ids,
     unrecognised_columns,
 )
 from teacher_node.kernel import policy
@@ -39,7 +40,6 @@ from teacher_node.model_checks import check_models
 from teacher_node.site.approved import DATASET, STUDY, approved_studies
 from teacher_node.site.dataset import Dataset
 from teacher_node.site.folder import Site
-from teacher_node.site.patient_ids import changed_patient_column, other_patient_ids
 from teacher_node.site.refusal import (
     Weighed,
     refusals,
@@ -109,7 +109,7 @@ def review(
     What the study's settings make of the records counts only as `refusals` weighs it.
     """
     check_encoding(study)
-    problems = _study_problems(site, study, device) + changed_patient_column(site, study, dataset)
+    problems = _study_problems(site, study, device) + _changed_patient_column(site, study, dataset)
     try:
         before = dataset.files_hash()
         view, unnamed = dataset.view(study, observer)
@@ -246,7 +246,7 @@ def _data_problems(
         return checked.errors, faults
     both = study.data.model_copy(update={"confirm": study.data.confirm + site.config.confirm})
     confirmed = study.model_copy(update={"data": both})
-    suspects = other_patient_ids(site, study, records)
+    suspects = _other_patient_ids(site, study, records)
     kind = outcome_kind(study.outcome)
     labelled, targets = kind.read(records, study.label)
     records = records.take(np.flatnonzero(labelled))
@@ -267,3 +267,46 @@ def _data_problems(
         unconfirmed.append(weigh_eventless(text, shares.sum(), events))
     faults += [replace(each, text=f"{each.text} {CONFIRM}") for each in unconfirmed]
     return [f"{text} {CONFIRM}" for text in suspects], faults
+
+
+def _other_patient_ids(site: Site, study: Study, records: Records) -> list[str]:
+    """Columns that seem to tie several of the study's units together.
+
+    The coordinator chooses the patient column. Were it a visit number, one patient would reach
+    several teachers, and would look new to the lifetime budget.
+
+    Only the hospital's own `confirm` list can clear one, since the guarantee rests on it. Nor
+    has a formula any say: the search covers the file's own rows and columns.
+    """
+    made = study.cohort.outcome_columns if study.cohort.from_events else []
+    records = (records.unfiltered or records).without(*study.cohort.derive, *made)
+    if column := study.data.patient:
+        records = records.take(np.flatnonzero(~records.ids(column).duplicated()))
+    return unnamed_patient_ids(records, Data(confirm=site.config.confirm))
+
+
+def _changed_patient_column(site: Site, study: Study, dataset: Dataset) -> list[str]:
+    """The ids must come from site.toml's `patient`, or else from where earlier studies' did."""
+    if (column := _source(study, dataset)) is None:
+        return []
+    usual = site.config.patient
+    if usual is None:
+        with site.ledger() as ledger:
+            studies = approved_studies(site, ledger)
+        charged = [each for each in studies if each.state not in ("refunded", "missing")]
+        earlier = (_source(each.summary().settings, each.dataset()) for each in reversed(charged))
+        usual = next(filter(None, earlier), column)
+    if folded(column) == folded(usual):
+        return []
+    return [
+        f"The study takes patient ids from column {column!r}, but this hospital's are in "
+        f"{usual!r}, so the lifetime budget would not follow its patients. If the same ids now "
+        "have a new heading, give it as `patient` in site.toml."
+    ]
+
+
+def _source(study: Settings, dataset: Dataset) -> str | None:
+    if (name := study.data.patient) is None:
+        return None
+    mapped = {folded(key): local.source for key, local in dataset.columns.items()}
+    return mapped.get(folded(name)) or name

@@ -17,8 +17,7 @@ from protocols.errors import InputError
 from protocols.records.encode.study import Encoding
 from protocols.study.methods.networks import NetworkVotes
 from protocols.study.request import RefusedError, Request
-from student.graded.judging import Verdict, best_rounds
-from student.graded.network_fit import NetworkFit
+from student.graded.network_fit import NetworkFit, Verdict, best_rounds
 from student.student import Student
 from student.tasks import task_of
 from tests import cohorts

@@ -31,10 +31,10 @@ from protocols.limits import MAX_REPLY_BYTES
 from protocols.study.study import Coordinator
 from protocols.transport import certificates, connections, superlink_grid
 from protocols.transport.certificates import make_certificate
+from protocols.transport.connections import proxy_for
 from protocols.transport.fleet import Fleet
 from protocols.transport.messages import pack
 from protocols.transport.node import run_node
-from protocols.transport.proxies import proxy_for
 from protocols.transport.superlink import EMPTY_BUNDLE, SuperLinkRun, free_port
 from protocols.transport.superlink_grid import open_grid
 from tests.deployment.parties import MARKER, https_proxy
