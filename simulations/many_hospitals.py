@@ -22,9 +22,9 @@ from protocols.errors import raise_problems
 from protocols.observer import Observer
 from protocols.outcomes import outcome_kind
 from protocols.privacy.secure_sum import framed
+from protocols.study.plan_validation import plan_problems
 from protocols.study.request import Request
 from protocols.study.steps import Step
-from protocols.study.study import plan_problems
 from protocols.threads import threaded_map
 from simulations.preparing import Simulation
 from teacher_node.handlers import handle

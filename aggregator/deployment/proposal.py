@@ -17,8 +17,9 @@ from protocols.observer import Observer
 from protocols.records.loading import load_records
 from protocols.records.records import Records
 from protocols.study.cards import host_and_port, party_problems
+from protocols.study.plan_validation import plan_problems, simulation_only
 from protocols.study.settings import Files, Running, Settings, validated
-from protocols.study.study import Coordinator, Hospital, Study, plan_problems, simulation_only
+from protocols.study.study import Coordinator, Hospital, Study
 from protocols.study.study_file import read_settings, study_text
 from protocols.toml import read_toml
 

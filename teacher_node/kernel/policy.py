@@ -10,7 +10,8 @@ from protocols.frozen import Frozen
 from protocols.privacy.accounting import AccountingError
 from protocols.privacy.renyi import divergences
 from protocols.study import plan
-from protocols.study.study import Study, plan_problems, simulation_only
+from protocols.study.plan_validation import plan_problems, simulation_only
+from protocols.study.study import Study
 from teacher_node.kernel.budget import Budget, Charge, admit, most_spent
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.ledger import Approval, Ledger

@@ -147,7 +147,7 @@ def test_the_screen_shows_what_is_read_how_it_is_mapped_and_the_event_rate(parti
 
 
 def test_a_plan_past_the_size_limits_is_refused_before_approval(parties, monkeypatch):
-    monkeypatch.setattr("protocols.study.study.MAX_REPLY_BYTES", 1000)
+    monkeypatch.setattr("protocols.study.plan_validation.MAX_REPLY_BYTES", 1000)
     with pytest.raises(InputError, match="A reply would have"):
         parties.approve("A")
     with pytest.raises(InputError, match="A reply would have"):
