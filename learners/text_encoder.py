@@ -95,7 +95,7 @@ class TextEncoder:
             block = self._layers.within(f"encoder.layer.{number}")
             query, key, value = (
                 block.linear(f"attention.self.{name}", rows)
-                .unflatten(2, (HEADS, -1))
+                .view(*ids.shape, HEADS, -1)
                 .transpose(1, 2)
                 for name in ("query", "key", "value")
             )

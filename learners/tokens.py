@@ -21,6 +21,7 @@ from protocols.records.records import Records
 BUCKETS, WEIGHTS, DENSE = NAMES = "token buckets", "token weights", "note weights"
 PRODUCT_STEPS = 2**12
 ROWS_AT_ONCE, MADE_UP_ROWS = 2**14, 64
+LONG_RECORD = 2**14  # tokens at each level
 
 
 def vector_width(tokens: TokenEncoding) -> int:
@@ -70,21 +71,23 @@ class TokenInputs:
 
 
 class MadeUpTokens(TokenInputs):
-    """Inputs that take as long as real ones could: every token is in a bucket that is asked about."""
+    """Inputs that take as long as real ones could: every token is in a bucket that is asked about.
+
+    The first row is a long record, however few tokens the study calls `usual`.
+    """
 
     @classmethod
     def like(cls, tokens: TokenEncoding, rows: int, generator: np.random.Generator) -> Self:
         size = math.ceil(sum(source.usual for source, _ in tokens.levels))
-        places = generator.integers(
-            tokens.buckets * CHECKS, size=size * MADE_UP_ROWS, dtype=np.int32
-        )
-        entries = np.ones(len(places), np.float32), places, size * np.arange(MADE_UP_ROWS + 1)
+        ends = LONG_RECORD * len(tokens.levels) + size * np.arange(1 + MADE_UP_ROWS)
+        places = generator.integers(tokens.buckets * CHECKS, size=ends[-1], dtype=np.int32)
+        entries = np.ones(len(places), np.float32), places, np.r_[0, ends]
         vector = snap_features(generator.standard_normal(vector_width(tokens), np.float32))
-        bag = sparse.csr_array(entries, (MADE_UP_ROWS, tokens.buckets * CHECKS))
+        bag = sparse.csr_array(entries, (len(ends), tokens.buckets * CHECKS))
         return cls(bag, np.broadcast_to(vector, (rows, len(vector))))
 
     def _placed(self, buckets: Ints, rows: Ints) -> tuple[sparse.csr_array, Ints]:
-        own, places = super()._placed(buckets, rows % MADE_UP_ROWS)
+        own, places = super()._placed(buckets, np.where(rows, 1 + rows % MADE_UP_ROWS, 0))
         return own, own.indices % len(buckets) if len(buckets) else places
 
 

@@ -15,6 +15,7 @@ from learners.specs import LINEAR
 from learners.tokens import TokenInputs
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
+from protocols.records.encode.token_fitting import token_parts
 from protocols.records.encode.tokens import TokenEncoding
 from protocols.study.formatting import counted
 from protocols.study.methods.tokens import TokenCounts, TokenRequest, TokenVotes
@@ -30,12 +31,12 @@ COUNTS_SHARE, CHECKS_SHARE = 0.1, 0.02  # of this stage's budget
 #: Its budget against the other teaching stages': so much for each token of a record, over the
 #: table's columns, within a least and a most.
 TOKEN_WEIGHT, WEIGHTS = 3, (0.05, 9)
-#: There are fewer rounds under this weight, and from this many patients times the stage's μ.
-MINOR_WEIGHT, LARGE_SIGNAL = 0.25, 20_000
-ROUNDS, LARGE_ROUNDS, FEW_ROUNDS = 8, 5, 3
-#: How many buckets get a weight, for each unit of that signal, and within what limits.
+#: Under this weight there are fewer rounds, with no more copies than other steps have.
+MINOR_WEIGHT, ROUNDS, FEW_ROUNDS = 0.25, 8, 3
+#: How many buckets get a weight, for each patient times the stage's μ, and within what limits.
 BUCKETS_FOR_SIGNAL, LEAST_BUCKETS, MOST_BUCKETS, MOST_WEIGHTS = 2, 128, 4_096, 2**15
-NOISE_DRAWS = 1_200_000  # that the copies of a small study's round may cost
+#: What the copies of a release may cost, at least and for each patient
+NOISE_DRAWS, DRAWS_FOR_A_PATIENT = 1_200_000, 64
 MOST_POOL_ROWS, LISTED = 4_000, 30
 
 
@@ -51,8 +52,8 @@ class Tokens(Stage):
         columns = len(facts.encoding.static.columns) + len(facts.encoding.summaries) / 2
         weight = float(np.clip(TOKEN_WEIGHT * each / (1 + columns), *WEIGHTS))
         signal = facts.patients * facts.mu * math.sqrt(weight / (1 + weight))
-        minor, large = weight < MINOR_WEIGHT or not facts.delta, signal >= LARGE_SIGNAL
-        rounds = FEW_ROUNDS if minor else LARGE_ROUNDS if large else ROUNDS
+        minor = weight < MINOR_WEIGHT or not facts.delta
+        rounds = FEW_ROUNDS if minor else ROUNDS
         most = min(MOST_BUCKETS, MOST_WEIGHTS // facts.heads)
         votes = TokenVotes(
             heads=facts.heads,
@@ -64,8 +65,9 @@ class Tokens(Stage):
             *[(votes, (1 - COUNTS_SHARE - CHECKS_SHARE) / rounds)] * rounds,
             (TokenCounts(buckets=LISTED, checked=True), CHECKS_SHARE),
         ]
-        if not (minor or large):
-            facts = replace(facts, tuning=replace(facts.tuning, most_noise_draws=NOISE_DRAWS))
+        if not minor:
+            draws = max(NOISE_DRAWS, DRAWS_FOR_A_PATIENT * facts.patients)
+            facts = replace(facts, tuning=replace(facts.tuning, most_noise_draws=draws))
         noise = {"noise": facts.noise, "norm": 2 if facts.delta else 1}
         return [(facts.copied(e.model_copy(update=noise)), weight * share) for e, share in shares]
 
@@ -125,6 +127,8 @@ def _fitted(
     found: Frequencies,
 ) -> TokenFit:
     study, kind, rounds = learning.study, learning.task.kind, learning.study.steps(TokenVotes)
+    records = learning.pool.records
+    assert records
     # The prevalence counted no more than a bounded weight of each patient.
     visits, bound = np.bincount(pool.patients), study.data.most_rows or 1
     with one_blas_thread():
@@ -134,6 +138,7 @@ def _fitted(
             found,
             features=learning.pool.inputs(LINEAR)[pool.rows],
             levels=tokens.firsts.searchsorted(found.buckets, "right"),
+            parts=token_parts(tokens, records),
             baseline=kind.flat_baseline() if learning.baseline is None else learning.baseline,
             rows=learning.rows * visits.sum() / np.minimum(visits, bound).sum(),
         )

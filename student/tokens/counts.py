@@ -57,7 +57,7 @@ def counts_request(pool: TokenPool, step: TokenCounts, buckets: Ints) -> TokenRe
     queries = (1 + means / COMMON) ** -0.5
     queries *= USUAL_LENGTH / max(bag.power(2).mean(axis=0) @ queries**2, 1) ** 0.5
     products, _ = query_products(CONSTANT_QUERY * ones, bag, queries)
-    scale = 1 / max(np.median(pool.norms(ones, products, step.norm)), 1)
+    scale = 1 / max(float(np.median(pool.norms(ones, products, step.norm))), 1)
     return TokenRequest(buckets, queries, np.array([[CONSTANT_QUERY]]), np.array([scale]))
 
 

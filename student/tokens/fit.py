@@ -7,7 +7,7 @@ age, and are then dropped. They and the notes' vectors enter by their principal 
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
 from learners.tokens import TokenModel, limited, query_products
 from protocols.arrays import Bools, Floats, Ints
@@ -56,6 +56,7 @@ class TokenFit:
     Args:
         features: (rows, features), the table's in the pool.
         levels: The level of each of the `frequencies`' buckets.
+        parts: As `token_parts` gives them.
         rows: About how many rows the hospitals have.
     """
 
@@ -67,6 +68,7 @@ class TokenFit:
         *,
         features: Floats,
         levels: Ints,
+        parts: sparse.csr_array,
         baseline: Floats,
         rows: float,
     ) -> None:
@@ -78,10 +80,15 @@ class TokenFit:
         self._axes, self._centre = linalg.block_diag(*axes), np.hstack(blocks).mean(axis=0)
         self._dense = (np.hstack(blocks) - self._centre) @ self._axes
         self._count = self._axes.shape[1]
-        self.covariance = Covariance(
-            self._dense, self._bag, frequencies.means, pool.holders(self._bag)
-        )
         used, levels = np.unique(levels, return_inverse=True)
+        self.covariance = Covariance(
+            self._dense,
+            self._bag,
+            means=frequencies.means,
+            holders=pool.holders(self._bag),
+            levels=levels,
+            parts=sparse.csr_array(parts[self.buckets][:, self.buckets]),
+        )
         groups = np.r_[np.repeat([0, 1], [each.shape[1] for each in axes]), 2 + levels]
         explained = np.r_[TABLE_PRIOR, NOTE_PRIOR, np.full(len(used), TOKEN_PRIOR) / len(used)]
         self._intercepts = np.array(kind.first_logits(baseline), float)
@@ -209,7 +216,8 @@ class TokenFit:
         added = np.r_[0, queries * (1 - self.covariance.means).clip(0)]
         added[: 1 + self._count] = 0
         grid = np.geomspace(1, 1 + added.max() + 1e-9, QUERY_STEPS) - 1
-        return np.interp(added, grid, (1 / np.hypot(lengths[:, None], grid).clip(1)).mean(axis=0))
+        factors = (1 / np.hypot(lengths[:, None], grid).clip(1)).mean(axis=0)
+        return np.asarray(np.interp(added, grid, factors))
 
     def _curvatures(self) -> Floats:
         """Return each head's mean curvature: in any row, and in one with each feature."""

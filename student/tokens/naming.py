@@ -2,16 +2,25 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from protocols.arrays import Floats, Ints
 from protocols.records import cells
 from protocols.records.encode.token_fitting import pool_names, systems_of
-from protocols.records.encode.tokens import CHECKS, Source, TokenEncoding, Words, hashed
+from protocols.records.encode.tokens import (
+    CHECKS,
+    Level,
+    Named,
+    Source,
+    TokenEncoding,
+    Words,
+    hashed,
+)
 from protocols.records.read.files import read_table
 from protocols.records.read.headers import find
 from protocols.records.records import Records
@@ -49,10 +58,24 @@ def public_names(
 
     A word is public only if several of the pool's patients have it, since it may be a name.
     """
-    frame = pd.concat(_tokens_in(tokens, records, listed, buckets), ignore_index=True)
-    holders = pool.holders(pool.bag(buckets, CHECKS)).reshape(-1, CHECKS)
-    frame["holders"] = holders[frame["place"], frame["check"]]
-    return frame[~frame["word"] | (frame["holders"] >= LEAST_HOLDERS)]
+    firsts, frames, own_records = iter(tokens.firsts), [], records.take(pool.rows)
+    for source in tokens.sources:
+        meanings, runs = _meanings(source, records, listed), list(source.named(own_records))
+        for level, first in zip(source.levels, firsts, strict=False):
+            own = np.array(list(dict.fromkeys(filter(None, map(level.token, meanings)))), object)
+            bucket, check = np.divmod(hashed(list(own), level.buckets), CHECKS)
+            asked = np.isin(first + bucket, buckets)
+            columns = {
+                "place": buckets.searchsorted(first + bucket[asked]),
+                "check": check[asked],
+                "token": list(map(level.label, own[asked])),
+                "meaning": [meanings.get(token, "") for token in own[asked]],
+                "holders": pool.holders(_bag_of(list(own[asked]), level, runs)),
+            }
+            least = LEAST_HOLDERS if isinstance(source, Words) else 0
+            frame = pd.DataFrame(columns)
+            frames.append(frame[frame["holders"] >= least])
+    return pd.concat(frames, ignore_index=True)
 
 
 def confirmed(
@@ -72,27 +95,19 @@ def confirmed(
         own > half - POOL_DEVIATIONS * deviations,
         own > np.maximum(half, DICTIONARY_DEVIATIONS * deviations),
     )
-    ranked = names.assign(own=own)[believed].sort_values(["own", "holders"], kind="stable")
+    ranked: pd.DataFrame = names.assign(own=own)[believed]
+    ranked = ranked.sort_values(["own", "holders"], kind="stable")
     return ranked.drop_duplicates("place", keep="last")
 
 
-def _tokens_in(
-    tokens: TokenEncoding, records: Records, listed: Mapping[str, str], buckets: Ints
-) -> Iterator[pd.DataFrame]:
-    firsts = iter(tokens.firsts)
-    for source in tokens.sources:
-        meanings = _meanings(source, records, listed)
-        for level, first in zip(source.levels, firsts, strict=False):
-            own = np.array(list(dict.fromkeys(filter(None, map(level.token, meanings)))), object)
-            bucket, check = np.divmod(hashed(list(own), level.buckets), CHECKS)
-            asked = np.isin(first + bucket, buckets)
-            columns = {
-                "place": buckets.searchsorted(first + bucket[asked]),
-                "check": check[asked],
-                "token": list(map(level.label, own[asked])),
-                "meaning": [meanings.get(token, "") for token in own[asked]],
-            }
-            yield pd.DataFrame(columns).assign(word=isinstance(source, Words))
+def _bag_of(tokens: Sequence[str], level: Level, runs: Sequence[Named]) -> sparse.csr_array:
+    """Return (records, tokens). They are not hashed, so none borrows the records of another."""
+    places, bags = {token: at for at, token in enumerate(tokens)}, []
+    for run in runs:
+        place = np.array([places.get(level.token(name), -1) for name in run.names], int)
+        found = np.flatnonzero(place >= 0)
+        bags.append(run.weights @ Named.of(found, place[found], tokens, len(place)).weights)
+    return sparse.csr_array(sparse.vstack(bags))
 
 
 def _meanings(source: Source, records: Records, listed: Mapping[str, str]) -> dict[str, str]:

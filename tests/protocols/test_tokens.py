@@ -7,14 +7,18 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import save
+from scipy import sparse
 
 from learners.text_encoder import LAYERS, PIECE, TextEncoder
-from learners.tokens import TokenInputs
+from learners.tokens import MadeUpTokens, TokenInputs
 from protocols.errors import InputError
-from protocols.records.encode.token_fitting import code_source
-from protocols.records.encode.tokens import Categories, Level, TokenEncoding, Words
+from protocols.records.encode.token_fitting import code_source, token_parts
+from protocols.records.encode.tokens import CHECKS, Categories, Level, TokenEncoding, Words, hashed
 from protocols.records.hourly import Hourly, packed
 from protocols.records.records import Records
+from student.tokens.counts import TokenPool
+from student.tokens.covariance import Covariance
+from student.tokens.naming import public_names
 
 ODD = ["", None, "\0", "...", 3.0, "ß" * 5_000, "x\r\n\t'y\" 🙂", "NA", "no", "İ ǅ ﬁ"]
 LEVELS = Level(buckets=999), Level(width=-2, shortest=3, buckets=99)
@@ -67,6 +71,43 @@ def test_prefixes_are_used_where_codes_have_them(name, prefixes):
     hourly = Hourly.of(len(rows), names, packed(rows, rows, 0 * rows), np.full(len(rows), np.nan))
     levels = code_source(Records(pd.DataFrame(index=rows), "pool", hourly), []).levels[1:]
     assert [level.token(names[123]) for level in levels] == prefixes
+
+
+def test_a_name_that_shares_both_hashes_with_a_common_word_is_not_public():
+    level, pool = Level(buckets=2**14), notes(*["sepsis"] * 5, "Mr Wpoidkzz")
+    tokens = TokenEncoding(sources=(Words(columns=("note",), levels=(level,)),), scores=("score",))
+    (place,) = set(hashed(["sepsis", "wpoidkzz"], level.buckets))
+    rows = TokenPool(TokenInputs.of(pool, tokens, "cpu"), np.arange(6), np.arange(6))
+    names = public_names(tokens, pool, rows, {}, np.array([place // CHECKS]))
+    assert names[["token", "holders"]].to_numpy().tolist() == [["sepsis", 5]]
+
+
+def test_a_rehearsal_reads_one_long_record_whatever_the_study_calls_usual():
+    source = Words(columns=("note",), usual=0.001, levels=LEVELS)
+    tokens, rows = TokenEncoding(sources=(source,) * 3, scores=("score",)), np.arange(200)
+    made_up = MadeUpTokens.like(tokens, len(rows), np.random.default_rng(0))
+    sizes = np.diff(made_up.among(np.arange(9), rows).indptr)
+    real = tokens.bag(notes(" ".join(f"w{n}" for n in range(10_000))))
+    assert sizes[0] >= real.nnz and sizes[1:].max() == 1
+
+
+def test_the_covariance_of_a_rare_code_and_its_prefix_follows_from_the_name():
+    levels = Level(buckets=999), Level(width=3, shortest=3, buckets=99)
+    tokens = TokenEncoding(sources=(Categories(columns=("note",), levels=levels),), scores=("s",))
+    pool, means = notes("I21.4", "x"), np.array([0.01, 0.03])
+    buckets = np.r_[hashed(["i21.4"], 999) // CHECKS, 999 + hashed(["i21"], 99) // CHECKS]
+    parts = token_parts(tokens, pool)
+    covariance = Covariance(
+        np.zeros((300, 0)),
+        sparse.csr_array((300, 2)),
+        means=means,
+        holders=np.zeros(2, int),
+        levels=np.arange(2),
+        parts=parts[buckets][:, buckets],
+    )
+    exact = np.minimum.outer(means, means) - np.outer(means, means)
+    assert parts.nnz == 1
+    np.testing.assert_allclose([covariance @ each for each in np.eye(2)], exact, rtol=0.03)
 
 
 @pytest.fixture

@@ -8,11 +8,13 @@ from typing import TypeVar
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from protocols.limits import MIN_TO_COMPARE
 from protocols.records import cells
 from protocols.records.encode.table import Category, Number
 from protocols.records.encode.tokens import (
+    CHECKS,
     LONGEST,
     MAX_BUCKETS,
     Categories,
@@ -21,6 +23,7 @@ from protocols.records.encode.tokens import (
     Source,
     TokenEncoding,
     Words,
+    hashed,
 )
 from protocols.records.records import Records
 
@@ -117,6 +120,20 @@ def pool_names(source: Source, pool: Records) -> tuple[list[str], float]:
     names = [run.names[at] for run in source.named(sample) for at in run.weights.indices.tolist()]
     names = list(filter(None, names))
     return list(pd.unique(pd.Series(names, dtype=object))), len(names) / len(sample)
+
+
+def token_parts(tokens: TokenEncoding, pool: Records) -> sparse.csr_array:
+    """Return (buckets, buckets), with a 1 from each of the pool's codes to each of its prefixes."""
+    firsts, links = iter(tokens.firsts), [np.zeros((2, 0), int)]
+    for source in tokens.sources:
+        names = [] if isinstance(source, Words) else pool_names(source, pool)[0]
+        whole = next(firsts) + hashed(names, source.levels[0].buckets) // CHECKS
+        for level, first in zip(source.levels[1:], firsts, strict=False):
+            prefixes = list(map(level.token, names))
+            part = first + hashed(prefixes, level.buckets) // CHECKS
+            links.append(np.array([whole, part])[:, np.array(prefixes, str) != ""])
+    at = np.unique(np.hstack(links), axis=1)
+    return sparse.csr_array((np.ones(at.shape[1]), tuple(at)), (tokens.buckets,) * 2)
 
 
 def system_of(name: str) -> str:
