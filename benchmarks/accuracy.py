@@ -1,4 +1,4 @@
-"""The default student beside models without privacy and central DP-SGD, on good and poor pools."""
+"""The default student, through the whole protocol, beside models without privacy."""
 
 import argparse
 from collections.abc import Callable
@@ -7,15 +7,17 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import tasks
+from benchmarks.manual import add_write_option, publish
 from protocols.observer import Observer
 from protocols.study.settings import Settings
 from simulations.audits.utility import utility
-from simulations.comparison.arms import ARMS
+from simulations.comparison.arms import ARMS, POOLED
 from simulations.comparison.trial import Trial
 from simulations.federation import federate
 from simulations.preparing import prepare
 
-FIRST_SEED, SEEDS = 1_000, 5  # apart from every seed that the defaults were tuned on
+FIRST_SEED, SEEDS = 1_000, 3  # apart from every seed that the defaults were tuned on
+EPSILONS = (3.54, 1)
 TASKS = {
     "stroke": (tasks.stroke, {"label": "dead_14d", "site": "site"}),
     "icu": (tasks.icu, {"label": "died", "patient": "stay"}),
@@ -49,72 +51,67 @@ def trial(table: pd.DataFrame, options: dict[str, str], seed: int, narrow: Narro
     return Trial.of(simulation, settings.with_options(classes=data.classes))
 
 
-def student_of(each: Trial, epsilon: float):
-    return federate(
-        each.simulation(each.settings.with_options(epsilon=epsilon)), Observer()
-    ).student
-
-
-def scored(each: Trial, student) -> dict[str, float]:
+def student_scores(each: Trial, epsilon: float) -> dict[str, float]:
+    simulation = each.simulation(each.settings.with_options(epsilon=epsilon))
+    student = federate(simulation, Observer()).student
     risk = student.probabilities(student.scores(each.test.records))[:, 1:]
     return utility(each.test.outcome, risk)
 
 
-def tables(names: list[str], seeds: range) -> None:
+def auroc_without_privacy(each: Trial, arm: str = POOLED) -> float:
+    return each.test.headline(ARMS[arm].fit(each, np.inf).outputs(each.test))
+
+
+def accuracy(names: list[str], seeds: range, epsilons: list[float]) -> pd.DataFrame:
+    def scores(each: Trial) -> dict[str, float]:
+        found = {epsilon: student_scores(each, epsilon) for epsilon in epsilons}
+        return {
+            "AUROC, pooled logistic regression": auroc_without_privacy(each),
+            "AUROC, pooled boosted trees": auroc_without_privacy(each, "pooled-trees"),
+        } | {
+            f"{title}, fedpate at ε = {epsilon:g}": found[epsilon][key]
+            for key, title in (("auroc", "AUROC"), ("calibration_error", "Calibration error"))
+            for epsilon in epsilons
+        }
+
+    means = {}
     for name in names:
         load, options = TASKS[name]
-        table, rows = load(), []
-        for each in (trial(table, options, seed, lambda pool: pool) for seed in seeds):
-
-            def auroc(arm: str, epsilon: float, each: Trial = each) -> float:
-                return utility(each.test.outcome, ARMS[arm].fit(each, epsilon).risk(each.test))[
-                    "auroc"
-                ]
-
-            row = {
-                "pooled, linear": auroc("pooled", np.inf),
-                "pooled, boosted trees": auroc("pooled-trees", np.inf),
-            }
-            for epsilon in (3.54, 1.0):
-                student = student_of(each, epsilon)
-                found = scored(each, student)
-                row |= {
-                    f"fedpate at {epsilon}": found["auroc"],
-                    f"  its calibration error at {epsilon}": found["calibration_error"],
-                    f"central DP-SGD at {epsilon}": auroc("central-dp-sgd", epsilon),
-                }
-            rows.append(row)
-        print(f"\n{name}\n{pd.DataFrame(rows).mean().round(4).to_string()}", flush=True)
+        table = load()
+        splits = [scores(trial(table, options, seed, lambda pool: pool)) for seed in seeds]
+        means[name] = pd.DataFrame(splits).mean()
+    return pd.DataFrame(means).map("{:.3f}".format).rename_axis("Measure").reset_index()
 
 
-def poor_pools(seeds: range, epsilons: list[float]) -> None:
-    """The stroke task. Kept is against a pooled linear model, encoded from a good pool."""
-    table, options = tasks.stroke(), TASKS["stroke"][1]
-    good = [trial(table, options, seed, lambda pool: pool) for seed in seeds]
-    best = [
-        utility(t.test.outcome, ARMS["pooled"].fit(t, np.inf).risk(t.test))["auroc"] for t in good
-    ]
+def poor_pools(seeds: range, epsilons: list[float]) -> pd.DataFrame:
+    """Return the share that the stroke student keeps of the lead of `pooled`, with a good pool."""
+    table, options, rows = tasks.stroke(), TASKS["stroke"][1], []
+    good = (trial(table, options, seed, lambda pool: pool) for seed in seeds)
+    best = np.array([auroc_without_privacy(each) for each in good])
     for name, narrow in POOR_POOLS.items():
-        trials = [trial(table, options, seed, narrow) for seed in seeds]
+        trials, row = [trial(table, options, seed, narrow) for seed in seeds], {"Pool": name}
         for epsilon in epsilons:
-            found = pd.DataFrame([scored(each, student_of(each, epsilon)) for each in trials])
-            kept = (found["auroc"] - 0.5) / (np.array(best) - 0.5)
-            print(
-                f"{name:40} ε {epsilon:<6g} kept {kept.mean():.3f}, at worst {kept.min():.3f}; "
-                f"calibration error {found['calibration_error'].mean():.3f}",
-                flush=True,
-            )
+            found = np.array([student_scores(each, epsilon)["auroc"] for each in trials])
+            kept = (found - 0.5) / (best - 0.5)
+            row[f"ε = {epsilon:g}"] = f"{kept.mean():.3f} ({kept.min():.3f})"
+        rows.append(row)
+    return pd.DataFrame(rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
     parser.add_argument("--poor-pools", action="store_true")
-    parser.add_argument("--epsilon", type=float, nargs="+", default=[3.54], help="for poor pools")
+    parser.add_argument("--epsilon", type=float, nargs="+", default=EPSILONS)
     parser.add_argument("--seeds", type=int, default=SEEDS)
+    add_write_option(parser)
     given = parser.parse_args()
     seeds = range(FIRST_SEED, FIRST_SEED + given.seeds)
-    poor_pools(seeds, given.epsilon) if given.poor_pools else tables(given.tasks, seeds)
+    if given.poor_pools:
+        name, table = "poor-pools", poor_pools(seeds, given.epsilon)
+    else:
+        name, table = "accuracy", accuracy(given.tasks, seeds, given.epsilon)
+    publish(table, "benchmarks.md", name, write=given.write)
 
 
 if __name__ == "__main__":
