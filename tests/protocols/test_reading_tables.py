@@ -112,6 +112,15 @@ def test_a_comma_that_could_be_either_mark_is_not_guessed(tmp_path):
         assert read_table(tmp_path / "a.csv", FileFormat(decimal=mark)).pressure[0] == value
 
 
+def test_the_decimal_mark_of_a_workbook_applies_to_its_text_alone(tmp_path):
+    table = pd.DataFrame({"days": ["1.043", 129], "risk": ["0,4", "0,25"], "dose": [1.125, 2.375]})
+    table.to_excel(tmp_path / "a.xlsx", index=False)
+    with pytest.raises(InputError, match=r"'days' holds '1\.043'.*--decimal"):
+        read_table(tmp_path / "a.xlsx")
+    read = read_table(tmp_path / "a.xlsx", FileFormat(decimal=","))
+    assert read.iloc[0].tolist() == ["1043", "0.4", "1.125"]
+
+
 def test_patient_007_is_not_patient_7_and_a_blank_id_is_a_fault(tmp_path):
     (tmp_path / "a.csv").write_text("id,x\n007,1\n7,2\n7.0,3\n9007199254740993,4\n")
     assert Records.load(tmp_path / "a.csv").ids("id").tolist() == [

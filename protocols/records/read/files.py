@@ -185,7 +185,7 @@ def _stored_pieces(path: Path, saved_as: FileFormat) -> Iterator[pa.Table]:
             f"{whole} has the {'sheets' if suffix in WORKBOOKS else 'tables'} {names[:40]}. Name "
             f"the one to read, as in {str(whole / names[0])!r}."
         )
-    pieces: Iterator[pa.Table] = CONTAINERS[suffix].read_named(whole, *chosen)
+    pieces: Iterator[pa.Table] = CONTAINERS[suffix].read_named(whole, chosen[0], saved_as)
     return pieces
 
 

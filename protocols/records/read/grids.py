@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -148,26 +148,38 @@ def table_names(path: Path) -> list[str]:
         return [sheet.title for sheet in book.worksheets if next(_filled_rows(sheet), None)]
 
 
-def read_named(path: Path, name: str) -> Iterator[pa.Table]:
+def read_named(path: Path, name: str, saved_as: FileFormat) -> Iterator[pa.Table]:
     """Stream one sheet. Empty rows, and cells beyond the header's last, take no room."""
     import openpyxl
 
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
         rows = _filled_rows(book[name])
         opening = list(islice(rows, OPENING_ROWS))
-        header = _header_row(opening)
-        names, rows = _names(opening[header], path), chain(opening[header + 1 :], rows)
+        spelt = [list(map(str, row)) for row in opening]
+        header, in_doubt = _header_row(spelt), any(map(_SURE_DECIMAL_COMMA.match, chain(*spelt)))
+        names, rows = _names(spelt[header], path), chain(opening[header + 1 :], rows)
         rows = (row[: len(names)] for row in rows)
         while block := list(islice(rows, 1 + BLOCK_CELLS // len(names))):
-            columns = zip_longest(names, *block, fillvalue="")
-            yield _table([pa.array(cells[1:], pa.string()) for cells in columns], names)
+            columns = [cells[1:] for cells in zip_longest(names, *block, fillvalue="")]
+            # Only text has a decimal mark. A cell that is stored as a number is never in doubt.
+            texts = [_strings(c if isinstance(c, str) else None for c in own) for own in columns]
+            if saved_as.decimal:
+                texts = [_with_points(own, saved_as.decimal, stated=True) for own in texts]
+            elif in_doubt:
+                _check_points(pa.table(texts, names=names), path)
+            stored = (_strings(map(str, own)) for own in columns)
+            yield _table(list(map(pc.coalesce, texts, stored)), names)
 
 
-def _filled_rows(sheet: object) -> Iterator[list[str]]:
+def _strings(cells: Iterable[str | None]) -> pa.Array:
+    return pa.array(cells, pa.string())
+
+
+def _filled_rows(sheet: object) -> Iterator[list[object]]:
     sheet.reset_dimensions()  # type: ignore[attr-defined]
     for row in sheet.iter_rows(values_only=True):  # type: ignore[attr-defined]
-        cells = ["" if cell is None else str(cell) for cell in row]
-        while cells and not cells[-1].strip():
+        cells = ["" if cell is None else cell for cell in row]
+        while cells and not str(cells[-1]).strip():
             cells.pop()
         if cells:
             yield cells

@@ -43,7 +43,7 @@ def table_names(path: Path) -> dict[str, tuple[str, str]]:
     }
 
 
-def read_named(path: Path, name: str) -> Iterator[pa.Table]:
+def read_named(path: Path, name: str, _: FileFormat) -> Iterator[pa.Table]:
     """`name` is one of `table_names`. No other text ever reaches the database."""
     with _database(path) as database:
         [(catalog,)] = database.execute("SELECT current_database()").fetchall()
