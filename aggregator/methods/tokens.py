@@ -16,7 +16,7 @@ from learners.tokens import TokenInputs
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
 from protocols.records.encode.token_fitting import token_parts
-from protocols.records.encode.tokens import TokenEncoding
+from protocols.records.encode.tokens import Categories, TokenEncoding
 from protocols.study.formatting import counted
 from protocols.study.methods.tokens import TokenCounts, TokenRequest, TokenVotes
 from protocols.study.steps import Step
@@ -89,9 +89,11 @@ class Tokens(Stage):
             if fit.shown.any():
                 learning.tokens = _strongest(learning, released, pool, fit, found)
                 return
-        learning.warnings.append(
-            "The votes do not show that any code or word matters, so the student reads none."
-        )
+        # Where common values have flags, the student loses only the rare ones.
+        if not all(isinstance(each, Categories) and each.flagged for each in tokens.sources):
+            learning.warnings.append(
+                "The votes do not show that any code or word matters, so the student reads none."
+            )
 
     def sentence(self, study: Study) -> str:
         if not (rounds := study.steps(TokenVotes)):
