@@ -82,6 +82,7 @@ STUDIES = {
         "positive": "dead",
         "censored": "well",
         "entry": "age",
+        "confirm": ["age"],  # A patient's rows overlap.
         "duration": "pressure",
         "horizons": 110,
         "exposure": "sex",
