@@ -106,12 +106,12 @@ CASES = [
     (Case("A column of points", **ALL, options={"validate": "points"}), 100),
     (Case("Risks, with `--group`", **ALL, options=RISK | {"groups": "sex"}), 100),
     (Case("A time to an event", **ALL, options=RISK | TIMED), 150),
-    (Case("Competing events", **ALL, options=RISK | COMPETING), 40),
-    (Case("Delayed entry", **ALL, options=RISK | TIMED | {"entry": "since"}), 30),
+    (Case("Competing events", 15_000, 1 / 11.3, 1, RISK | COMPETING), 60),
+    (Case("Delayed entry", 15_000, 1 / 14, 1, RISK | TIMED | {"entry": "since"}), 40),
     (Resampled("Stroke trial, a formula", 11_000, 0, 1, RISK, stroke), 100),
     (Case("Held out", **HELD_OUT, options=FIFTH), 400),
     (Case("Held out, a time to an event", **HELD_OUT, options=FIFTH | TIMED), 150),
-    (Case("Held out, competing events", **HELD_OUT, options=FIFTH | COMPETING), 40),
+    (Case("Held out, competing events", 2_000, 0.14, 3, FIFTH | COMPETING), 40),
     (Resampled("Held out, NHANES I", 2_300, 0, 3, FIFTH | TIMED | {"horizons": 10}, nhanes), 40),
 ]
 
