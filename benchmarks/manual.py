@@ -37,4 +37,5 @@ def publish_rows(rows: list[dict[str, str]], page: str, name: str, *, write: boo
         header, _, *old = (line[2:-2].split(" | ") for line in block.strip().splitlines())
         kept = [dict(zip(header, cells, strict=True)) for cells in old]
         table = pd.DataFrame({row[header[0]]: row for row in [*kept, *rows]}.values())
+        table = table.reindex(columns=list(dict.fromkeys([*header, *table.columns])))
     publish(table, page, name, write=write)
