@@ -183,6 +183,8 @@ class Tuning:
     """How many rounds such a study has."""
     wide_rounds: int = 5
     """How many a study has whose columns outnumber `most_coordinates`."""
+    wide_queries: float = 0.3
+    """The share of the axes that each of those asks about: the ones of which least is known."""
     most_dense_work: float = 2e10
     """The products in one round, beyond which each query is a single feature."""
     sampled_rounds: int = 7

@@ -132,24 +132,24 @@ class Graded(Stage):
 def with_defaults(facts: Facts) -> MethodSettings:
     """Return the settings of a study of graded votes, with its rounds and queries filled in."""
     method, size, tuning = facts.settings.method, _size(facts), facts.tuning
+    queries = size
     if not facts.delta:
-        rounds = tuning.pure_rounds
+        rounds, queries = tuning.pure_rounds, tuning.pure_queries
     elif _descends(facts.encoding, facts.task.outcome):
         rounds = tuning.image_rounds
     elif _least_sample(facts, tuning.sampled_rounds) < 1:
         rounds = tuning.sampled_rounds
     elif len(facts.encoding.columns) > tuning.most_coordinates:
-        rounds = tuning.wide_rounds
+        rounds, queries = tuning.wide_rounds, math.ceil(tuning.wide_queries * size)
     else:
         large = facts.patients * size**2 >= tuning.large_work
         rounds = tuning.large_rounds if large else tuning.rounds
-    queries = method.queries_per_round or (size if facts.delta else tuning.pure_queries)
     return method.model_copy(
         update={
             "votes": "graded",
             "patients_per_teacher": 1,
             "rounds": method.rounds or rounds,
-            "queries_per_round": min(size, queries),
+            "queries_per_round": min(size, method.queries_per_round or queries),
         }
     )
 

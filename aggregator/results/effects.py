@@ -31,6 +31,10 @@ WIDEST = math.log(10)  # half an interval, in the logits
 MAX_PRIOR_SHARE = 0.1  # of an effect's prior variance, that may be left
 TOO_NOISY = "Cannot be estimated: too few patients for this budget, or other columns say the same."
 ONE_VALUE = "Cannot be estimated: the pool or the cohort has too few different values."
+TOO_WIDE = (
+    f"Cannot be estimated: the columns make over {MAX_FEATURES:,} features. Choose some with "
+    "--features."
+)
 TWINS = "Cannot be estimated: the same fact is in {}. Leave one of the columns out with --ignore."
 CHANGING = "The hazard ratio changes over time, so this is an average."
 BEYOND = "This reaches beyond the values that the patients are known to have."
@@ -47,9 +51,13 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
     scores = learning.study.encoding.scores
     if not (columns[len(scores) :] and len(pool)):
         return None
+    if len(learning.study.encoding.names) > MAX_FEATURES:
+        names = [column.name for column in columns if column.name not in scores]
+        blank = pd.DataFrame({"column": names, "from": "", "to": "", "note": TOO_WIDE})
+        return blank.reindex(columns=COLUMNS)
     asked = asked_moves(learning)
     count = sum(map(len, asked))
-    figures = np.full((count, 3), np.nan)
+    figures, alike = np.full((count, 3), np.nan), [list[str]()] * count
     try:
         _check_study(learning)
         found, freedom = _adjusted_contrasts(learning, asked)
@@ -61,7 +69,8 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
         ends = found.values[known, None] + half[known, None] * [0, -1, 1]
         figures[known] = learning.task.effect_sizes(ends, learning.calibration)
         notes = ["" if each else TOO_NOISY for each in known]
-    rows, results = [], zip(figures, notes, twins(columns, pool, asked), strict=True)
+        alike = twins(columns, pool, asked)
+    rows, results = [], zip(figures, notes, alike, strict=True)
     for column, own in zip(columns, asked, strict=True):
         for move, (three, reason, others) in zip(own, results, strict=False):
             note = " ".join(filter(None, [reason, move.note])) if move.estimable else move.note
@@ -127,9 +136,6 @@ def _check_study(learning: Learning) -> None:
         f"effects need {LEAST_ROUNDS} rounds or more": len(rounds) < LEAST_ROUNDS,
         "the counts of outcomes were lost": not any(
             each.edges.size for each in learning.count_tables
-        ),
-        f"the columns make over {MAX_FEATURES:,} features. Choose some with --features": (
-            len(study.encoding.names) > MAX_FEATURES
         ),
     }
     for why, met in found.items():

@@ -7,7 +7,7 @@ import numpy as np
 
 from protocols.arrays import Floats, Matrix, namespace, unbuffered
 
-QUERIES_IN_A_BLOCK = 64
+QUERIES_IN_A_BLOCK = 128
 
 Upload = Callable[[Floats], Matrix]
 

@@ -47,7 +47,7 @@ class Correction:
         """Return the posterior mode, where the products respond linearly to the change."""
         size, tilts = len(seen.columns), _tilts(population, seen.columns)
         first, second = np.triu_indices(size)
-        products = _clipped_products(population, seen.queries)[:, first, second]
+        products = _clipped_products(population, seen.queries)
         response = products.T @ tilts / len(tilts)
         misses = (seen.sums + seen.sums.T)[first, second] / (2 * rows) - products.mean(axis=0)
         noise = seen.variance / rows**2 / np.where(first == second, 1, 2)
@@ -71,12 +71,13 @@ class Correction:
 
 
 def _clipped_products(population: Population, queries: Floats) -> Floats:
-    """Return each row's (k, k) products, scaled down as its patient's would be at a hospital."""
+    """Return the upper triangle of each row's products, clipped as its patient's would be."""
     scores, patients = queries[0] + population.features @ queries[1:], population.patients
-    products = scores[:, :, None] * scores[:, None]
+    first, second = np.triu_indices(scores.shape[1])
+    products = scores.take(first, axis=1) * scores.take(second, axis=1)
     by_patient = sparse.csr_array((np.ones(len(scores)), (patients, np.arange(len(scores)))))
-    norms = np.linalg.norm(by_patient @ products.reshape(len(scores), -1), axis=1)
-    return np.asarray(products / norms.clip(1)[patients, None, None])
+    norms = np.sqrt(np.square(by_patient @ products) @ np.where(first == second, 1.0, 2.0))
+    return np.asarray(products / norms.clip(1)[patients, None])
 
 
 def _tilts(population: Population, columns: Ints) -> Floats:

@@ -118,8 +118,9 @@ class Design:
         if features is None:
             leading = (len(kept) - size, len(kept) - 1)
             axes = linalg.eigh(centred.T @ centred, subset_by_index=leading)[1]
-            basis[kept] = np.linalg.qr(axes.astype(float))[0]
-            centred = centred @ basis[kept]
+            centred, axes = centred @ axes, axes.astype(float)
+            # A Newton–Schulz step makes them orthonormal beyond float32's precision.
+            basis[kept] = axes @ (1.5 * np.eye(size) - 0.5 * (axes.T @ axes))
         else:
             basis[kept, np.arange(size)] = 1
         lift = linalg.block_diag(1, basis)

@@ -109,6 +109,19 @@ def test_a_wide_table_is_fitted_on_principal_axes(retune):
     assert roc_auc_score(TEST.died, risks(done.student, TEST)) > 0.78
 
 
+def test_a_table_wider_than_the_axes_is_asked_about_some_of_them_in_each_round(retune):
+    retune(most_coordinates=20)
+    rng = np.random.default_rng(0)
+    factors = rng.standard_normal((8000, 4))
+    table = pd.DataFrame(factors.repeat(10, axis=1) + rng.standard_normal((8000, 40))).round(2)
+    logit = factors @ [1, -1, 0.5, 0] - 1
+    table = table.add_prefix("x").assign(died=(rng.logistic(size=8000) < logit).astype(int))
+    done, died = run(table[:5000]), table.died[5000:]
+    assert {step.queries for step in done.study.rounds} == {7}
+    best = roc_auc_score(died, logit[5000:])
+    assert roc_auc_score(died, risks(done.student, table[5000:])) > best - 0.03
+
+
 def test_many_classes():
     rng = np.random.default_rng(5)
     x = rng.standard_normal((15_000, 8)).round(2)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
 from protocols.arrays import Floats
 from protocols.errors import InputError
@@ -101,6 +102,7 @@ def _zero_padded(column: pd.Series) -> str | None:
     if pd.api.types.is_numeric_dtype(column.dtype):
         return None
     text = cells.as_text(column)
+    text = text.filter(pc.starts_with(text, "0"))
     return next(iter(text.filter(cells.matches(text, r"0\d+(\.\d+)?"))[:1].to_pylist()), None)
 
 
