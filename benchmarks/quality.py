@@ -1,6 +1,4 @@
-"""`plan` against runs, and DP-SGD teachers."""
-
-import argparse
+"""`plan` against runs."""
 
 import numpy as np
 import pandas as pd
@@ -78,24 +76,5 @@ def plan(seeds: int = 2) -> None:
             )
 
 
-def dp_sgd_teachers(seeds: int = 10) -> None:
-    table, options = tasks.stroke(), STROKE | {"epsilon": 3.54, "teachers": "dp-sgd"}
-    for recipe, rounds in (("a warm start", None), ("the plain recipe", 0)):
-        pairs = [
-            aurocs(*simulated(table, **options, warm_rounds=rounds, seed=FIRST_SEED + seed))
-            for seed in range(seeds)
-        ]
-        print(f"DP-SGD teachers on stroke, with {recipe}: keeps {kept(pairs):.3f}", flush=True)
-
-
-def main() -> None:
-    parts = {each.__name__: each for each in (plan, dp_sgd_teachers)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for name in [only] if only else parts:
-        parts[name]()
-
-
 if __name__ == "__main__":
-    main()
+    plan()

@@ -8,7 +8,9 @@ classifiers, in the format of skops, which runs no code on loading.
 import contextlib
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from scipy import special
 
 from learners.architecture import Architecture, Weights
 from learners.examples import Examples, made_up
-from learners.plugins import plugin_factory
+from learners.plugins import Factory, plugin_factory
 from learners.specs import FITTED
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
@@ -24,9 +26,9 @@ from protocols.errors import InputError
 MIN_PROBABILITY = 1e-6
 TRAINING_SET = {"inputs", "shares", "row_weights", "seed"}
 MADE_UP_ROWS = 60  # for each class
-COPIES, MOST_COPIES = 3, 12  # of a row that the student gets wholly wrong, and of any row
-JITTER = 0.5  # of each feature's standard deviation among the queries
-LEAST_ROWS = 80  # Boosted trees want leaves of 20 rows, and cross-validation 5 of each class.
+LEAST_ROWS = 200  # Boosted trees want leaves of 20 rows, and cross-validation 5 of each class.
+MOST_WEIGHT = 4  # of a row, which binds only with more than two classes
+JITTER = 1.0  # of each feature's standard deviation among the queries
 
 
 def training_set(examples: Examples, targets: Floats, rows: Ints, seed: int) -> Weights:
@@ -45,11 +47,19 @@ class Estimator:
     trained_weights = 0
 
     def logits(self, weights: Weights, inputs: Floats) -> Floats:
-        """Predict, after fitting if need be. Each finding has a classifier of its own."""
+        return self.predictor(weights)(inputs)
+
+    def predictor(self, weights: Weights) -> Callable[[Floats], Floats]:
+        """Return the function from inputs to logits. Each finding has a classifier of its own."""
         models = self._loaded(weights[FITTED]) if FITTED in weights else self._fitted(weights)
-        flat, kind = inputs.reshape(len(inputs), -1), self.architecture
-        classes = kind.link.questions(np.zeros((0, kind.outputs)))[0].shape[1]
-        return kind.link.joined([_logs(_risks(model, flat, classes)) for model in models])
+        link = self.architecture.link
+        classes = link.questions(np.zeros((0, self.architecture.outputs)))[0].shape[1]
+
+        def logits(inputs: Floats) -> Floats:
+            flat = inputs.reshape(len(inputs), -1)
+            return link.joined([_logs(_risks(model, flat, classes)) for model in models])
+
+        return logits
 
     def teacher_logits(
         self,
@@ -63,24 +73,27 @@ class Estimator:
 
         With the student's logits as `offsets`, it learns a correction: rows are resampled so that
         every class is equally likely wherever the student is right (Fithian and Hastie 2014). Unlike
-        weights, that works for any classifier, and for trees whose leaves are pure. The teacher's
-        probabilities then stand for its logits, which may be infinite. It abstains, with NaN, if
-        only one class is left.
+        weights, that works for any classifier. The teacher's probabilities then stand for its
+        logits, which may be infinite. It abstains, with NaN, if its shard has only one class.
         """
+        from sklearn import config_context
+
         link, flat = self.architecture.link, inputs.reshape(len(inputs), -1)
         questions, queries = link.questions(targets), queries.reshape(len(queries), -1)
         expected = questions if offsets is None else link.questions(link.probabilities(offsets))
-        found, jitter = [], JITTER * queries.std(axis=0)
+        found = []
         for truth, risks in zip(questions, expected, strict=True):
-            rows = np.arange(len(truth))
-            if offsets is not None:
+            if offsets is None:
+                rows = np.tile(np.arange(len(flat)), math.ceil(LEAST_ROWS / len(flat)))
+                copies = flat[rows]
+            else:
                 rows = _case_control(truth, risks, generator)
-            rows = np.tile(rows, math.ceil(LEAST_ROWS / max(len(rows), 1)))
-            copies = flat[rows]
-            if offsets is not None:
-                copies += jitter * generator.standard_normal(copies.shape, np.float32)
-            model = self._fit(copies, truth[rows].argmax(1), int(generator.integers(2**32)))
-            found.append(_risks(model, queries, truth.shape[1]))
+                copies = _among(queries, flat[rows], truth[rows].argmax(1), generator)
+            # The trial before approval has checked the parameters, and features are finite.
+            with config_context(assume_finite=True, skip_parameter_validation=True):
+                model = self._fit(copies, truth[rows].argmax(1), int(generator.integers(2**32)))
+                # A pipeline may scale the queries in place, and other teachers share them.
+                found.append(_risks(model, queries.copy(), truth.shape[1]))
         if offsets is None:
             return link.joined(list(map(_logs, found)))
         varies = any(np.ptp(each, axis=0).any() for each in found)
@@ -126,7 +139,7 @@ class Estimator:
         inputs, models = weights["inputs"].reshape(len(weights["inputs"]), -1), []
         for targets in questions:
             mass, options = targets * weights["row_weights"][:, None], {}
-            if has_fit_parameter(self._unfitted, "sample_weight"):
+            if has_fit_parameter(self._factory(self.architecture), "sample_weight"):
                 rows, classes = np.nonzero(mass)
                 options = {"sample_weight": mass[rows, classes]}
             else:
@@ -135,9 +148,9 @@ class Estimator:
             models.append(self._fit(inputs[rows], classes, int(weights["seed"][0]), **options))
         return models
 
-    @property
-    def _unfitted(self) -> Any:
-        return plugin_factory(self.architecture.name)(self.architecture)
+    @cached_property
+    def _factory(self) -> Factory:
+        return plugin_factory(self.architecture.name)
 
     def _fit(self, inputs: Floats, classes: Ints, seed: int, **options: Floats) -> Any:
         """Return the fitted classifier, or the class itself if there is only one."""
@@ -145,7 +158,7 @@ class Estimator:
 
         if len(np.unique(classes)) < 2:  # Common in a small shard, and most estimators refuse it.
             return int(classes.max(initial=0))
-        model = clone(self._unfitted)
+        model = clone(self._factory(self.architecture))
         seeds = [name for name in model.get_params() if name.endswith("random_state")]
         model.set_params(**dict.fromkeys(seeds, seed))
         model.fit(inputs, classes, **options)
@@ -153,11 +166,25 @@ class Estimator:
 
 
 def _case_control(truth: Floats, risks: Floats, generator: np.random.Generator) -> Ints:
-    """Return rows, each about `COPIES` × its weight times. Of two classes, the weight is |y − p|."""
+    """Return a systematic sample of rows. Of two classes, a row's weight is |y − p|."""
     own = (truth * risks).sum(axis=1).clip(MIN_PROBABILITY)
-    copies = (COPIES * (risks * (1 - risks)).mean(axis=1) / own).clip(0, MOST_COPIES)
-    edges = np.floor(np.r_[0, copies.cumsum()] + generator.random())  # a systematic sample
+    weights = ((risks * (1 - risks)).mean(axis=1) / own).clip(MIN_PROBABILITY, MOST_WEIGHT)
+    shares = np.r_[0, weights.cumsum()] / weights.sum()
+    edges = np.floor(max(LEAST_ROWS, 2 * len(truth)) * shares + generator.random())
     return np.repeat(np.arange(len(truth)), np.diff(edges).astype(int))
+
+
+def _among(queries: Floats, rows: Floats, classes: Ints, generator: np.random.Generator) -> Floats:
+    """Return the rows jittered, and moved as one so that their classes lie around the queries' mean.
+
+    Without jitter a tree or a nearest neighbour takes no notice of a row's copies. And a shard may
+    have one event, which would leave nearly all the queries on one side of its boundary.
+    """
+    middle = np.mean([rows[classes == each].mean(axis=0) for each in np.unique(classes)], axis=0)
+    jitter = queries.std(axis=0) * generator.standard_normal(rows.shape, np.float32)
+    return np.asarray(
+        queries.mean(axis=0) + (rows - middle + JITTER * jitter) / math.hypot(1, JITTER)
+    )
 
 
 def _risks(model: Any, inputs: Floats, classes: int) -> Floats:

@@ -98,9 +98,12 @@ def private_training(
     epsilon: float,
     delta: float,
     beside: tuple[Release, ...] = (),
+    least_rate: float = 0,
     seed: int = 0,
 ) -> PrivateTraining:
     """Defaults for a declared number of patients. With the releases `beside`, they cost (ε, δ).
+
+    A step samples at least the share `least_rate`. That takes longer, and needs a little less noise.
 
     Example:
         >>> model = Architecture(name="logistic", input_shape=(40,), outputs=2)
@@ -116,7 +119,7 @@ def private_training(
     release = dp_sgd_for_budget(
         target=epsilon,
         delta=delta,
-        sampling_rate=epochs / steps,
+        sampling_rate=max(epochs / steps, least_rate),
         steps=steps,
         clip=clip,
         beside=beside,

@@ -12,12 +12,15 @@ from learners.settings import private_training
 from learners.specs import LINEAR
 from protocols.errors import InputError, raise_problems
 from protocols.limits import MAX_MESSAGE_BYTES
+from protocols.records.encode.study import Encoding
+from protocols.records.outcome import Outcome
 from protocols.study.formatting import counted
 from protocols.study.methods.ensemble import FINDING, Training, Votes, ballot_shape
 from protocols.study.settings import MethodSettings
 from protocols.study.steps import Step, of_kind
 from protocols.study.study import Study
 from student.tasks.classes import ClassTask
+from student.training.label_spreading import clustered
 
 MAX_QUERY_BYTES = 1 << 27
 MAX_STATED_BYTES = MAX_MESSAGE_BYTES - MAX_QUERY_BYTES  # with room for the teachers' first weights
@@ -25,8 +28,10 @@ MAX_RANKED_CLASSES = 5
 WARM_ROUNDS = 6
 DP_SGD_VOTE_WEIGHT = 8
 DP_SGD_VOTE_SCALE = 2.0
-DP_SGD_QUERIES = 12_000  # over all the rounds
+LINEAR_BATCH, LINEAR_RATE = 256, 0.25  # what a linear DP-SGD teacher can afford to sample
+DP_SGD_QUERIES = 6_000  # over all the rounds
 MAX_LABELS, WANTED_LABELS = 6_000, 1_000
+MAX_BOOSTED_ESTIMATORS = 1_000  # on a table, where a fit takes well under a second
 FIRST_ROUND = 0.5  # Its votes agree the most, so it gets this share of another round's budget.
 
 
@@ -50,14 +55,14 @@ class Ensemble(Stage):
             noise="skellam" if method.mechanism == "skellam" else "discrete_laplace",
         )
         shares = np.ones(method.rounds)
-        if not (method.warm_rounds or _names_classes(facts, method.votes)):
+        if not (method.warm_rounds or _names_classes(method, outcome, facts.encoding)):
             shares[0] = FIRST_ROUND
         return [(votes, float(share)) for share in shares / shares.sum()]
 
     def run(self, learning: Learning, released: Released) -> None:
         from aggregator.methods.ensemble_rounds import poll_ensemble  # which imports torch
 
-        poll_ensemble(learning, released)
+        poll_ensemble(learning, released, names_classes=_labels_alone(learning.study))
 
     def warnings(self, facts: Facts, plan: Sequence[Step]) -> list[str]:
         method, teachers = facts.settings.method, len(facts.sizes)
@@ -74,7 +79,11 @@ class Ensemble(Stage):
         teachers = (
             f"{counted(study.teachers, 'teacher')} ({method.teacher_model}, {method.teachers})"
         )
-        learnt = "a correction to that model" if method.warm_rounds else "the outcome"
+        learnt = "the outcome"
+        if method.warm_rounds:
+            learnt = "a correction to that model"
+        elif method.teachers == "plain" and not _labels_alone(study):
+            learnt = "the errors of the model so far, afresh in each round,"
         return (
             f"At the hospitals, {teachers} each learnt {learnt} from their own {study.unit}s. They "
             f"cast {method.votes} votes on unlabeled records in {rounds}, and the published model "
@@ -88,18 +97,21 @@ class Ensemble(Stage):
                 "made a linear student, and each teacher then learnt a correction to it. A rank label "
                 "says whether their corrections are higher or lower than a reference."
             )
-        text = "The teachers had no warm start."
         if study.method.votes == "rank":
-            return (
+            meaning = (
                 "A rank label says whether the teachers put a query's risk higher or lower than the "
-                f"student of that round did. It is not an outcome. {text}"
+                "student of that round did. It is not an outcome."
             )
-        return (
-            "A class label is the record's likeliest class, so a rare class has fewer labels than "
-            "patients. Where labels.csv has a column `underrated`, the label follows from all the "
-            "rounds' votes, and that column has the noisy argmax of one query's: the class that "
-            f"the teachers would raise most, from the student of that round. {text}"
-        )
+        elif _labels_alone(study):
+            meaning = "A label is the class that most teachers found likeliest, after noise."
+        else:
+            meaning = (
+                "A label is the record's likeliest class, given the votes of all the rounds, so a "
+                "rare class has fewer labels than patients. In labels.csv, each count is of the "
+                "teachers that would raise that class's risk in the student of that round, and "
+                "`underrated` is the class with the highest count."
+            )
+        return f"{meaning} The teachers had no warm start."
 
 
 class ClassLabels(Stage):
@@ -129,8 +141,8 @@ def with_defaults(facts: Facts) -> MethodSettings:
         ranked = _answers(facts) <= MAX_RANKED_CLASSES
         hard = method.recipe or method.mechanism not in ("laplace", "skellam")
         votes = "rank" if ranked and not hard else "class"
-    warm_rounds = _warm_rounds(facts, votes)
-    each, rounds, queries = _sizes(facts, votes, warm=bool(warm_rounds))
+    method = method.model_copy(update={"votes": votes, "warm_rounds": _warm_rounds(facts, votes)})
+    each, rounds, queries = _sizes(facts, method)
     queries = min(queries, MAX_QUERY_BYTES // (4 * facts.teacher.features), facts.pool_rows)
     if (method.queries_per_round or 0) > facts.pool_rows:
         raise InputError(
@@ -140,11 +152,9 @@ def with_defaults(facts: Facts) -> MethodSettings:
         raise InputError(f"A request holds at most {most:,} of these queries. Use more --rounds.")
     return method.model_copy(
         update={
-            "votes": votes,
             "student_model": method.student_model or (LINEAR if _estimator(facts) else None),
             "patients_per_teacher": method.patients_per_teacher or each,
             "rounds": method.rounds or rounds,
-            "warm_rounds": warm_rounds,
             "queries_per_round": method.queries_per_round or max(1, queries),
         }
     )
@@ -166,7 +176,12 @@ def with_training(steps: Shared, facts: Facts) -> list[Step]:
     each = facts.settings.method.patients_per_teacher or round(sum(facts.sizes) / len(facts.sizes))
     others = tuple(step.release for step in plan if not step.polls_teachers)
     training = private_training(
-        facts.teacher, patients=each, epsilon=facts.epsilon, delta=facts.delta, beside=others
+        facts.teacher,
+        patients=each,
+        epsilon=facts.epsilon,
+        delta=facts.delta,
+        beside=others,
+        least_rate=min(LINEAR_BATCH / each, LINEAR_RATE) if facts.teacher.spec.linear else 0,
     )
     first = next(at for at, step in enumerate(plan) if step.polls_teachers)
     return [*plan[:first], Training(training=training.release), *plan[first:]]
@@ -201,38 +216,41 @@ def _estimator(facts: Facts) -> bool:
     return not facts.teacher.spec.trained_weights(facts.teacher)
 
 
-def _clustered(facts: Facts, votes: str) -> bool:
-    return bool(facts.encoding.images) and _answers(facts) > 2 and votes == "class"
-
-
-def _names_classes(facts: Facts, votes: str) -> bool:
+def _names_classes(method: MethodSettings, outcome: Outcome, encoding: Encoding) -> bool:
     """Return whether the teachers name the likeliest class, and correct no student."""
-    method = facts.settings.method
     trusted = method.mechanism not in ("laplace", "skellam")
-    return bool(method.recipe) or trusted or _clustered(facts, votes)
+    spread = method.votes == "class" and clustered(outcome, encoding)
+    return bool(method.recipe) or trusted or spread
 
 
-def _sizes(facts: Facts, votes: str, *, warm: bool) -> tuple[int | None, int, int]:
+def _labels_alone(study: Study) -> bool:
+    return _names_classes(study.method, study.outcome, study.encoding)
+
+
+def _sizes(facts: Facts, method: MethodSettings) -> tuple[int | None, int, int]:
     """Return the default patients a teacher, rounds, and queries a round."""
-    method, spec, answers = facts.settings.method, facts.teacher.spec, _answers(facts)
+    spec, answers, warm = facts.teacher.spec, _answers(facts), method.warm_rounds
+    names_classes = _names_classes(method, facts.task.outcome, facts.encoding)
     if method.recipe == "textbook":
         return None, 1, 100
     if method.teachers == "dp-sgd":
-        rounds = 1 if warm else int(np.clip(DP_SGD_QUERIES // facts.pool_rows, 2, 8))
+        rounds = 1 if warm else int(np.clip(DP_SGD_QUERIES // facts.pool_rows, 3, 8))
         return None, rounds, DP_SGD_QUERIES // (method.rounds or rounds)
-    least = max(
-        6 * answers, 12 if spec.linear else 24, math.ceil(facts.patients / spec.max_teachers)
-    )
-    if not (warm or _names_classes(facts, votes)) and facts.delta:
+    boosted = not (warm or names_classes) and facts.delta > 0
+    fewest, affordable = (12 if spec.linear else 24), spec.max_teachers
+    if boosted and _estimator(facts) and facts.teacher.input_shape == (facts.features,):
+        fewest, affordable = 12, MAX_BOOSTED_ESTIMATORS
+    least = max(6 * answers, fewest, math.ceil(facts.patients / affordable))
+    if boosted:
         return _boosting_sizes(facts, least)
     # Each query's label must stand clear of its noise, which is held to this share of the teachers.
     each, rounds, noise_share = least, 1, 1 / 8
-    if _clustered(facts, votes):
+    if names_classes and clustered(facts.task.outcome, facts.encoding):
         rounds, noise_share = (4 if spec.flat else 2), 1 / 11
-    elif _names_classes(facts, votes):  # Larger teachers are right more often, and answer less.
+    elif names_classes:  # Larger teachers are right more often, and answer less.
         rounds, noise_share = (3 if spec.linear else 1), max(1 / (2 * answers), 1 / 11)
-        affordable = facts.patients * facts.mu * noise_share / math.sqrt(2 * WANTED_LABELS)
-        each = max(least, round(np.clip(affordable, 30, 100)))
+        allowed = facts.patients * facts.mu * noise_share / math.sqrt(2 * WANTED_LABELS)
+        each = max(least, round(np.clip(allowed, 30, 100)))
     reach = noise_share * facts.patients / (method.patients_per_teacher or each)
     queries = (
         max(100, (facts.mu * reach) ** 2 / 2) if facts.delta else max(10, facts.epsilon * reach / 2)
@@ -249,10 +267,10 @@ def _boosting_sizes(facts: Facts, least: int) -> tuple[int, int, int]:
     spec, features = facts.teacher.spec, facts.features
     queries = max(600, 3 * features) if spec.flat or _estimator(facts) else 600
     if spec.linear:
-        allowed = round(facts.patients * facts.mu**2 / (4 * features))
+        allowed = round(facts.patients * facts.mu**2 / (6 * features))
         return int(np.clip(allowed, least, max(least, 24))), 4, max(queries, 1_500)
-    if _estimator(facts):  # Most rounds show it only a few of a table's features.
-        return least, 8 if facts.teacher.input_shape == (features,) else 3, queries
+    if _estimator(facts):
+        return least, 4, queries
     return least, 3 if spec.flat else 2 if spec.stacked else 1, queries
 
 

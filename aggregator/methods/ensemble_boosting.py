@@ -17,7 +17,7 @@ from scipy import linalg
 from aggregator.learning import Learning
 from aggregator.methods.ensemble_pool import CorrectionFit, head_counts
 from learners.model import Model
-from protocols.arrays import Bools, Floats, Ints
+from protocols.arrays import Floats, Ints
 from protocols.study.methods.ensemble import Votes, VotesRequest
 from protocols.study.totals import NoisyTotal
 from student.graded.aiming import aimed_queries
@@ -29,11 +29,13 @@ from student.graded.repair import Design, Shift
 from student.training.ridge import Ridge, applied
 
 # The gain, as measured on stroke and adult. The sign of a Gaussian would have 0.4.
-LINEAR_GAIN, FIRST_GAIN, LATER_GAIN = 0.3, 0.25, 0.14
-KERNEL_RIDGE = 0.2  # of the mean curvature, in the kernel that stands for a teacher of any model
-TEACHER_VARIANCE = 0.075  # of the part of such a teacher's vote that owes nothing to the gradient
-SHOWN_FEATURES = 10
-SHOWN_NOISE = 30  # the variance with which a round measures a gradient, in units of its sampling's
+LINEAR_GAIN, FIRST_GAIN, LATER_GAIN = 0.3, 0.25, 0.15
+KERNEL_RIDGE = 2  # of the mean curvature, in the kernel that stands for a teacher of any model
+TEACHER_VARIANCE = 0.04  # of the part of such a teacher's vote that owes nothing to the gradient
+MISFIT = (
+    0.3  # of the votes' signal: what that kernel gets wrong of a teacher that reads every feature
+)
+SHOWN_AXES = 14
 BASE_RATE_ERROR = 0.03  # in log odds, between the pool's mean risk and the hospitals'
 PRIOR_COUNTS = (2, 3, 1)
 PATIENTS_FOR_A_SPLINE, ADDED_FEATURES = 150, (100, 150)
@@ -66,7 +68,7 @@ class Boosting(CorrectionFit):
         places = np.sort(drawn)
         asked = VotesRequest(self.queries(places), base=self.base.weights)
         if not self.teacher.spec.linear:
-            return places, replace(asked, start=self.start(), shown=self._shown())
+            return places, replace(asked, start=self.start(), basis=self._shown_axes())
         root = self._aimed_root(step)
         spread = self._response(places, root @ root.T)[1]
         return places, replace(asked, basis=self._design.lift @ root, spread=spread)
@@ -80,16 +82,24 @@ class Boosting(CorrectionFit):
             root = self._design.lowered(content["basis"].astype(float))
             (response, spread), gain = self._response(places, root @ root.T), LINEAR_GAIN
         else:
-            shown = self._coordinates(content.get("shown"))
+            shown: Floats = np.eye(len(self._hessian))[:, 1:]
+            if "basis" in content:
+                shown = self._design.lowered(content["basis"].astype(float))
+            else:
+                fitted = (votes - missed).var(axis=0).mean() * len(places) / shown.shape[1]
+                variance += MISFIT * max(fitted - variance, 0)
             response, spread = self._response(places, self._usual_kernel(shown))
             spread = np.sqrt(np.square(spread).mean(axis=0, keepdims=True))
             gain = LATER_GAIN if self._rounds else FIRST_GAIN
-            variance += TEACHER_VARIANCE * teachers * len(places) / len(shown)
+            variance += TEACHER_VARIANCE * teachers * len(places) / shown.shape[1]
         gain *= self._size * total.coverage * math.sqrt(2 / step.answers)
         shortfalls = self._baseline[:, 1] / self._baseline.sum(axis=1) - self._risks.mean(axis=0)
         for at, head in enumerate(self._heads):
             rows = np.column_stack([gain * response / spread[:, at, None], votes[:, at]])
-            rows = np.linalg.qr((rows - rows.mean(axis=0)) / math.sqrt(variance), mode="r")[:-1]
+            rows = (rows - rows.mean(axis=0)) / math.sqrt(variance)
+            if self._rounds and not self.teacher.spec.linear:
+                rows = _without_echo(rows, self._design.pool[places] @ head.weights)
+            rows = linalg.qr(rows, mode="r")[0][: min(rows.shape) - 1]
             # Teachers centre their votes, so the intercept's gradient comes from the base rate.
             intercept = np.r_[np.eye(1, len(head.weights))[0], shortfalls[at]]
             rows = np.vstack([rows, intercept / (BASE_RATE_ERROR * head.hessian[0, 0])])
@@ -130,42 +140,28 @@ class Boosting(CorrectionFit):
         lengths = np.sqrt(((H @ axes) * axes).sum(axis=0))
         return np.asarray(axes / np.sqrt(lengths * lengths.sum() * self._rows_each))
 
-    def _usual_kernel(self, shown: Ints) -> Floats:
-        """Return the kernel of a ridge regression on the `shown` coordinates, with a free intercept."""
-        H = self._hessian
-        centred = np.eye(len(H))[:, shown]
-        centred[0] = -H[0, shown] / H[0, 0]
+    def _usual_kernel(self, shown: Floats) -> Floats:
+        """Return the kernel of a ridge regression on the `shown` axes, with a free intercept."""
+        H, centred = self._hessian, shown.copy()
+        centred[0] -= H[0] @ shown / H[0, 0]
         curvature = centred.T @ H @ centred
-        ridge = KERNEL_RIDGE * curvature.diagonal().mean() * np.eye(len(shown))
+        ridge = KERNEL_RIDGE * curvature.diagonal().mean() * np.eye(len(curvature))
         return np.asarray(centred @ linalg.solve(curvature + ridge, centred.T, assume_a="pos"))
 
-    def _shown(self) -> Bools | None:
-        """Return the few features whose gradients would teach the student most, or None for all.
+    def _shown_axes(self) -> Floats | None:
+        """Return the few axes along which the student knows least, or None to show all the features.
 
-        A tree on a few dozen patients picks among a hundred features nearly at random. They are
-        chosen greedily, each by the expected loss that it removes, given those before it.
+        A tree on a dozen patients picks among a hundred features nearly at random. The first round
+        still shows them as they are, so that any that stands out is found.
         """
-        features, H = self._design.features, self._hessian
-        if not self._rounds or features is None or self.teacher.spec.trained_weights(self.teacher):
+        H, teacher = self._hessian, self.teacher
+        flat = teacher.input_shape == self.linear.input_shape
+        if not (self._rounds and flat) or teacher.spec.trained_weights(teacher):
             return None
-        if self.teacher.input_shape != self.linear.input_shape or len(features) <= SHOWN_FEATURES:
-            return None
-        centred = H - np.outer(H[0], H[0]) / H[0, 0]
-        with_weights = centred @ np.mean([head.covariance for head in self._heads], axis=0)
-        gradients = with_weights @ centred + np.diag(H.diagonal()) * SHOWN_NOISE / self._size
-        shown = np.zeros(len(H), bool)
-        for _ in range(SHOWN_FEATURES):
-            gains = ((with_weights @ H) * with_weights).sum(axis=1) / (gradients.diagonal() + 1e-30)
-            shown[best := 1 + int(np.where(shown, -1, gains)[1:].argmax())] = True
-            slopes = gradients[:, best] / gradients[best, best]
-            with_weights = with_weights - np.outer(slopes, with_weights[best])
-            gradients = gradients - np.outer(slopes, gradients[best])
-        return np.isin(np.arange(self.linear.features), features[shown[1:]])
-
-    def _coordinates(self, shown: Bools | None) -> Ints:
-        if shown is None:
-            return np.arange(1, len(self._hessian))
-        return 1 + np.flatnonzero(shown[self._design.features])
+        most = min(SHOWN_AXES, self.linear.features)
+        axes = aimed_queries(self._heads, 1, most, self._tuning)
+        deviations = np.sqrt(((H @ axes) * axes).sum(axis=0) / H[0, 0])
+        return np.asarray(self._design.lift @ axes / deviations)
 
     def _add_splines(self) -> None:
         """Linear teachers can be lent the student's splines and pairs, if the votes can support some."""
@@ -192,6 +188,17 @@ class Boosting(CorrectionFit):
     @property
     def _rows_each(self) -> float:
         return self._size / self.study.teachers
+
+
+def _without_echo(rows: Floats, scores: Floats) -> Floats:
+    """Return the centred (responses, votes), less what follows the student's `scores`.
+
+    A small shard seldom has a row at high risk without the event, so its teacher echoes the student
+    by about 0.4 of its logits. The calibration finds their scale instead.
+    """
+    responses = rows[:, :-1]
+    echo = responses @ np.linalg.lstsq(responses, scores - scores.mean(), rcond=1e-6)[0]
+    return np.asarray(rows - np.outer(echo, echo @ rows) / (echo @ echo + 1e-12))
 
 
 def _denoised(total: NoisyTotal[Votes], features: Floats) -> tuple[Floats, Floats, float]:

@@ -12,9 +12,8 @@ from learners.model import Model
 from protocols.arrays import Floats, Ints
 from protocols.study.methods.ensemble import Votes, VotesRequest
 from protocols.study.request import Content
-from protocols.study.study import Study
 from protocols.study.totals import NoisyTotal
-from student.training.label_spreading import Clusters, least_certain, typical
+from student.training.label_spreading import Clusters, clustered, least_certain, typical
 from student.training.ridge import Ridge, applied
 
 # The prior variance of a linear teacher's logits, and the ridge on the covariance lent to it.
@@ -29,15 +28,11 @@ GUESSES_PENALTY = 0.1
 # For the teachers' mean.
 SPAN = 1.0  # in log odds
 LEAST_SLOPE = 0.1  # of the one that teachers who all agree would have
+NOISE_PENALTY = 0.1  # on a whole mean, whose minor axes hold mostly DP-SGD's noise
 CHANCE_MARGIN = 1.5  # times the variance that chance alone would give the teachers' mean correction
 WHITENING_RIDGE = 4  # times the features' mean variance
+WHITENED_SCALE = 0.45  # at which the clip shortens only the gradients of surprising outcomes
 MAX_WHITENED = 2_000
-
-
-def clustered(study: Study) -> bool:
-    """Images of several classes fall into clusters, which tables of risk do not."""
-    several = len(study.outcome.heads) > 1 and not study.outcome.separate_outputs
-    return several and study.method.votes == "class" and bool(study.encoding.images)
 
 
 class Labelling(Fit):
@@ -48,7 +43,8 @@ class Labelling(Fit):
 
     def __init__(self, learning: Learning) -> None:
         super().__init__(learning)
-        self._clusters = Clusters(self.features, self.generator) if clustered(self.study) else None
+        spreads = clustered(self.study.outcome, self.study.encoding)
+        self._clusters = Clusters(self.features, self.generator) if spreads else None
         self._counted = learning.baseline is not None
         self._fractions: Floats = np.zeros((0, self.teacher.outputs))
         self._guesses: Floats = self._fractions
@@ -143,7 +139,8 @@ class Averaging(CorrectionFit):
         self._measured, self._rounds = np.r_[self._measured, measured], self._rounds + 1
         # The first round's references were far off, so later rounds replace it.
         later = slice(len(places) if self._rounds > 1 else 0, None)
-        rows = Ridge.of(self.features[self.asked[later]]).fit(self._measured[later])
+        penalty = None if self._warm else NOISE_PENALTY
+        rows = Ridge.of(self.features[self.asked[later]]).fit(self._measured[later], penalty)
         self._mean = applied(rows, self.features)
         kept = 1.0
         if self._warm:
@@ -183,5 +180,5 @@ class Averaging(CorrectionFit):
             return None
         axes, variances = self.ridge.axes, self.ridge.spreads / len(self.features) + 1e-6
         gains = 1 / (variances + WHITENING_RIDGE * variances.mean())
-        matrix = (axes * np.sqrt(gains / np.mean(gains * variances))) @ axes.T
+        matrix = WHITENED_SCALE * (axes * np.sqrt(gains / np.mean(gains * variances))) @ axes.T
         return np.vstack([-self.ridge.mean @ matrix, matrix]).astype(np.float32)

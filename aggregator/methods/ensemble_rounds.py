@@ -7,7 +7,7 @@ import pandas as pd
 
 from aggregator.learning import Learning, Taught
 from aggregator.methods.ensemble_boosting import Boosting
-from aggregator.methods.ensemble_fits import Averaging, Labelling, clustered
+from aggregator.methods.ensemble_fits import Averaging, Labelling
 from aggregator.methods.ensemble_pool import CorrectionFit, Fit
 from aggregator.methods.stage import Released
 from learners.model import Model
@@ -18,13 +18,15 @@ from protocols.study.methods.ensemble import FINDING, RANKS, Training, Votes
 from protocols.study.request import Content
 from protocols.study.totals import NoisyTotal, Payload
 
-ONE_CLASS = 0.98
+ONE_CLASS, FEW_VOTERS = 0.98, 0.05
 MAX_LEARNING_RATE_SCALE = 4
+WHITENED_RATE, WHITENED_AVERAGED = 3.3, 0.9
 
 
-def poll_ensemble(learning: Learning, released: Released) -> None:
+def poll_ensemble(learning: Learning, released: Released, *, names_classes: bool) -> None:
     """Teach a student from the teachers' votes, or correct the one that `learning` has."""
-    study, warm, fit = learning.study, learning.taught, _fit(learning)
+    study, warm = learning.study, learning.taught
+    fit = Labelling(learning) if names_classes else _correction_fit(learning)
 
     def training(step: Training, place: int) -> Payload:
         return Payload(_optimizer(fit) | fit.training())
@@ -41,22 +43,23 @@ def poll_ensemble(learning: Learning, released: Released) -> None:
         places = places if total.answered is None else places[total.answered]
         fit.asked = np.r_[fit.asked, places]
         fit.learn(total, places)
-        learning.add_round(total, _labels(total, study.outcome, isinstance(fit, CorrectionFit)))
+        learning.add_round(total, _labels(total, study.outcome, not names_classes))
+        if total.answered is None and (text := _abstention_warning(total, study.teachers)):
+            learning.warnings += [] if text in learning.warnings else [text]
     if warm:
         learning.taught = warm.corrected(learning.pool, fit.student())
     elif learning.rounds:
         learning.taught = Taught.scored_on(learning.pool, fit.student())
-    if learning.rounds and isinstance(fit, Labelling):
+    if learning.rounds and names_classes:
         learning.warnings += _one_label_warnings(pd.concat(learning.labels)["label"])
 
 
-def _fit(learning: Learning) -> Fit:
-    """Teachers correct a linear student wherever there is one, if only of the base rates."""
+def _correction_fit(learning: Learning) -> CorrectionFit:
+    """Teachers correct the graded student, or else one that knows only the base rates."""
     study, baseline = learning.study, learning.baseline
     if learning.taught:
         return Averaging(learning, learning.model, warm=True)
-    if baseline is None or clustered(study):
-        return Labelling(learning)
+    assert baseline is not None
     if study.method.teachers == "plain":
         return Boosting(learning, baseline)
     linear = learning.pool.encoder.architecture(LINEAR, study.outcome)
@@ -79,10 +82,17 @@ def _optimizer(fit: Fit) -> Content:
         epsilon=study.privacy.epsilon,
         delta=study.delta,
     )
-    whitened = fit.teacher.spec.linear and isinstance(fit, Averaging)
-    averaged = 1 if whitened or study.method.warm_rounds else study.teachers
-    rate = alone.learning_rate * min(math.sqrt(averaged), MAX_LEARNING_RATE_SCALE)
-    text = alone.model_copy(update={"learning_rate": rate}).model_dump_json()
+    if fit.teacher.spec.linear and isinstance(fit, Averaging):
+        changes = {
+            "learning_rate": WHITENED_RATE * alone.learning_rate,
+            "averaged": WHITENED_AVERAGED,
+        }
+    else:
+        further = min(
+            math.sqrt(1 if study.method.warm_rounds else study.teachers), MAX_LEARNING_RATE_SCALE
+        )
+        changes = {"learning_rate": further * alone.learning_rate}
+    text = alone.model_copy(update=changes).model_dump_json()
     return {"optimizer": np.frombuffer(text.encode(), np.uint8)}
 
 
@@ -105,6 +115,18 @@ def _labels(total: NoisyTotal[Votes], outcome: Outcome, corrections: bool) -> pd
         columns["underrated"] = columns["label"]
     each = zip(answers, counts.T, strict=True)
     return pd.DataFrame(columns | {f"count_{name}": pd.array(own, "Int64") for name, own in each})
+
+
+def _abstention_warning(total: NoisyTotal[Votes], teachers: int) -> str:
+    """Return a warning if few teachers voted, even three standard errors of the noise higher."""
+    voters = total.values.sum(axis=2)
+    most = voters.mean() + 3 * math.sqrt(total.variance * total.step.answers / voters.size)
+    if most >= FEW_VOTERS * teachers * total.coverage:
+        return ""
+    return (
+        "In a round, nearly every teacher abstained. One does so if its patients are all of one "
+        "class, or if its model fails, as it may on negative values or constant columns."
+    )
 
 
 def _one_label_warnings(labels: pd.Series) -> list[str]:

@@ -63,7 +63,7 @@ def poll_teachers(
             rows, offsets = own[0], examples.offsets
             return model.teacher_logits(
                 examples.inputs[rows],
-                loader.targets[rows],
+                np.asarray(loader.targets[rows], np.float32),
                 None if offsets is None else offsets[rows],
                 whole_queries(),
                 np.random.default_rng([training.optimizer.seed, first]),

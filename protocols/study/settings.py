@@ -195,7 +195,7 @@ class MethodSettings(Section):
     teacher_model: Annotated[str, Flag("NAME")] = "logistic"
     """logistic, mlp, grud, cnn1d, cnn, densenet121 or a plug-in."""
     student_model: Annotated[str | None, Flag("NAME")] = None
-    """The published model. By default, the teachers'."""
+    """The published model. By default the teachers', or logistic if theirs is from scikit-learn."""
     votes: Annotated[str, Flag("auto|graded|class|rank")] = "auto"
     """What teachers are asked: a step for the student, a record's class, or whether it is risky."""
     recipe: Literal["textbook"] | None = None

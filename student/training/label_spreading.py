@@ -9,12 +9,19 @@ from scipy import linalg, special
 
 from learners.neighbours import NeighbourGraph, nearest_among, unit_rows
 from protocols.arrays import Floats, Ints
+from protocols.records.encode.study import Encoding
+from protocols.records.outcome import Outcome
 
 SPECTRAL_AXES, SPECTRAL_STEPS = 64, 20
 VOTES_PENALTY, PENALTY_PER_NOISE = 0.1, 25.0
 SHARPNESS = 10.0
 KMEANS_STEPS = 4
 ONWARD, WALK_STEPS = 0.75, 30
+
+
+def clustered(outcome: Outcome, encoding: Encoding) -> bool:
+    """Return whether labels can be spread: images of several classes fall into clusters."""
+    return bool(encoding.images) and len(outcome.heads) > 1 and not outcome.separate_outputs
 
 
 class Clusters:

@@ -31,8 +31,11 @@ def votes(step: Votes, request: Request, context: Context) -> Work:
     asked = VotesRequest.read(
         request, step, inputs=model.input_shape, heads=model.link.heads, weights=weights
     )
-    if context.trained is not None and asked.basis is not None:
+    if asked.basis is not None and context.trained is not None:
         require(model.spec.linear and asked.basis.shape == (1 + model.features, model.features))
+    elif asked.basis is not None and not model.spec.linear:
+        rows, axes = asked.basis.shape
+        require(len(model.input_shape) == 1 and axes < rows == 1 + model.features)
     if asked.start:
         checked_model(asked.start, model, most_added=0)
 

@@ -109,9 +109,13 @@ class Teachers:
 
     def _plain_polls(self, asked: VotesRequest, seed: int) -> Iterator[Poll]:
         model, examples, queries = self.architecture, self._examples(), asked.queries
-        if asked.shown is not None:
-            examples = replace(examples, inputs=_whole(examples.inputs) * asked.shown)
-            queries = queries * asked.shown
+        if asked.basis is not None:
+            padding = (0, 0), (0, model.features - asked.basis.shape[1])
+            inputs, queries = (
+                np.pad(_in_basis(each, asked.basis), padding)
+                for each in (_whole(examples.inputs), queries)
+            )
+            examples = replace(examples, inputs=inputs)
         return poll_teachers(
             model,
             examples,
@@ -136,6 +140,8 @@ class Teachers:
         rows, offsets = cohort.taught(), None
         if self.base:
             offsets = self.base.logits(Subset(cohort.inputs(LINEAR, self.encoder), rows))
+            if cohort.made_up:  # At even odds every teacher is fitted, which sets the reply's time.
+                offsets[:] = 0
         return Examples(
             inputs=Subset.of(cohort.inputs(model.name, self.encoder), rows),
             targets=model.link.class_probabilities(cohort.truth[rows].astype(np.float32)),

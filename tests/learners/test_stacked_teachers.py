@@ -3,8 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from sklearn.naive_bayes import GaussianNB, MultinomialNB
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from learners.examples import Examples
+from learners.plugins import register_model
 from learners.prediction import predict_logits
 from learners.settings import OptimizerSettings, PlainTraining
 from learners.teachers.polling import poll_teachers
@@ -62,8 +66,18 @@ def test_a_failed_or_empty_teacher_abstains_alone(task, name):
 
 def test_an_estimator_that_raises_abstains_alone(task):
     model, examples = task("neighbours", rows=33, teacher=TEACHER)
-    too_few_neighbours = kept(examples, np.r_[:3, 7:33])
-    assert np.flatnonzero(poll(model, too_few_neighbours, examples.inputs)[1]).tolist() == [0, 2]
+    queries = examples.inputs.copy()
+    register_model("neighbours", lambda _: MultinomialNB())
+    examples.inputs[0] = -1
+    assert np.flatnonzero(poll(model, examples, queries)[1]).tolist() == [0, 2]
+
+
+def test_an_estimator_that_scales_the_queries_in_place_moves_no_other_teacher(task):
+    model, examples = task("neighbours", rows=33, teacher=TEACHER)
+    register_model("neighbours", lambda _: make_pipeline(StandardScaler(copy=False), GaussianNB()))
+    before, _ = poll(model, examples, examples.inputs.copy())
+    after, _ = poll(model, kept(examples, slice(1, None)), examples.inputs.copy())
+    assert (before != after).any((1, 2)).tolist() == [True, False, False, False, False]
 
 
 @pytest.mark.parametrize("name", STACKED)

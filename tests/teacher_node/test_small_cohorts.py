@@ -158,6 +158,8 @@ def test_a_reply_leaves_at_the_same_moment_whoever_is_selected(clock):
     selections = [[], [dead.argmax()], everyone[:30], everyone]
     assert len({seconds(rows, hide_time=False) for rows in selections}) > 2
     assert [seconds(rows, hide_time=True) for rows in selections] == pytest.approx([8] * 4)
+    sure = cohorts.altered(request, **{"linear/output.bias": np.float32([6, -6])})
+    assert timed(prepared, sure, clock, hide_time=True) == pytest.approx(8)
 
 
 def test_a_reply_leaves_at_the_same_moment_whether_or_not_a_patient_is_in_the_file(

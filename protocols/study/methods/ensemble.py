@@ -7,13 +7,13 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from protocols.arrays import Bools, Floats, Ints
+from protocols.arrays import Floats, Ints
 from protocols.limits import MAX_CLASSES, MAX_QUERIES
 from protocols.privacy.noise import noise_share, summed_variance
 from protocols.privacy.releases import DpSgd, Mechanism, NoisySum
 from protocols.records.encode.study import Encoding
 from protocols.records.outcome import Outcome
-from protocols.study.request import Content, Refusal, RefusedError, Request, nested
+from protocols.study.request import Content, Request, nested
 from protocols.study.settings import Settings
 from protocols.study.steps import Scale, Step
 
@@ -134,9 +134,8 @@ class VotesRequest:
             correction is compared with its own mean, and anything else with even odds.
         spread: (queries, heads). Each teacher shifts its reference at random by up to this much,
             so that a small correction counts for less than a large one.
-        basis: For linear teachers, with a row for the intercept. Plain ones take it as a root of
-            their weights' prior covariance, and DP-SGD ones learn from the features times it.
-        shown: The features that teachers see. The others are 0.
+        basis: It has a row for the intercept. Plain linear teachers take it as a root of their
+            weights' prior covariance. Any others read the features times it, padded with zeros.
     """
 
     queries: Floats
@@ -145,7 +144,6 @@ class VotesRequest:
     reference: Floats | None = None
     spread: Floats | None = None
     basis: Floats | None = None
-    shown: Bools | None = None
 
     def content(self) -> Content:
         arrays = {k: v for k, v in vars(self).items() if isinstance(v, np.ndarray)}
@@ -160,9 +158,6 @@ class VotesRequest:
 
         `weights` is how many a linear teacher has for each head.
         """
-        shown = request.content.get("shown")
-        if shown is not None and (shown.dtype, shown.shape) != (np.dtype(bool), inputs):
-            raise RefusedError(Refusal.MALFORMED)
         return cls(
             request.floats("queries", step.queries, *inputs),
             request.section("start"),
@@ -170,5 +165,4 @@ class VotesRequest:
             request.optional_floats("reference", step.queries, heads),
             request.optional_floats("spread", step.queries, heads),
             request.optional_floats("basis", weights, range(1, weights + 1)),
-            shown,
         )
