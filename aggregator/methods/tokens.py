@@ -16,7 +16,7 @@ from learners.tokens import TokenInputs
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
 from protocols.records.encode.token_fitting import token_parts
-from protocols.records.encode.tokens import Categories, TokenEncoding
+from protocols.records.encode.tokens import Categories, Source, TokenEncoding
 from protocols.study.formatting import counted
 from protocols.study.methods.tokens import TokenCounts, TokenRequest, TokenVotes
 from protocols.study.steps import Step
@@ -28,9 +28,11 @@ from student.tokens.counts import Frequencies, TokenPool, counted_means, counts_
 from student.tokens.fit import NOTE_AXES, TABLE_AXES, TokenFit
 
 COUNTS_SHARE, CHECKS_SHARE = 0.1, 0.02  # of this stage's budget
-#: Its budget against the other teaching stages': so much for each token of a record, over the
-#: table's columns, within a least and a most.
+#: Its budget against the other teaching stages': how many columns a record's token is worth at
+#: least, and the least and most ratio.
 TOKEN_WEIGHT, WEIGHTS = 3, (0.05, 9)
+#: One more token can be learnt for so many patients times μ, up to a number that may matter.
+SIGNAL_FOR_A_TOKEN, MOST_THAT_MATTER = 50, 600
 #: Under this weight there are fewer rounds, with no more copies than other steps have.
 MINOR_WEIGHT, ROUNDS, FEW_ROUNDS = 0.25, 8, 3
 #: How many buckets get a weight, for each patient times the stage's μ, and within what limits.
@@ -48,9 +50,7 @@ class Tokens(Stage):
     def steps(self, facts: Facts, earlier: Sequence[Step]) -> Shared:
         if not (tokens := facts.encoding.tokens):
             return []
-        each = sum(source.usual for source in tokens.sources)
-        columns = len(facts.encoding.static.columns) + len(facts.encoding.summaries) / 2
-        weight = float(np.clip(TOKEN_WEIGHT * each / (1 + columns), *WEIGHTS))
+        weight = _weight(tokens, facts)
         signal = facts.patients * facts.mu * math.sqrt(weight / (1 + weight))
         minor = weight < MINOR_WEIGHT or not facts.delta
         rounds = FEW_ROUNDS if minor else ROUNDS
@@ -87,10 +87,10 @@ class Tokens(Stage):
             whole.learn(fit.model().arrays)
             learning.token_freedom = fit.degrees_of_freedom
             if fit.shown.any():
-                learning.tokens = _strongest(learning, released, pool, fit, found)
+                listed = _strongest(learning, released, pool, fit, found)
+                learning.tokens = listed if len(listed) else None
                 return
-        # Where common values have flags, the student loses only the rare ones.
-        if not all(isinstance(each, Categories) and each.flagged for each in tokens.sources):
+        if _unflagged(tokens):
             learning.warnings.append(
                 "The votes do not show that any code or word matters, so the student reads none."
             )
@@ -105,6 +105,26 @@ class Tokens(Stage):
             f"{f' and of the frozen network {encoder}' if encoder else ''} was fitted under a "
             "sparse prior. It entered the model as a predictor."
         )
+
+
+def _unflagged(tokens: TokenEncoding) -> list[Source]:
+    """Return the sources but those that hold only the rare values of columns with flags."""
+    return [e for e in tokens.sources if not (isinstance(e, Categories) and e.flagged)]
+
+
+def _weight(tokens: TokenEncoding, facts: Facts) -> float:
+    """Return the ratio of this stage's budget to the other teaching stages'.
+
+    Noise costs a stage its weights, times a record's nonzero features, over its share. The sum is
+    least where the shares go as the roots of those products: for a table, as its columns.
+    """
+    matter = min(facts.patients * facts.mu / SIGNAL_FOR_A_TOKEN, MOST_THAT_MATTER)
+    worth = max(
+        math.sqrt(matter * sum(each.usual for each in _unflagged(tokens))),
+        TOKEN_WEIGHT * sum(each.usual for each in tokens.sources),
+    )
+    columns = len(facts.encoding.static.columns) + len(facts.encoding.summaries) / 2
+    return float(np.clip(worth / (1 + columns), *WEIGHTS))
 
 
 def _counts(
@@ -161,12 +181,12 @@ def _fitted(
 def _strongest(
     learning: Learning, released: Released, pool: TokenPool, fit: TokenFit, found: Frequencies
 ) -> pd.DataFrame:
-    """Return the buckets that move the logits most from record to record, with any public names."""
+    """Return the clear buckets that move the logits most between records, with any public names."""
     study, records, tokens = learning.study, learning.pool.records, learning.study.encoding.tokens
     assert tokens and records
     weights = fit.token_weights
     spreads = np.abs(weights).max(axis=0) * np.sqrt(fit.covariance.variances[-len(found.means) :])
-    top = np.sort(np.argsort(-spreads, kind="stable")[:LISTED])
+    top = np.sort(np.argsort(-spreads * fit.clear, kind="stable")[:LISTED])
     buckets, heads = found.buckets[top], np.abs(weights[:, top]).argmax(axis=0)
     checked = _counts(study, released, pool, buckets, checked=True)
     public = naming.public_names(tokens, records, pool, _dictionary(learning, tokens), buckets)
@@ -180,7 +200,8 @@ def _strongest(
         frequency=found.means[top].round(4),
         strength=spreads[top].round(3),
     )
-    return table.sort_values("strength", ascending=False, kind="stable", ignore_index=True)
+    listed: pd.DataFrame = table[fit.clear[top]]
+    return listed.sort_values("strength", ascending=False, kind="stable", ignore_index=True)
 
 
 def _dictionary(learning: Learning, tokens: TokenEncoding) -> dict[str, str]:

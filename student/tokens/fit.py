@@ -28,6 +28,7 @@ EVEN_SHARE = 0.2  # of a round's precision, which is not aimed
 UNLIMITED_SHARE, UNCLIPPED_SHARE = 0.7, 0.5
 LEAST_DEVIATION = 0.25  # of the logits, by which a score is divided
 LEAST_EVIDENCE = 3.0  # the log Bayes factor that tokens need, to have a score at all
+LEAST_OWN_EVIDENCE = 1.5  # and that one needs, to be listed
 NEGLIGIBLE = 1e-3  # the share of a score's variance that is dropped with its smallest weights
 MISFIT_EVIDENCE = 0.005  # and more for each bucket: what a variance 15% too low would make up
 SHIFTS = np.linspace(-4, 4, 17)
@@ -155,6 +156,12 @@ class TokenFit:
         """Whether the votes show that tokens matter, for each head."""
         evidence = np.array([head.evidence[self._dropped :].sum() for head in self._heads])
         return evidence > LEAST_EVIDENCE + MISFIT_EVIDENCE * len(self.buckets)
+
+    @property
+    def clear(self) -> Bools:
+        """Whether the votes show that each bucket matters by itself, for any head."""
+        evidence = np.max([head.evidence[self._count :] for head in self._heads], axis=0)
+        return np.asarray(evidence > LEAST_OWN_EVIDENCE)
 
     @property
     def degrees_of_freedom(self) -> Floats:

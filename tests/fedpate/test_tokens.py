@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import fedpate
 from protocols.errors import InputError
+from protocols.study.methods.tokens import TokenVotes
 from student.export.computation import computation
 from student.export.dialects import DIALECTS
 from student.export.sql import to_sql
@@ -66,6 +67,7 @@ def test_the_report_names_only_public_tokens(run):
     names = run.tokens.set_index("token")["weight"]
     assert names[f"{FAMILY.lower()}…"] > 0 and names.filter(like="sepsi").max() > 0
     assert "" in names.index[:5] and UNSEEN.lower() not in run.report.html().lower()
+    assert len(names) < 15, "most tokens here are noise"
     assert run.effects["column"].unique().tolist() == ["age"]
     assert any("notes in 'note' are not protected" in each for each in run.notices)
 
@@ -173,6 +175,16 @@ def test_words_alone_teach_every_method_and_outcome(options):
     train = TRAIN.assign(days=np.where(TRAIN.died, 1 + TRAIN.index % 9, 20), state=state)
     student = simulate(train, text="note", features="note", **options).student
     assert roc_auc_score(septic, student.scores(TEST)[:, -1]) > 0.95
+
+
+def test_a_column_of_codes_gets_more_budget_the_more_patients_can_use_it():
+    def share(patients):
+        labs = {f"lab{at}": np.random.default_rng(at).normal(size=patients) for at in range(20)}
+        table = coded(patients).drop(columns=["dx2", "note"]).assign(**labs)
+        study = simulation({"A": table[300:]}, unlabeled=table[:300].drop(columns="died")).study
+        return sum(1 / each.variance(1, 1) for each in study.steps(TokenVotes).values())
+
+    assert share(20_000) > 2 * share(1_000)
 
 
 def test_codes_that_do_not_matter_get_no_weight():
