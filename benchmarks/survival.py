@@ -22,7 +22,7 @@ def aalen_johansen(people: pd.DataFrame) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--runs", type=int, default=40)
     add_write_option(parser)
     args = parser.parse_args()
     people = pd.read_csv(data("light_chain/people.csv.gz"))

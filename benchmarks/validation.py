@@ -20,7 +20,7 @@ from aggregator.methods.validation import Validation
 from aggregator.pool import Pool
 from aggregator.rounds import run_rounds
 from benchmarks import tasks
-from benchmarks.manual import add_write_option, publish
+from benchmarks.manual import add_write_option, publish_rows
 from protocols.observer import Observer
 from protocols.privacy.noise import Entropy
 from protocols.records.records import Records
@@ -40,6 +40,7 @@ from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.work import Context, bounded_work
 
 FIRST_SEED = 1_000  # apart from the seeds that the method's constants were chosen on
+DIGITS = {"AUROC": 4, "C": 4, "Slope": 3, "Sensitivity": 3}
 TIMED = {"duration": "years", "horizons": 5}
 COMPETING = TIMED | {"positive": "1", "censored": "0"}
 
@@ -108,7 +109,7 @@ CASES = [
     (Case("A time to an event", **ALL, options=RISK | TIMED), 150),
     (Case("Competing events", 15_000, 1 / 11.3, 1, RISK | COMPETING), 60),
     (Case("Delayed entry", 15_000, 1 / 14, 1, RISK | TIMED | {"entry": "since"}), 40),
-    (Resampled("Stroke trial, a formula", 11_000, 0, 1, RISK, stroke), 100),
+    (Resampled("Stroke trial, a formula", 11_000, 0, 1, RISK, stroke), 600),
     (Case("Held out", **HELD_OUT, options=FIFTH), 400),
     (Case("Held out, a time to an event", **HELD_OUT, options=FIFTH | TIMED), 150),
     (Case("Held out, competing events", 2_000, 0.14, 3, FIFTH | COMPETING), 40),
@@ -148,7 +149,7 @@ class Trained(Stage):
 def figures(quality: Quality) -> dict[str, tuple[float, float, float]]:
     found = {"AUROC": quality.auroc, "C": quality.estimates.get("c_index")}
     if risks := quality.risks:
-        found |= {"slope": risks.slope(), "sensitivity": risks.decision(0.1).sensitivity}
+        found |= {"Slope": risks.slope(), "Sensitivity": risks.decision(0.1).sensitivity}
     return {name: (each.value, each.low, each.high) for name, each in found.items() if each}
 
 
@@ -202,38 +203,24 @@ def measured(case: Case, runs: int, first_seed: int = FIRST_SEED) -> pd.DataFram
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="Run the cases whose name holds this text.")
     add_write_option(parser)
     args, rows = parser.parse_args(), []
     warnings.simplefilter("ignore", UserWarning)
     for case, runs in CASES:
+        if args.only not in case.name:
+            continue
         found = measured(case, runs)
         errors = np.sqrt(np.square(found["error"]).groupby(found["figure"]).mean())
         headline = found[found["figure"].isin(["AUROC", "C"])]
-        rows.append(
-            {"Case": case.name, "ε": case.epsilon, "Runs": runs, "Patients": f"{case.patients:,}"}
-            | {"Events": f"{found['events'].mean():,.0f}"}
-            | {name: f"{errors[name]:.4f}" for name in ("AUROC", "C") if name in errors}
-            | {
-                name.title(): f"{errors[name]:.3f}"
-                for name in ("slope", "sensitivity")
-                if name in errors
-            }
-            | {"Covers": f"{headline['same'].mean():.0%}, {headline['population'].mean():.0%}"}
-        )
-        print(*rows[-1].values(), sep="  ", flush=True)
-    columns = [
-        "Case",
-        "ε",
-        "Runs",
-        "Patients",
-        "Events",
-        "AUROC",
-        "C",
-        "Slope",
-        "Sensitivity",
-        "Covers",
-    ]
-    publish(pd.DataFrame(rows, columns=columns), "validation.md", "accuracy", write=args.write)
+        row = {"Case": case.name, "ε": f"{case.epsilon:g}", "Runs": str(runs)}
+        row |= {"Patients": f"{case.patients:,}", "Events": f"{found['events'].mean():,.0f}"}
+        for name, digits in DIGITS.items():
+            row[name] = f"{errors[name]:.{digits}f}" if name in errors else ""
+        row["Covers"] = f"{headline['same'].mean():.0%}, {headline['population'].mean():.0%}"
+        rows.append(row)
+        print(*row.values(), sep="  ", flush=True)
+    publish_rows(rows, "validation.md", "accuracy", write=args.write)
 
 
 if __name__ == "__main__":
