@@ -1,5 +1,7 @@
 """Predictions, a bounded batch at a time."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from learners.networks.network import Network
 from learners.networks.places import Places
 from protocols.arrays import Floats, Ints, Rows
 
-MAX_PLACES = 64
+MAX_PLACES, ESTIMATOR_PLACES = 64, 512
 
 
 def predict_logits(
@@ -40,16 +42,8 @@ def separate_logits(
     model = build(architecture, device, start=weights)
     logits = np.full((len(inputs), architecture.outputs), np.nan, np.float32)
     if isinstance(model, Estimator):
-
-        def score(rows: Ints) -> None:
-            with contained():
-                logits[rows] = model.logits(weights, inputs[rows])
-                return
-            if len(rows) > 1:
-                score(rows[::2])
-                score(rows[1::2])
-
-        score(np.arange(len(inputs)))
+        with contained():  # Its training rows are public, so a failed fit tells nothing.
+            _estimate_apart(model.predictor(weights), weights["inputs"][0], inputs, keys, logits)
         return logits
     width = min(architecture.physical_batch, MAX_PLACES)
     for places in Places(np.arange(len(inputs)), keys, width).batches():
@@ -58,6 +52,25 @@ def separate_logits(
         found, _ = model.differentiated(upload(batch, device).clone()[None])
         logits[rows] = found[0].cpu().numpy()[filled]
     return logits
+
+
+def _estimate_apart(
+    predict: Callable[[Floats], Floats], padding: Floats, inputs: Rows, keys: Ints, logits: Floats
+) -> None:
+    """Fill in the `logits` of the rows that do not fail. A batch that does is tried in halves."""
+
+    def score(rows: Ints, places: Ints) -> None:
+        batch = np.repeat(padding[None].astype(np.float32), ESTIMATOR_PLACES, axis=0)
+        batch[places] = inputs[rows]
+        with contained():
+            logits[rows] = predict(batch)[places]
+            return
+        if len(rows) > 1:
+            score(rows[::2], places[::2])
+            score(rows[1::2], places[1::2])
+
+    for table in Places(np.arange(len(inputs)), keys, ESTIMATOR_PLACES).batches():
+        score(table[table >= 0], np.flatnonzero(table >= 0))
 
 
 def stack_logits(network: Network, stack: Tensor, inputs: Rows) -> Floats:

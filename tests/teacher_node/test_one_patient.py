@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
 
 from learners import plugins
 from learners.architecture import Architecture
-from learners.examples import Examples
+from learners.estimators import training_set
+from learners.examples import Examples, made_up
 from learners.linear.fixed_point import snap_features
 from learners.links import Softmax
 from learners.networks.lookup import build
@@ -405,3 +407,29 @@ def test_a_students_score_for_one_row_owes_nothing_to_the_others(name, shape, mo
     )
     np.testing.assert_array_equal(whole[1:], fewer)
     assert np.isnan(whole).any(axis=1).sum() == (name == "mixes")
+
+
+def test_an_estimators_score_for_one_row_owes_nothing_to_the_others(monkeypatch):
+    fits = []
+
+    class Picky(LogisticRegression):
+        def fit(self, *rows, **options):
+            fits.append(self)
+            return super().fit(*rows, **options)
+
+        def predict_proba(self, rows):
+            if (rows[:, 0] == 9).any():
+                raise ValueError("a patient's value")
+            return super().predict_proba(rows) + np.arange(len(rows))[:, None] / 1e6  # as rounding
+
+    monkeypatch.setitem(plugins._registered, "picky", lambda _: Picky())
+    model, rng = Architecture(name="picky", input_shape=(5,), outputs=2), np.random.default_rng(0)
+    examples = made_up(model, 10)
+    weights = training_set(examples, examples.target_matrix(model), np.arange(30), 0)
+    rows, keys = rng.random((131, 5), np.float32), rng.integers(2**32, size=131)
+    rows[0, 0] = 9
+    whole, fewer = (
+        separate_logits(model, weights, rows[first:], keys[first:], device=CPU) for first in (0, 1)
+    )
+    np.testing.assert_array_equal(whole[1:], fewer)
+    assert np.isnan(whole[0]).all() and np.isfinite(fewer).all() and len(fits) == 2
