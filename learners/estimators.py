@@ -84,7 +84,7 @@ class Estimator:
         found = []
         for truth, risks in zip(questions, expected, strict=True):
             if offsets is None:
-                rows = np.tile(np.arange(len(flat)), math.ceil(LEAST_ROWS / len(flat)))
+                rows: Ints = np.tile(np.arange(len(flat)), math.ceil(LEAST_ROWS / len(flat)))
                 copies = flat[rows]
             else:
                 rows = _case_control(truth, risks, generator)
