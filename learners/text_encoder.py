@@ -65,7 +65,8 @@ class TextEncoder:
 
     def __call__(self, notes: Sequence[str]) -> Floats:
         """Return (notes, width). Each row depends on its own note alone, and is 0 for a blank one."""
-        places, different = pd.factorize(pd.Series(notes, dtype=object))
+        # pandas 3.0 compares Python's own strings only up to a null character.
+        places, different = pd.factorize(pd.Series(notes, dtype="string[pyarrow]"))
         sums = np.zeros((len(different), self.width), np.float32)
         for first in range(0, len(different), NOTES_AT_ONCE):
             self._add(different[first : first + NOTES_AT_ONCE].tolist(), sums[first:])

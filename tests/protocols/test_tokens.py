@@ -147,6 +147,11 @@ def test_the_encoder_reads_all_of_a_long_note_and_each_note_alone(pins):
     assert encoder([]).shape == (0, 384)
 
 
+def test_notes_that_differ_only_after_a_null_character_stay_apart(pins):
+    encoder, cells = TextEncoder("minilm", pins, "cpu"), ["\0 fever", "", "cough\0 fever", "cough"]
+    assert (encoder(cells) == np.vstack([encoder([each]) for each in cells])).all()
+
+
 def test_the_encoder_refuses_other_files_than_those_pinned(pins):
     with pytest.raises(InputError, match="not the minilm that the study was made with"):
         TextEncoder("minilm", pins[::-1], "cpu")
