@@ -8,6 +8,7 @@ import numpy as np
 from aggregator.budget import Facts, Shared
 from aggregator.learning import Learning, Taught
 from aggregator.methods.stage import Released, Stage
+from learners.encoder import Encoder
 from learners.settings import private_training
 from learners.specs import LINEAR
 from protocols.errors import InputError, raise_problems
@@ -185,6 +186,14 @@ def with_training(steps: Shared, facts: Facts) -> list[Step]:
     )
     first = next(at for at, step in enumerate(plan) if step.polls_teachers)
     return [*plan[:first], Training(training=training.release), *plan[first:]]
+
+
+def resamples_classes(study: Study) -> bool:
+    """Return whether the teachers learn a correction from resampled rows, as classifiers do."""
+    if not study.steps(Votes) or _labels_alone(study):
+        return False
+    teacher = Encoder(study.encoding).architecture(study.method.teacher_model, study.outcome)
+    return not teacher.spec.trained_weights(teacher)
 
 
 def _answers(facts: Facts) -> int:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from aggregator.methods.ensemble import resamples_classes
 from aggregator.methods.method import methods_text
 from aggregator.results.privacy_record import rounded_up
 from protocols.records.read.clock import SECONDS
@@ -193,7 +194,10 @@ def _answers(run: "Report") -> dict[str, str]:
         "12g": "By the saved student, with the calibration that was fixed before evaluation."
         if scored
         else "",
-        "13": "No class was resampled.",
+        "13": "Each teacher's rows were resampled by local case-control sampling, which evens the "
+        "classes. The model was then calibrated on counts of the real outcomes."
+        if resamples_classes(study)
+        else "No class was resampled.",
         "14": f"Performance is reported by {', '.join(groups)}. No constraint was applied."
         if groups
         else "No constraint was applied, and no groups were compared.",

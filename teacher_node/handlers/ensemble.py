@@ -1,14 +1,17 @@
 """Each teacher's ballot in the ensemble, and the training of DP-SGD teachers."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import ValidationError
 
+from learners.linear.fixed_point import LARGEST
 from learners.model import BASE
 from learners.specs import LINEAR
 from protocols.arrays import Floats, Ints
 from protocols.outcomes import outcome_kind
+from protocols.records.arrays.encoding import LARGEST_VALUE
 from protocols.study.methods.ensemble import Training, Votes, VotesRequest
 from protocols.study.request import Refusal, RefusedError, Request
 from teacher_node.handlers.checks import checked_encoder, checked_model, checked_student, require
@@ -31,6 +34,9 @@ def votes(step: Votes, request: Request, context: Context) -> Work:
     asked = VotesRequest.read(
         request, step, inputs=model.input_shape, heads=model.link.heads, weights=weights
     )
+    # Queries shape a scikit-learn teacher's rows, so they are bounded as records are.
+    largest = LARGEST_VALUE if study.encoding.arrays else LARGEST
+    asked = replace(asked, queries=asked.queries.clip(-largest, largest))
     if asked.basis is not None and context.trained is not None:
         require(model.spec.linear and asked.basis.shape == (1 + model.features, model.features))
     elif asked.basis is not None and not model.spec.linear:

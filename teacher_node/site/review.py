@@ -12,6 +12,7 @@ from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
 from protocols.outcomes import outcome_kind
 from protocols.privacy.secure_sum import Masks
+from protocols.records.encode.token_fitting import relative_length
 from protocols.records.faults import Fault
 from protocols.records.loading import View
 from protocols.records.read.headers import folded, matching
@@ -204,9 +205,13 @@ def _point_out_sizes(site: Site, study: Study, cohort: Cohort, observer: Observe
             f"{cohort.patients:,}. The guarantee holds, but the teachers will be badly sized. "
             "Correct site.toml, run `fedpate site card`, and have the study drafted again."
         )
-    if len(cohort) > 1.5 * max(config.patients * (study.data.most_rows or 1), config.rows or 0):
+    rows, have = len(cohort), "have"
+    if tokens := study.encoding.tokens:  # The study says how many tokens a made-up row has.
+        rows = round(rows * relative_length(tokens, cohort.records))
+        have = "have the codes or words of" if rows > len(cohort) else have
+    if rows > 1.5 * max(config.patients * (study.data.most_rows or 1), config.rows or 0):
         observer.notice(
-            f"The records have {len(cohort):,} rows. Give about that number as `rows` in "
+            f"The records {have} {rows:,} rows. Give about that number as `rows` in "
             "site.toml, or replies may be later than their public time."
         )
 

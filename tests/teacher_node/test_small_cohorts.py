@@ -13,6 +13,7 @@ from learners.engine import plain
 from learners.engine.optimizer import optimize
 from learners.networks.places import Places
 from protocols.observer import Observer
+from protocols.study.request import Request
 from protocols.study.settings import Settings
 from simulations.preparing import prepare
 from teacher_node.data_checks import check_records, leaking_columns
@@ -20,7 +21,9 @@ from teacher_node.handlers import handle
 from teacher_node.kernel import pacing
 from teacher_node.kernel.cohort import Cohort
 from teacher_node.kernel.responder import Responder
+from teacher_node.site.review import _point_out_sizes
 from tests import cohorts
+from tests.coded import coded, coded_pool
 from tests.cohorts import Federation, first_round
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -160,6 +163,35 @@ def test_a_reply_leaves_at_the_same_moment_whoever_is_selected(clock):
     assert [seconds(rows, hide_time=True) for rows in selections] == pytest.approx([8] * 4)
     sure = cohorts.altered(request, **{"linear/output.bias": np.float32([6, -6])})
     assert timed(prepared, sure, clock, hide_time=True) == pytest.approx(8)
+
+
+@pytest.mark.parametrize(("pool_note", "warned"), [(None, False), ("Well.", True)])
+def test_a_hospital_is_told_if_its_notes_are_longer_than_the_rehearsals(pool_note, warned):
+    pool = coded_pool().assign(note=pool_note) if pool_note else coded_pool()
+    prepared = cohorts.simulation({"A": coded(300), "B": coded(300)}, unlabeled=pool, text="note")
+    site, observer = SimpleNamespace(config=SimpleNamespace(patients=300, rows=None)), Observer()
+    for rows in (np.arange(0), np.arange(300)):
+        cohort = Cohort(prepared.data.hospitals["A"].take(rows), prepared.study, prepared.entropy)
+        _point_out_sizes(site, prepared.study, cohort, observer)
+    assert any("`rows`" in each for each in observer.notices) == warned
+
+
+def test_no_query_gives_a_teacher_unbounded_rows(clock):
+    """Some solvers never return from rows that are not finite."""
+    largest = []
+
+    class Watched(DecisionTreeClassifier):
+        def fit(self, rows, labels):
+            largest.append(np.abs(rows).max())
+            return super().fit(rows, labels)
+
+    fedpate.register_model("watched", lambda _: Watched(max_depth=2))
+    prepared = study_of("table", teacher_model="watched")
+    request = first_round(prepared)
+    queries = np.sign(Request.from_bytes(request).content["queries"]) * np.float32(1e37)
+    largest.clear()
+    timed(prepared, cohorts.altered(request, queries=queries), clock, hide_time=False)
+    assert np.max(largest) < 1_000
 
 
 def test_a_reply_leaves_at_the_same_moment_whether_or_not_a_patient_is_in_the_file(

@@ -114,6 +114,13 @@ def token_doubts(tokens: TokenEncoding, records: Records) -> list[str]:
     return doubts
 
 
+def relative_length(tokens: TokenEncoding, records: Records) -> float:
+    """Return how many times the `usual` number of tokens a record has, or 1 if it has fewer."""
+    sample = _sample(records, CHECKED_ROWS)
+    usual = len(sample) * np.ceil(sum(source.usual for source, _ in tokens.levels))
+    return float(max(1, tokens.bag(sample).nnz / max(usual, 1)))
+
+
 def pool_names(source: Source, pool: Records) -> tuple[list[str], float]:
     """Return the different names in a sample of the pool, and how many a record has on average."""
     sample = _sample(pool, MAX_POOL_ROWS)
