@@ -85,10 +85,11 @@ class Ensemble(Stage):
             learnt = "a correction to that model"
         elif method.teachers == "plain" and not _labels_alone(study):
             learnt = "the errors of the model so far, afresh in each round,"
+        how = ", by clipped gradients under Gaussian noise" if study.steps(Training) else ""
         return (
-            f"At the hospitals, {teachers} each learnt {learnt} from their own {study.unit}s. They "
-            f"cast {method.votes} votes on unlabeled records in {rounds}, and the published model "
-            "was fitted to the noisy result."
+            f"At the hospitals, {teachers} each learnt {learnt} from their own {study.unit}s{how}. "
+            f"They cast {method.votes} votes on unlabeled records in {rounds}, and the published "
+            "model was fitted to the noisy result."
         )
 
     def explanation(self, study: Study) -> str:

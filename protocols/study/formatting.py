@@ -41,18 +41,18 @@ def columns_read(study: Study) -> list[str]:
 
 
 def roster_lines(study: Study, own: Hospital | None = None) -> list[str]:
-    """Return the roster's code, then each card's fingerprint and the study's."""
+    """Return the roster's code, then each card's fingerprint and the study's.
+
+    A hospital that reads out the code vouches for its card, so it needs a checked card as `own`.
+    """
     width = max(len(each.name) for each in study.hospitals)
     cards = [
         f"  {card_fingerprint(each)}  {each.name:<{width}}  {each.patients:>7,} patients"
         + ("  (you)" if each == own else "")
         for each in study.hospitals
     ]
-    return [
-        f"  {roster_code(study.hospitals)}  the roster's code",
-        *cards,
-        f"  {spoken(study.fingerprint)}  the study itself",
-    ]
+    code = [f"  {roster_code(study.hospitals)}  the roster's code"] if own else []
+    return [*code, *cards, f"  {spoken(study.fingerprint)}  the study itself"]
 
 
 def counted(count: int, noun: str) -> str:

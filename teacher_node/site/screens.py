@@ -48,7 +48,7 @@ def approval_screen(review: "Review") -> str:
             f"  it has the help of at most {counted(allies, 'other hospital')};",
             "  the patient is at one hospital (at two, ε is "
             f"{np.ceil(100 * plan.cost(study.plan, delta, 2)) / 100:g}) and not in the pool;",
-            "  each key is its hospital's own. Yours is. On one call, hear the others give this code:",
+            "  each key is its hospital's own. Yours is. On one call, hear all below give this code:",
             *roster_lines(study, review.site.card),
         ]
     )

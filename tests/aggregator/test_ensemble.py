@@ -41,6 +41,7 @@ def test_teachers_keep_most_of_the_lift_without_a_graded_round(options):
     run = simulate(**options)
     assert {step.kind for step in run.study.rounds} == {"votes"}
     assert run.study.student_model == "logistic"
+    assert ("Gaussian noise" in run.report.methods) == ("teachers" in options)
     (imbalance,) = (each for each in manuscript.checklist(run.report) if each.number == "13")
     assert ("No class was resampled" in imbalance.answer) == ("teacher_model" not in options)
     assert auroc(run) - 0.5 > 0.9 * (0.83 - 0.5)

@@ -119,6 +119,11 @@ def test_the_screen_says_what_leaves_and_only_a_yes_charges(parties, cli, monkey
     assert len(screen.splitlines()) <= 32
 
 
+def test_the_rosters_code_is_not_shown_where_no_own_card_was_checked(parties, cli):
+    status, screen, _ = cli("study", "check", parties.study)
+    assert status == 0 and roster_code(read_study(parties.study).hospitals) not in screen
+
+
 def test_the_rosters_code_changes_with_any_part_of_any_card(parties):
     first, *rest = cards = [Site(parties.site_folder(name)).card for name in "ABC"]
     changes = {"name": "Z", "patients": 7, "key": rest[0].key, "node_key": rest[0].node_key}
