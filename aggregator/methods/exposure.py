@@ -40,9 +40,9 @@ from student.exposure.estimates import Score
 from student.exposure.fit import DIRECTIONS, ExposureFit, Noisy, Start
 
 # Shares of the whole budget
-OUTCOMES, COHORT, COVARIANCE, LOGITS, SCORE, OWN_SCORES = 0.025, 0.02, 0.04, 0.01, 0.27, 0.025
+OUTCOMES, COHORT, COVARIANCE, LOGITS, SCORE, OWN_SCORES = 0.025, 0.02, 0.04, 0.01, 0.22, 0.025
 LEVELS, GRADIENTS = (0.01, 0.01, 0.02), (0.03, 0.045, 0.065)
-NEWTON_GRADIENTS, NEWTON_HESSIANS = (0.007, 0.014, 0.03), (0.004, 0.007, 0.011)
+NEWTON_GRADIENTS, NEWTON_HESSIANS = (0.015, 0.03, 0.06), (0.004, 0.007, 0.011)
 
 MOST_MASKED = 1e8  # entries of the covariance, times the pairs of hospitals that mask each
 MOST_COVARIANCE = 400  # features, beyond which its release would be little but noise

@@ -29,12 +29,12 @@ TYPICAL_ROWS, DRAWS, LIMIT_QUANTILE = 200, 20, 0.995
 RIDGE = 0.15  # times a usual feature's variance, for what the pool may lack
 CONSTANT = 0.3  # the constant's part of a row's norm, in the release of the covariance
 LEAST_SPREAD, EIGENVALUE_FLOOR = 0.1, 0.6  # of the eigenvalues, relative to their mean
-LEAST_SIGNAL = 1 / 3  # of a gradient's noise variance
+LEAST_SIGNAL = 0.6  # of a gradient's noise variance
 HOSPITAL_DEVIATIONS = np.array(
     [0.6, 0.3]
 )  # the most that is expected, in the logit and the exposure
 # What a fit may be off by, unless its gradient shows more: in the logit, and as a share of e's spread
-USUAL_ERRORS = np.array([0.5, 0.5])
+USUAL_ERRORS = np.array([0.7, 0.7])
 FEW_DIMENSIONS = 50  # Below about this many, the product's variance was found to be understated.
 UNSETTLED = 0.5  # the share of the last moves' change in the score that may be still to come
 LONGEST_STEP = 0.7  # in the logits, as a root mean square
