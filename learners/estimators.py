@@ -57,7 +57,8 @@ class Estimator:
 
         def logits(inputs: Floats) -> Floats:
             flat = inputs.reshape(len(inputs), -1)
-            return link.joined([_logs(_risks(model, flat, classes)) for model in models])
+            # A pipeline may scale its inputs in place, and the other findings share them.
+            return link.joined([_logs(_risks(model, flat.copy(), classes)) for model in models])
 
         return logits
 
