@@ -79,11 +79,10 @@ def test_the_textbook_recipe_is_the_hospital_scenario_to_the_letter():
 
 def test_private_validation_holds_the_true_auroc_in_its_interval():
     run = simulate(validation=0.3, groups=["sex"], pool=cohorts.pool(1000))
-    everyone, women, men, other = run.validation
+    everyone, women, men = run.validation
     assert everyone.auroc.low < auroc(run) < everyone.auroc.high
     assert everyone.rows == pytest.approx(1500, rel=0.1) == women.rows + men.rows
     assert everyone.auroc.high - everyone.auroc.low < women.auroc.high - women.auroc.low
-    assert other.auroc is None
 
 
 def test_patients_at_two_hospitals_or_in_the_pool_are_not_promised_the_stated_epsilon():
