@@ -1,146 +1,257 @@
-"""Every figure of docs/results.md: `python -m benchmarks.results [--out DIR] [--jobs N]`."""
+"""Every figure of docs/results.md, from `fedpate.compare` on open data."""
 
+import argparse
 import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Annotated
+from typing import Any
 
-import numpy as np
 import pandas as pd
-import typer
-from sklearn.linear_model import LogisticRegression
 
-from benchmarks.comparisons import COMMANDS, compare
-from benchmarks.tasks import stroke
-from protocols.observer import Observer
-from protocols.study.settings import Settings
-from simulations.audits.influence import logistic_influence, rerun_influence
-from simulations.comparison.report.robustness import drift
-from simulations.comparison.results import Results
-from simulations.comparison.trial import Trial
-from simulations.preparing import prepare
-from student.tasks.classes import ClassTask
+import fedpate
+from benchmarks import tasks
+from benchmarks.manual import DOCS, add_write_option, publish
+from simulations.comparison.arms import ARMS, CENTRAL, DP_FEDAVG, FEDPATE, HIGH, LOW, POOLED
+from simulations.comparison.report.parts import budget, estimates, number
+from simulations.comparison.report.robustness import drift, over_time
+from simulations.comparison.report.utility import opening
+from simulations.comparison.results import Results, in_arm_order
+from simulations.synthetic_icu import synthetic_icu
 
-COLUMNS = ["pooled", "paper-low", "paper-high", "central-dp-sgd", "fedpate"]
+AUDITS = {"rarity", "size", "time", "hospital", "influence", "canary"}
+ENSEMBLES = ["class-votes", "fedpate-dp-sgd", "textbook"]
+OTHERS = [
+    name for name, arm in ARMS.items() if (arm.default or arm.tunes) and name not in ENSEMBLES
+]
+LEVELS = {
+    POOLED: "None",
+    LOW: "Low",
+    HIGH: "High",
+    CENTRAL: "Central DP-SGD",
+    FEDPATE: "Graded votes",
+}
+STRICT = {"epsilon": 1, "seeds": 3, "arms": [FEDPATE, DP_FEDAVG, CENTRAL], "grid_search": True}
+RANKED = ("stroke", "icu", "adult")
+REAL = (*RANKED, "stay", "diabetes")
 
-
-def read(folder: Path, name: str) -> Results:
-    """Return a comparison's results, at the ε of its audits."""
-    table = pd.read_csv(folder / f"{name}-report/results.csv", dtype={"period": "str"})
-    table = table.fillna({"group": "", "period": ""})
-    return Results(table, SimpleNamespace(epsilon=3 if name == "stroke" else 3.54, task=ClassTask))
-
-
-def show(title: str, table: pd.DataFrame | pd.Series, decimals: int = 3) -> None:
-    print(f"\n{title}\n{table.round(decimals).to_string()}")
-
-
-def by_arm(results: Results, audit: str, metric: str) -> pd.DataFrame:
-    """Return a row of means for each group, over all periods together."""
-    rows = results.summary(audit, metric).query("period == ''")
-    return rows.pivot_table("mean", "group", "arm").filter(COLUMNS)
-
-
-def influence_against_retraining(patients: int = 100) -> None:
-    settings = Settings().with_options(label="dead_14d", site="site", seed=0)
-    simulation = prepare(settings, Observer(), records=stroke())
-    trial = Trial.of(simulation)
-    x, y = trial.train.features.astype(float), trial.train.truth[:, 0]
-    test, truth = trial.test.features.astype(float), trial.test.truth[:, 0]
-    model = LogisticRegression(C=1 / 30, solver="newton-cholesky", tol=1e-12, warm_start=True).fit(
-        x, y
-    )
-    found = logistic_influence(
-        model.coef_[0],
-        model.intercept_[0],
-        train=x,
-        train_outcome=y,
-        test=test,
-        test_outcome=truth,
-        penalty=30,
-    )
-    risk, left_out = (
-        model.predict_proba(test),
-        np.random.default_rng(0).choice(len(y), patients, False),
-    )
-    reruns = (
-        model.fit(np.delete(x, one, 0), np.delete(y, one)).predict_proba(test) for one in left_out
-    )
-    true = np.array([rerun_influence(truth, risk, without) for without in reruns])
-    agreement = np.corrcoef(true.ravel(), found.individual()[:, left_out].T.ravel())[0, 1]
-    print(
-        f"\nInfluence against leaving out each of {patients} stroke patients: r = {agreement:.5f}"
-    )
+# Each comparison's name begins with its cohort's. It has these audits, and these options.
+COMPARISONS = {
+    "stroke": ({"time", "influence", "canary"}, {"arms": OTHERS, "time": "year", "groups": "SEX"}),
+    "icu": ({"rarity", "size", "influence"}, {"arms": OTHERS}),
+    "adult": (set(), {"arms": OTHERS}),
+    "stay": (set(), {"arms": list(LEVELS), "seeds": 3}),
+    "diabetes": ({"influence"}, {"arms": list(LEVELS), "groups": "race", "seeds": 3}),
+    "synthetic": ({"time"}, {"arms": list(LEVELS), "time": "year", "seeds": 1}),
+    **{f"{cohort}-strict": (set(), STRICT) for cohort in RANKED},
+    **{f"{cohort}-ensembles": (set(), {"arms": ENSEMBLES}) for cohort in RANKED},
+}
+Runs = Callable[[str], Results]
 
 
-def utility(runs: dict[str, Results]) -> None:
+def stroke_by_country() -> dict[str, Any]:
+    records = pd.read_csv(tasks.data("stroke/patients.csv.gz"))
+    ignore = ["hospital", "outcome_6m", "year"]
+    return {"records": records, "label": "dead_14d", "site": "country", "ignore": ignore}
+
+
+def long_stays() -> dict[str, Any]:
+    days = pd.read_csv(tasks.data("icu/stays.csv.gz"), index_col="stay")["length_of_stay"]
+    records = tasks.icu().drop(columns="died")
+    records["long"] = (records["stay"].map(days) > 10).astype(int)
+    return {"records": records, "label": "long", "patient": "stay"}
+
+
+def synthetic_stays() -> dict[str, Any]:
+    cohort = synthetic_icu()
+    return {
+        "records": cohort.stays,
+        "events": cohort.events,
+        "label": "died",
+        "record": "stay",
+        "patient": "patient",
+        "site": "hospital",
+        "ignore": ["long_stay", "vasopressor", "hours_*", "admitted", "record_system"],
+    }
+
+
+COHORTS: dict[str, Callable[[], dict[str, Any]]] = {
+    "stroke": stroke_by_country,
+    "icu": lambda: {"records": tasks.icu(), "label": "died", "patient": "stay"},
+    "adult": lambda: {"records": tasks.adult(), "label": "over_50k"},
+    "stay": long_stays,
+    "diabetes": lambda: {
+        "records": tasks.diabetes(),
+        "label": "readmitted",
+        "patient": "patient_nbr",
+    },
+    "synthetic": synthetic_stays,
+}
+
+
+def compare(name: str, folder: Path, jobs: int | None) -> Results:
+    cohort, (audits, own) = COHORTS[name.partition("-")[0]](), COMPARISONS[name]
+    options = {"epsilon": 3.54, "audit_seeds": 2, "skip": sorted(AUDITS - audits), "jobs": jobs}
+    return fedpate.compare(out=folder / name, **cohort | options | own)
+
+
+def every_arm(runs: Runs, cohort: str) -> Results:
+    """Return a cohort's comparison with its ensembles, which ran on the same splits."""
+    results, ensembles = runs(cohort), runs(f"{cohort}-ensembles").table
+    return replace(results, table=pd.concat([results.table, ensembles.query("arm != @POOLED")]))
+
+
+def by_arm(comparisons: list[Results]) -> pd.DataFrame:
+    """Return each arm's AUROC, with the interval of its paired difference from the pooled model."""
+    columns = {}
+    for cohort, results in zip(RANKED, comparisons, strict=True):
+        scores = results.overall("utility", "auroc")["mean"]
+        less = results.less(POOLED, "utility", "auroc").query("group == ''").set_index("arm")
+        spread = ((less["high"] - less["low"]) / 2).map(" ± {:.3f}".format)
+        columns[cohort] = scores.map(number) + spread.reindex(scores.index, fill_value="")
+    table = in_arm_order(pd.DataFrame(columns).rename_axis("arm").reset_index())
+    return table.assign(arm=results.setup.titles(table["arm"])).rename(columns={"arm": "AUROC"})
+
+
+def against_tuned(runs: Runs) -> pd.DataFrame:
+    """Return the paired differences that say who wins."""
+    pairs = [(f"{CENTRAL}-tuned", FEDPATE, ""), (f"{CENTRAL}-tuned", FEDPATE, "-strict")]
+    pairs += [(f"{DP_FEDAVG}-tuned", FEDPATE, "")]
+    pairs += [(name, arm.tunes, "") for name, arm in ARMS.items() if arm.tunes]
+    rows = []
+    for arm, base, ending in pairs:
+        setup = runs("icu" + ending).setup
+        row = dict(zip(("AUROC of", "less that of"), setup.titles([arm, base]), strict=True))
+        row["ε"] = budget(setup.epsilon)
+        for cohort in RANKED:
+            less = runs(cohort + ending).less(base, "utility", "auroc")
+            (row[cohort],) = estimates(less[less["arm"] == arm], "+.3f")
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def at_levels(title: str, rows: dict[str, pd.Series], form: str = ".3f") -> pd.DataFrame:
+    """Return a table with a column for each of `LEVELS`, from values by arm."""
+    table = pd.DataFrame(rows).T[list(LEVELS)].map(lambda value: number(value, form))
+    return table.rename(columns=LEVELS).rename_axis(title).reset_index()
+
+
+def means(results: Results, audit: str, metric: str, group: str = "") -> pd.Series:
+    rows = results.summary(audit, metric)
+    return rows[(rows["group"] == group) & (rows["period"] == "")].set_index("arm")["mean"]
+
+
+def levels(runs: Runs) -> pd.DataFrame:
+    cohorts = {name: runs(name) for name in REAL}
+    table = at_levels("AUROC", {n: means(each, "utility", "auroc") for n, each in cohorts.items()})
+    for arm in (LOW, HIGH):
+        spent = [means(each, "privacy", "epsilon_spent")[arm] for each in cohorts.values()]
+        table[LEVELS[arm]] += [f" ({budget(each)})" for each in spent]
+    return table
+
+
+def tails(icu: Results) -> pd.DataFrame:
     rows = {}
-    for name in ("icu", "icu-stay", "diabetes", "stroke"):
-        scores = runs[name].overall("utility", "auroc")
-        lead = runs[name].less("fedpate", "utility", "auroc").set_index("arm")
-        rows[name] = {
-            **scores["mean"].filter(COLUMNS),
-            **scores["epsilon"].filter(like="paper").add_prefix("ε of "),
-            **lead.loc["central-dp-sgd", ["mean", "low", "high"]].add_prefix("central's lead: "),
-        }
-    show("Utility", pd.DataFrame(rows).loc[[*rows["stroke"]]])
-    show("Every arm on stroke", runs["stroke"].overall("utility", "auroc")["mean"])
+    for audit, shares in (("rarity", (1, 0.5, 0.2)), ("size", (0.3, 0.1))):
+        for group in (f"share={share}" for share in shares):
+            patients, rate = (
+                means(icu, audit, m, group)[POOLED] for m in ("patients", "prevalence")
+            )
+            name = f"{round(patients, -2):,.0f} patients, of whom {rate:.0%} die"
+            rows[name] = means(icu, audit, "auroc", group)
+    return at_levels("icu, AUROC", rows)
 
 
-def tails(icu: Results) -> None:
-    for audit, metric in (("rarity", "prevalence"), ("size", "patients")):
-        cohort = by_arm(icu, audit, metric)["pooled"]
-        show(f"ICU mortality by {audit}", by_arm(icu, audit, "auroc").assign(**{metric: cohort}))
-
-
-def shift(runs: dict[str, Results]) -> None:
-    for name in ("stroke", "synthetic"):
-        gaps = runs[name].summary("time", "gap").groupby("arm")["mean"]
-        found = runs[name].means("time", "pearson_r", "pearson_p").set_index("arm")
-        found = found.assign(change=-gaps.mean(), years=gaps.size())
-        show(f"Shift in {name}", found.drop(columns=["group", "period"]))
-    for name in ("synthetic", "shuffled"):
-        show(f"Drift in {name}", drift(runs[name], "time", "period")[["domain_accuracy", "real"]])
-
-
-def groups(runs: dict[str, Results]) -> None:
-    influence = {
-        metric: by_arm(runs["diabetes"], "group_influence", metric).loc["race=AfricanAmerican"]
-        for metric in ("mean_on_own", "reference_on_own")
+def years(name: str, results: Results) -> pd.DataFrame:
+    scores, drifts = results.summary("time", "auroc"), drift(results, "time", "period")
+    rows = {
+        f"AUROC in {year}, with a drift of {drifts['domain_accuracy'][year]:.0%}": own["mean"]
+        for year, own in scores.set_index("arm").groupby("period")
     }
-    show("Influence on African American patients", pd.DataFrame(influence).T, 4)
-    influence_against_retraining()
-    gaps = {
-        group: by_arm(runs[name], "fairness", "specificity_gap").loc[group]
-        for name, group in (("stroke", "SEX=F"), ("diabetes", "race=Hispanic"))
+    rows["Mean drop"] = results.summary("time", "gap").groupby("arm")["mean"].mean()
+    linked = results.means("time", "pearson_r", "pearson_p").set_index("arm")
+    return at_levels(name, rows | {"r": linked["pearson_r"], "Its p": linked["pearson_p"]})
+
+
+def influence(runs: Runs) -> pd.DataFrame:
+    rows = {}
+    for name, words, metric, group in (
+        ("stroke", "survivors", "share", "dead_14d=0"),
+        ("icu", "survivors", "share", "died=0"),
+        ("diabetes", "those not readmitted", "share", "readmitted=0"),
+        ("diabetes", "Caucasian patients", "share", "race=Caucasian"),
+        (
+            "diabetes",
+            "the same, on African American ones",
+            "reference_share",
+            "race=AfricanAmerican",
+        ),
+    ):
+        rows[f"{name}: {words}"] = means(runs(name), "group_influence", metric, group)
+    single = {}
+    for name in ("stroke", "icu"):
+        ends = [means(runs(name), "influence", end).abs() for end in ("largest", "smallest")]
+        single[f"{name}: the most of one patient, in log loss"] = pd.concat(ends, axis=1).max(
+            axis=1
+        )
+    return pd.concat([at_levels("Influence", rows, ".0%"), at_levels("Influence", single)])
+
+
+def gaps_and_attacks(runs: Runs) -> pd.DataFrame:
+    rows = {
+        f"{name}: specificity, {words}": means(runs(name), "fairness", "specificity_gap", group)
+        for name, words, group in (
+            ("stroke", "women less men", "SEX=F"),
+            ("diabetes", "Hispanic less Caucasian", "race=Hispanic"),
+        )
     }
-    show("Specificity gaps", pd.DataFrame(gaps).T)
+    attacks = pd.DataFrame({name: means(runs(name), "membership", "auroc") for name in REAL})
+    return at_levels("", rows | {"Membership attack, highest AUROC": attacks.max(axis=1)})
 
 
-def attacks(runs: dict[str, Results]) -> None:
-    best = {
-        name: runs[name].means("membership", "auroc", "auroc_low")[["auroc", "auroc_low"]].max()
-        for name in ("stroke", "icu", "diabetes")
-    }
-    show("The highest AUROC of a membership attack, and lower limit", pd.DataFrame(best).T)
-    show("Canaries on stroke", by_arm(runs["stroke"], "canary", "epsilon_lower_bound"), 2)
+def canaries(stroke: Results) -> pd.DataFrame:
+    bounds = stroke.summary("canary", "epsilon_lower_bound")["mean"].map("{:.2f}".format)
+    return pd.DataFrame(
+        {"Run": ["As planned", "A hundredth of the noise"], "ε is at least": bounds}
+    )
 
 
-def main(
-    out: Annotated[Path | None, typer.Option(help="Keep the reports here, or resume.")] = None,
-    jobs: Annotated[int | None, typer.Option(help="Processes. Default: one a core.")] = None,
-) -> None:
+TABLES: dict[str, Callable[[Runs], pd.DataFrame]] = {
+    "arms": lambda runs: by_arm([every_arm(runs, cohort) for cohort in RANKED]),
+    "strict": lambda runs: by_arm([runs(f"{cohort}-strict") for cohort in RANKED]),
+    "tuned": against_tuned,
+    "levels": levels,
+    "tails": lambda runs: tails(runs("icu")),
+    "years": lambda runs: years("stroke", runs("stroke")),
+    "switch": lambda runs: years("synthetic", runs("synthetic")),
+    "influence": influence,
+    "gaps": gaps_and_attacks,
+    "canaries": lambda runs: canaries(runs("stroke")),
+}
+FIGURES: dict[str, Callable[[Runs], str]] = {
+    "stroke-headline": lambda runs: opening(every_arm(runs, "stroke")).figures["headline"],
+    "synthetic-years": lambda runs: over_time(runs("synthetic")).figures["auroc-by-period"],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*TABLES, *FIGURES])
+    parser.add_argument("--out", type=Path, help="Keep the reports here, or resume.")
+    parser.add_argument("--jobs", type=int, help="Processes. By default, one a core.")
+    add_write_option(parser)
+    given = parser.parse_args()
+    warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = out or Path(scratch)
-        for name in COMMANDS:
-            compare(name, folder, jobs)
-        runs = {name: read(folder, name) for name in COMMANDS}
-    utility(runs)
-    tails(runs["icu"])
-    shift(runs)
-    groups(runs)
-    attacks(runs)
+        runs = cache(partial(compare, folder=given.out or Path(scratch), jobs=given.jobs))
+        for name in given.only or [*TABLES, *FIGURES]:
+            if name in TABLES:
+                publish(TABLES[name](runs), "results.md", name, write=given.write)
+            elif given.write:
+                (DOCS / f"figures/{name}.svg").write_text(FIGURES[name](runs), "utf-8")
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    main()
