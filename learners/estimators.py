@@ -27,6 +27,7 @@ MIN_PROBABILITY = 1e-6
 TRAINING_SET = {"inputs", "shares", "row_weights", "seed"}
 MADE_UP_ROWS = 60  # for each class
 LEAST_ROWS = 200  # Boosted trees want leaves of 20 rows, and cross-validation 5 of each class.
+COPIES = 600  # of a shard's rows, from which a forest finds their direction better than from 200
 MOST_WEIGHT = 4  # of a row, which binds only with more than two classes
 JITTER = 1.0  # of each feature's standard deviation among the queries
 
@@ -171,7 +172,7 @@ def _case_control(truth: Floats, risks: Floats, generator: np.random.Generator) 
     own = (truth * risks).sum(axis=1).clip(MIN_PROBABILITY)
     weights = ((risks * (1 - risks)).mean(axis=1) / own).clip(MIN_PROBABILITY, MOST_WEIGHT)
     shares = np.r_[0, weights.cumsum()] / weights.sum()
-    edges = np.floor(max(LEAST_ROWS, 2 * len(truth)) * shares + generator.random())
+    edges = np.floor(max(COPIES, 2 * len(truth)) * shares + generator.random())
     return np.repeat(np.arange(len(truth)), np.diff(edges).astype(int))
 
 

@@ -272,16 +272,16 @@ def _sizes(facts: Facts, method: MethodSettings) -> tuple[int | None, int, int]:
 def _boosting_sizes(facts: Facts, least: int) -> tuple[int, int, int]:
     """Votes are pooled over the queries, so more of those add no noise. Smaller teachers remove some.
 
-    A linear teacher has up to twice the `least` patients, if the noise on each weight allows.
+    Larger ones are less biased, so a teacher has up to 24 patients if the noise on each weight allows.
     """
     spec, features = facts.teacher.spec, facts.features
     queries = max(600, 3 * features) if spec.flat or _estimator(facts) else 600
+    each = int(np.clip(round(facts.patients * facts.mu**2 / (6 * features)), least, max(least, 24)))
     if spec.linear:
-        allowed = round(facts.patients * facts.mu**2 / (6 * features))
-        return int(np.clip(allowed, least, max(least, 24))), 4, max(queries, 1_500)
+        return each, 4, max(queries, 1_500)
     if _estimator(facts):
-        return least, 4, queries
-    return least, 3 if spec.flat else 2 if spec.stacked else 1, queries
+        return each, 4, queries
+    return each, 3 if spec.flat else 2 if spec.stacked else 1, queries
 
 
 def _problems(facts: Facts) -> list[str]:

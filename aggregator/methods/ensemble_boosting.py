@@ -29,13 +29,13 @@ from student.graded.repair import Design, Shift
 from student.training.ridge import Ridge, applied
 
 # The gain, as measured on stroke and adult. The sign of a Gaussian would have 0.4.
-LINEAR_GAIN, FIRST_GAIN, LATER_GAIN = 0.3, 0.25, 0.15
+LINEAR_GAIN, FIRST_GAIN, LATER_GAIN, SHOWN_GAIN = 0.3, 0.25, 0.15, 0.18
 KERNEL_RIDGE = 2  # of the mean curvature, in the kernel that stands for a teacher of any model
 TEACHER_VARIANCE = 0.04  # of the part of such a teacher's vote that owes nothing to the gradient
 MISFIT = (
     0.3  # of the votes' signal: what that kernel gets wrong of a teacher that reads every feature
 )
-SHOWN_AXES = 14
+SHOWN_AXES, MOST_BLENDS = 14, 100
 BASE_RATE_ERROR = 0.03  # in log odds, between the pool's mean risk and the hospitals'
 PRIOR_COUNTS = (2, 3, 1)
 PATIENTS_FOR_A_SPLINE, ADDED_FEATURES = 150, (100, 150)
@@ -83,15 +83,16 @@ class Boosting(CorrectionFit):
             (response, spread), gain = self._response(places, root @ root.T), LINEAR_GAIN
         else:
             shown: Floats = np.eye(len(self._hessian))[:, 1:]
+            axes, gain = shown.shape[1], LATER_GAIN if self._rounds else FIRST_GAIN
             if "basis" in content:
                 shown = self._design.lowered(content["basis"].astype(float))
+                axes, gain = min(axes, SHOWN_AXES), SHOWN_GAIN
             else:
-                fitted = (votes - missed).var(axis=0).mean() * len(places) / shown.shape[1]
+                fitted = (votes - missed).var(axis=0).mean() * len(places) / axes
                 variance += MISFIT * max(fitted - variance, 0)
             response, spread = self._response(places, self._usual_kernel(shown))
             spread = np.sqrt(np.square(spread).mean(axis=0, keepdims=True))
-            gain = LATER_GAIN if self._rounds else FIRST_GAIN
-            variance += TEACHER_VARIANCE * teachers * len(places) / shown.shape[1]
+            variance += TEACHER_VARIANCE * teachers * len(places) / axes
         gain *= self._size * total.coverage * math.sqrt(2 / step.answers)
         shortfalls = self._baseline[:, 1] / self._baseline.sum(axis=1) - self._risks.mean(axis=0)
         for at, head in enumerate(self._heads):
@@ -149,10 +150,11 @@ class Boosting(CorrectionFit):
         return np.asarray(centred @ linalg.solve(curvature + ridge, centred.T, assume_a="pos"))
 
     def _shown_axes(self) -> Floats | None:
-        """Return the few axes along which the student knows least, or None to show all the features.
+        """Return blends of the few axes where the student knows least, or None to show the features.
 
-        A tree on a dozen patients picks among a hundred features nearly at random. The first round
-        still shows them as they are, so that any that stands out is found.
+        A tree on a dozen patients picks among a hundred features nearly at random. Among many blends
+        of a few axes, it finds one close to its shard's own direction. The first round still shows
+        the features as they are, so that any that stands out is found.
         """
         H, teacher = self._hessian, self.teacher
         flat = teacher.input_shape == self.linear.input_shape
@@ -161,7 +163,10 @@ class Boosting(CorrectionFit):
         most = min(SHOWN_AXES, self.linear.features)
         axes = aimed_queries(self._heads, 1, most, self._tuning)
         deviations = np.sqrt(((H @ axes) * axes).sum(axis=0) / H[0, 0])
-        return np.asarray(self._design.lift @ axes / deviations)
+        size = min(MOST_BLENDS, self.linear.features), axes.shape[1]
+        blends = np.linalg.qr(self.generator.standard_normal(size))[0].T
+        blends /= np.linalg.norm(blends, axis=0)
+        return np.asarray(self._design.lift @ (axes / deviations) @ blends)
 
     def _add_splines(self) -> None:
         """Linear teachers can be lent the student's splines and pairs, if the votes can support some."""
