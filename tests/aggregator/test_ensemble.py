@@ -18,9 +18,9 @@ def own_models(monkeypatch):
     monkeypatch.setattr("learners.plugins._registered", {})
 
 
-def simulate(table=TABLE, **options):
+def simulate(table=TABLE, seed=0, **options):
     options = {"label": "died", "patient": "patient", "epsilon": 3.54, "hospitals": 4} | options
-    return fedpate.simulate(table, pool=cohorts.pool(600), seed=0, **options)
+    return fedpate.simulate(table, pool=cohorts.pool(600), seed=seed, **options)
 
 
 def auroc(run):
@@ -38,13 +38,14 @@ def auroc(run):
 )
 def test_teachers_keep_most_of_the_lift_without_a_graded_round(options):
     fedpate.register_model("tree", lambda _: DecisionTreeClassifier(max_depth=3))
-    run = simulate(**options)
+    runs = [simulate(seed=seed, **options) for seed in range(3)]  # One varies by 0.03 of the lift.
+    run = runs[0]
     assert {step.kind for step in run.study.rounds} == {"votes"}
     assert run.study.student_model == "logistic"
     assert ("Gaussian noise" in run.report.methods) == ("teachers" in options)
     (imbalance,) = (each for each in manuscript.checklist(run.report) if each.number == "13")
     assert ("No class was resampled" in imbalance.answer) == ("teacher_model" not in options)
-    assert auroc(run) - 0.5 > 0.9 * (0.83 - 0.5)
+    assert np.mean(list(map(auroc, runs))) - 0.5 > 0.9 * (0.83 - 0.5)
 
 
 def test_a_class_label_is_the_likeliest_class():
