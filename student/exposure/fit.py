@@ -34,7 +34,7 @@ HOSPITAL_DEVIATIONS = np.array(
     [0.6, 0.3]
 )  # the most that is expected, in the logit and the exposure
 # What a fit may be off by, unless its gradient shows more: in the logit, and as a share of e's spread
-USUAL_ERRORS = np.array([0.7, 0.7])
+USUAL_ERRORS = np.array([0.6, 0.6])
 FEW_DIMENSIONS = 50  # Below about this many, the product's variance was found to be understated.
 UNSETTLED = 0.5  # the share of the last moves' change in the score that may be still to come
 LONGEST_STEP = 0.7  # in the logits, as a root mean square
