@@ -15,8 +15,9 @@ def add_write_option(parser: argparse.ArgumentParser) -> None:
 
 def markdown(table: pd.DataFrame) -> str:
     """Return a table as Markdown, without its index. Format its numbers as text beforehand."""
-    rows = [table.columns, ["---"] * table.shape[1], *table.fillna("").to_numpy()]
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+    rows = [table.columns, *table.fillna("").to_numpy()]
+    header, *lines = (f"| {' | '.join(map(str, row))} |" for row in rows)
+    return "\n".join([header, "|---" * table.shape[1] + "|", *lines])
 
 
 def publish(table: pd.DataFrame, page: str, name: str, *, write: bool) -> None:

@@ -1,4 +1,4 @@
-"""Every figure of docs/results.md, from `fedpate.compare` on open data."""
+"""Every figure of docs/results.md and of the README, from `fedpate.compare` on open data."""
 
 import argparse
 import tempfile
@@ -16,7 +16,7 @@ from benchmarks import tasks
 from benchmarks.manual import DOCS, add_write_option, publish
 from simulations.comparison.arms import ARMS, CENTRAL, DP_FEDAVG, FEDPATE, HIGH, LOW, POOLED
 from simulations.comparison.report.parts import budget, estimates, number
-from simulations.comparison.report.robustness import drift, over_time
+from simulations.comparison.report.robustness import over_time
 from simulations.comparison.report.utility import opening
 from simulations.comparison.results import Results, in_arm_order
 from simulations.synthetic_icu import synthetic_icu
@@ -36,6 +36,7 @@ LEVELS = {
 STRICT = {"epsilon": 1, "seeds": 3, "arms": [FEDPATE, DP_FEDAVG, CENTRAL], "grid_search": True}
 RANKED = ("stroke", "icu", "adult")
 REAL = (*RANKED, "stay", "diabetes")
+HEADLINE = [POOLED, f"{CENTRAL}-tuned", f"{DP_FEDAVG}-tuned", FEDPATE, "class-votes"]
 
 # Each comparison's name begins with its cohort's. It has these audits, and these options.
 COMPARISONS = {
@@ -103,6 +104,12 @@ def every_arm(runs: Runs, cohort: str) -> Results:
     return replace(results, table=pd.concat([results.table, ensembles.query("arm != @POOLED")]))
 
 
+def headline(runs: Runs) -> pd.DataFrame:
+    scores = {name: every_arm(runs, name).overall("utility", "auroc")["mean"] for name in RANKED}
+    table = pd.DataFrame(scores).loc[HEADLINE].map(number).reset_index(names="AUROC")
+    return table.assign(AUROC=runs("icu").setup.titles(table["AUROC"]))
+
+
 def by_arm(comparisons: list[Results]) -> pd.DataFrame:
     """Return each arm's AUROC, with the interval of its paired difference from the pooled model."""
     columns = {}
@@ -111,22 +118,22 @@ def by_arm(comparisons: list[Results]) -> pd.DataFrame:
         less = results.less(POOLED, "utility", "auroc").query("group == ''").set_index("arm")
         spread = ((less["high"] - less["low"]) / 2).map(" ± {:.3f}".format)
         columns[cohort] = scores.map(number) + spread.reindex(scores.index, fill_value="")
-    table = in_arm_order(pd.DataFrame(columns).rename_axis("arm").reset_index())
+    table = pd.DataFrame(columns).drop([LOW, HIGH], errors="ignore")  # `levels` has these
+    table = in_arm_order(table.rename_axis("arm").reset_index())
     return table.assign(arm=results.setup.titles(table["arm"])).rename(columns={"arm": "AUROC"})
 
 
 def against_tuned(runs: Runs) -> pd.DataFrame:
     """Return the paired differences that say who wins."""
-    pairs = [(f"{CENTRAL}-tuned", FEDPATE, ""), (f"{CENTRAL}-tuned", FEDPATE, "-strict")]
-    pairs += [(f"{DP_FEDAVG}-tuned", FEDPATE, "")]
-    pairs += [(name, arm.tunes, "") for name, arm in ARMS.items() if arm.tunes]
+    pairs = [(f"{CENTRAL}-tuned", ""), (f"{CENTRAL}-tuned", "-strict"), (f"{DP_FEDAVG}-tuned", "")]
     rows = []
-    for arm, base, ending in pairs:
+    for arm, ending in pairs:
         setup = runs("icu" + ending).setup
-        row = dict(zip(("AUROC of", "less that of"), setup.titles([arm, base]), strict=True))
+        (title,) = setup.titles([arm])
+        row = {"AUROC less that of graded votes": title}
         row["ε"] = budget(setup.epsilon)
         for cohort in RANKED:
-            less = runs(cohort + ending).less(base, "utility", "auroc")
+            less = runs(cohort + ending).less(FEDPATE, "utility", "auroc")
             (row[cohort],) = estimates(less[less["arm"] == arm], "+.3f")
         rows.append(row)
     return pd.DataFrame(rows)
@@ -164,15 +171,13 @@ def tails(icu: Results) -> pd.DataFrame:
     return at_levels("icu, AUROC", rows)
 
 
-def years(name: str, results: Results) -> pd.DataFrame:
-    scores, drifts = results.summary("time", "auroc"), drift(results, "time", "period")
-    rows = {
-        f"AUROC in {year}, with a drift of {drifts['domain_accuracy'][year]:.0%}": own["mean"]
-        for year, own in scores.set_index("arm").groupby("period")
-    }
-    rows["Mean drop"] = results.summary("time", "gap").groupby("arm")["mean"].mean()
-    linked = results.means("time", "pearson_r", "pearson_p").set_index("arm")
-    return at_levels(name, rows | {"r": linked["pearson_r"], "Its p": linked["pearson_p"]})
+def years(runs: Runs) -> pd.DataFrame:
+    rows = {}
+    for name in ("stroke", "synthetic"):
+        rows[f"{name}: mean drop"] = runs(name).summary("time", "gap").groupby("arm")["mean"].mean()
+        linked = runs(name).means("time", "pearson_r", "pearson_p").set_index("arm")
+        rows |= {f"{name}: r": linked["pearson_r"], f"{name}: its p": linked["pearson_p"]}
+    return at_levels("", rows)
 
 
 def influence(runs: Runs) -> pd.DataFrame:
@@ -219,13 +224,13 @@ def canaries(stroke: Results) -> pd.DataFrame:
 
 
 TABLES: dict[str, Callable[[Runs], pd.DataFrame]] = {
+    "headline": headline,
     "arms": lambda runs: by_arm([every_arm(runs, cohort) for cohort in RANKED]),
     "strict": lambda runs: by_arm([runs(f"{cohort}-strict") for cohort in RANKED]),
     "tuned": against_tuned,
     "levels": levels,
     "tails": lambda runs: tails(runs("icu")),
-    "years": lambda runs: years("stroke", runs("stroke")),
-    "switch": lambda runs: years("synthetic", runs("synthetic")),
+    "years": years,
     "influence": influence,
     "gaps": gaps_and_attacks,
     "canaries": lambda runs: canaries(runs("stroke")),
@@ -248,7 +253,8 @@ def main() -> None:
         runs = cache(partial(compare, folder=given.out or Path(scratch), jobs=given.jobs))
         for name in given.only or [*TABLES, *FIGURES]:
             if name in TABLES:
-                publish(TABLES[name](runs), "results.md", name, write=given.write)
+                page = "../README.md" if name == "headline" else "results.md"
+                publish(TABLES[name](runs), page, name, write=given.write)
             elif given.write:
                 (DOCS / f"figures/{name}.svg").write_text(FIGURES[name](runs), "utf-8")
 
