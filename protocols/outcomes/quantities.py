@@ -91,7 +91,7 @@ def dates_in(records: Records, name: str) -> list[Fault]:
     rows[rows] = times.kinds >= LOCAL
     text = (
         f"{records.source}: {name!r} holds dates, such as {column[rows].iloc[0]}. Give the time "
-        f"from the start instead, as with --derive 'days = hours({name} - START) / 24', where "
+        f"from the start instead, as with --derive 'days = days({name} - START)', where "
         "START is the column of the first date."
     )
     return [Fault(text, rows)]

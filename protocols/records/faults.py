@@ -37,6 +37,10 @@ class Fault:
         return replace(self, rows=self.rows[rows], against=against)
 
 
+class Ambiguous(Fault):
+    """Cells that can be read in two ways, between which an option chooses."""
+
+
 @dataclass
 class CheckResult:
     """Faults, which would be misread, and doubts, which are for a person to judge.
@@ -58,13 +62,13 @@ class CheckResult:
         self.doubts += other.doubts
 
 
-def report(faults: list[Fault] | None, text: str, rows: Bools) -> None:
+def report(faults: list[Fault] | None, text: str, rows: Bools, kind: type[Fault] = Fault) -> None:
     """Add a fault to `faults` if any of the `rows` has it. With no list, raise it."""
     if not rows.any():
         return
     if faults is None:
         raise InputError(text)
-    faults.append(Fault(text, rows))
+    faults.append(kind(text, rows))
 
 
 def raise_faults(faults: Iterable[Fault]) -> None:

@@ -276,7 +276,9 @@ def _view(
     if rules.derive or rules.select:
         from protocols.records.select.members import applicable, members, with_derived
 
-        known = with_derived(known, rules, reading.series, observer, partial=role != "hospital")
+        known = with_derived(
+            known, rules, reading.series, observer, faults, partial=role != "hospital"
+        )
         if role == "test" and (rules := applicable(rules, known, patient)) != reading.cohort:
             observer.notice(
                 f"{records.source} lacks the columns of some cohort rules; they are skipped."

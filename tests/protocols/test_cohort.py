@@ -5,11 +5,13 @@ import pytest
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records.events.settings import EventSettings
+from protocols.records.loading import Table, load_records, view_tables
 from protocols.records.read.times import Clock
 from protocols.records.records import Records
 from protocols.records.select import members as select
 from protocols.records.select.cohort import CohortRules
 from protocols.records.select.formulas import Formula
+from protocols.study.settings import Settings
 from simulations.synthetic_icu import synthetic_icu
 
 NAN = np.nan
@@ -71,6 +73,27 @@ def test_what_cannot_be_read_is_blank_with_a_notice(text):
     observer = Observer()
     assert Formula(text).values(TABLE, observer=observer).isna().all()
     assert observer.notices
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "message", "option"),
+    [
+        ("03/04/2020", "03/25/2020", "--dates", {"dates": "month-first"}),
+        (43894, 43915, "--time-unit", {"time_unit": "days"}),
+        (20200229, 20200321, "%Y%m%d", {"dates": "%Y%m%d"}),
+    ],
+)
+@pytest.mark.parametrize("rule", [{"derive": "stay=days(b - a)"}, {"require": "days(b - a) == 21"}])
+def test_dates_in_doubt_stop_a_formula_until_an_option_settles_them(
+    start, end, message, option, rule
+):
+    table, settings = pd.DataFrame({"a": [start], "b": [end]}), Settings().with_options(**rule)
+    with pytest.raises(InputError, match=message):
+        load_records(table, settings.reading, role="hospital")
+    (view,) = view_tables([Table(table, "hospital")], settings.reading)
+    assert not any(fault.rows.any() for fault in view.faults)  # So no hospital refuses.
+    read = load_records(table, settings.with_options(**option).reading, role="hospital").table
+    assert len(read) == 1 and ("require" in rule or read.stay[0] == 21)
 
 
 def test_the_papers_cohort_is_first_stays_that_then_pass_the_rules():

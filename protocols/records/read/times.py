@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from protocols.arrays import Bools, Floats, Ints
 from protocols.records.cells import MISSING, as_text, numbers, respelt, unpacked
-from protocols.records.faults import Fault, report
+from protocols.records.faults import Ambiguous, Fault, report
 from protocols.records.read.clock import SECONDS
 from protocols.records.read.clock import Clock as Clock
 
@@ -166,16 +166,16 @@ def _spelt(
     unread = (found.kinds == BLANK) & ~np.asarray(pc.is_in(tidy, pa.array(_NO_TIME)))
     places = np.asarray(pc.index_in(text, spellings))
     causes = {
-        "whose day and month could be either way round. Give --dates day-first or --dates "
-        "month-first.": unread & ambiguous,
-        f"which is not a time{f' under --dates {clock.dates}' if clock.dates else ''}. Write a "
+        Ambiguous: "whose day and month could be either way round. Give --dates day-first or "
+        "--dates month-first.",
+        Fault: f"which is not a time{f' under --dates {clock.dates}' if clock.dates else ''}. Write a "
         "number of hours or a date like 2024-03-31 14:05, or give --dates a format such as "
-        "'%Y%m%d %H%M'.": unread & ~ambiguous,
+        "'%Y%m%d %H%M'.",
     }
-    for cause, own in causes.items():
-        if own.any():
+    for kind, cause in causes.items():
+        if (own := unread & (ambiguous if kind is Ambiguous else ~ambiguous)).any():
             example = spellings[int(own.argmax())].as_py()
-            report(faults, f"{where} holds {example!r}, {cause}", own[places])
+            report(faults, f"{where} holds {example!r}, {cause}", own[places], kind)
     return found[places]
 
 

@@ -2,7 +2,8 @@
 
 They look like Python, but are never executed. A blank cell makes a result blank, unless the rest
 of an `and` or an `or` settles it. So does an unreadable one: a coordinator writes the formulas, and
-could otherwise make one fail for just the patient whom they want to know about.
+could otherwise make one fail for just the patient whom they want to know about. So a time in doubt
+is a `Fault` that no record bears out: it stops a simulation or a prediction, and only warns a hospital.
 """
 
 import ast
@@ -21,12 +22,15 @@ from protocols.arrays import Floats
 from protocols.errors import InputError
 from protocols.observer import Observer
 from protocols.records import cells
-from protocols.records.faults import Fault
+from protocols.records.faults import Ambiguous, Fault
 from protocols.records.read.clock import SECONDS, Clock
 from protocols.records.read.headers import column
-from protocols.records.read.times import parse_times
+from protocols.records.read.times import parse_times, stated_unit
 
 LONGEST = 1_000
+LATEST_START = (
+    7 * 24
+)  # A start that is a larger number than a week's hours is a date's serial number.
 Operation = Callable[[Any, Any], Any]
 ARITHMETIC: dict[type, Operation] = {
     ast.Add: operator.add,
@@ -83,16 +87,24 @@ class Formula:
         clock: Clock | None = None,
         source: str = "The table",
         observer: Observer | None = None,
+        faults: list[Fault] | None = None,
     ) -> pd.Series:
-        """The `observer` hears of cells that could not be read."""
-        evaluation = _Evaluation(self, table, clock or Clock(), source, observer or Observer())
+        """The `observer` hears of cells that could not be read, and `faults` of times in doubt."""
+        clock, observer = clock or Clock(), observer or Observer()
         with np.errstate(all="ignore"):
-            return evaluation.value(self.tree)
+            return _Evaluation(self, table, clock, source, observer, faults).value(self.tree)
 
-    def holds(self, table: pd.DataFrame, clock: Clock, source: str, observer: Observer) -> Floats:
+    def holds(
+        self,
+        table: pd.DataFrame,
+        clock: Clock,
+        source: str,
+        observer: Observer,
+        faults: list[Fault] | None = None,
+    ) -> Floats:
         """1 where the formula is true, 0 where it is false, and NaN where that is unknown."""
         with np.errstate(all="ignore"):
-            return _Evaluation(self, table, clock, source, observer).truth(self.tree)
+            return _Evaluation(self, table, clock, source, observer, faults).truth(self.tree)
 
     def name(self, identifier: str) -> str:
         return {f"_q{at}_": name for at, name in enumerate(self.quoted)}.get(identifier, identifier)
@@ -111,6 +123,7 @@ class _Evaluation:
     clock: Clock
     source: str
     observer: Observer
+    faults: list[Fault] | None
 
     def value(self, node: ast.expr) -> pd.Series:
         match node:
@@ -164,9 +177,26 @@ class _Evaluation:
         faults: list[Fault] = []
         end, start = (parse_times(t, self.clock, self.source, faults) for t in (later, earlier))
         seconds = end.since(start, self.source, faults)
-        for fault in faults[:1]:
-            self.observer.notice(f"{fault.text} Until then, {self.formula.text!r} is blank there.")
+        doubts = [each.text for each in faults if isinstance(each, Ambiguous)]
+        if (doubts := doubts or self._serial_dates(earlier)) and self.faults is not None:
+            self.faults.append(Fault(doubts[0], np.zeros(len(self.table), bool)))
+        else:
+            for fault in faults[:1]:
+                self.observer.notice(
+                    f"{fault.text} Until then, {self.formula.text!r} is blank there."
+                )
         return seconds
+
+    def _serial_dates(self, starts: pd.Series) -> list[str]:
+        plain = cells.numbers(starts)
+        stated = stated_unit(str(starts.name), self.clock) or "%" in str(self.clock.dates)
+        if stated or 2 * (np.abs(plain) > LATEST_START).sum() <= np.isfinite(plain).sum():
+            return []
+        return [
+            f"{self.source}: {starts.name!r} holds numbers such as {np.nanmax(plain):.10g}, which "
+            "would be read as hours. Give their --time-unit, which is days for the dates of a "
+            "spreadsheet, SAS or Stata, or their format, as in --dates %Y%m%d."
+        ]
 
     def _compared(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Floats:
         if isinstance(op, ast.In | ast.NotIn) and isinstance(right, ast.List | ast.Tuple):

@@ -20,7 +20,13 @@ from protocols.records.select.formulas import Formula
 
 
 def with_derived(
-    records: Records, rules: CohortRules, clock: Clock, observer: Observer, *, partial: bool = False
+    records: Records,
+    rules: CohortRules,
+    clock: Clock,
+    observer: Observer,
+    faults: list[Fault] | None = None,
+    *,
+    partial: bool = False,
 ) -> Records:
     """Add the derived columns. `partial` passes over those whose sources a pool lacks."""
     for name, text in rules.derive.items():
@@ -30,7 +36,7 @@ def with_derived(
                 f"{records.source} already has a column {name!r}. Derive it under another name."
             )
         if not partial or all(map(records.has, formula.columns)):
-            values = formula.values(records.table, clock, records.source, observer)
+            values = formula.values(records.table, clock, records.source, observer, faults)
             records = records.with_columns({name: values})
     return records
 
@@ -85,7 +91,7 @@ def _verdicts(
         rank = order.groupby(identifiers(records.column(patient))).rank("first", na_option="bottom")
         yield "that are not the patient's first", rank.to_numpy() == 1
     for text in rules.require:
-        holds = Formula(text).holds(table, series, source, observer)
+        holds = Formula(text).holds(table, series, source, observer, faults)
         yield f"that fail {text!r}", holds != 0
         yield f"where a blank leaves {text!r} open", ~np.isnan(holds)
     if timed := OUTCOME_TIME if rules.from_events else rules.outcome_time:
