@@ -32,6 +32,7 @@ from protocols.sections import (
     Text,
     flag_of,
     names_a_column,
+    style_of,
 )
 
 DEFAULT_EPSILON = 3.0
@@ -288,7 +289,7 @@ class Settings(Frozen):
         return found | {"data": found["data"] | plugin_options()}
 
     def with_options(self, **options: Any) -> Self:
-        """These settings with options replaced, each by its own name. None changes nothing.
+        """These settings with options replaced, each by its name or its flag's. None changes nothing.
 
         Example:
             >>> Settings().with_options(label="died", epsilon=1).privacy.epsilon
@@ -299,6 +300,12 @@ class Settings(Frozen):
         sections = _built_in_sections()
         if given.keys() - set().union(*sections.values()):
             sections = self.sections()
+            fields_by_flag = {
+                style_of(field).name: name
+                for own in sections.values()
+                for name, field in own.items()
+            }
+            given = {fields_by_flag.get(name, name): value for name, value in given.items()}
         for name, declared in sections.items():
             section = fields[name]
             own = {key: given.pop(key) for key in declared if key in given}

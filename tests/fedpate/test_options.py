@@ -58,3 +58,10 @@ def test_the_reference_lists_todays_settings():
 def test_help_has_no_escaped_brackets(cli, command):
     status, out, _ = cli(*command.split(), "--help")
     assert (status, "--encoding NAME" in out, "\\[" in out) == (0, True, False)
+
+
+def test_a_keyword_may_be_spelt_as_its_flag_is():
+    as_flags = Settings().with_options(contrast="age=60,70", group="sex", duration="t", horizon=5)
+    assert as_flags == Settings().with_options(
+        contrasts=["age=60,70"], groups=["sex"], duration="t", horizons=[5]
+    )
