@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from protocols.arrays import Ints
+from protocols.arrays import Bools, Ints
 from protocols.errors import InputError
 from protocols.outcomes.classes import (
     EVENT_WORDS,
@@ -16,13 +16,17 @@ from protocols.outcomes.classes import (
     class_names,
     refuse_reversed_flag,
 )
+from protocols.outcomes.kind import ENOUGH_TO_JUDGE
 from protocols.outcomes.options import StatusOptions
 from protocols.records import cells
 from protocols.records.outcome import Outcome
 
 UNKNOWN, CENSORED, EVENT, COMPETING = range(-1, 3)
 OTHER_EVENTS = "competing event"
-_FREE_OF_IT = re.compile(r"alive|survived|survivor|event.?free", re.I)
+FEW_BLANKS = 0.02  # of the rows: too few to move a risk, whatever they mean
+_FREE_OF_IT = re.compile(
+    r"alive|living|survived|survivor|^survival$|free|(^|[^a-z])no[^a-z]|lost|ltfu", re.I
+)
 _AN_EVENT = re.compile(r"\b(other|dead|deaths?|died|deceased|transplant\w*|relapsed?|competing)\b")
 _NO_EVENT = re.compile(
     r"alive|censor|lost|ltfu|withdr|event.?free|no.event|end.of.(study|follow)"
@@ -67,6 +71,18 @@ def censoring_as_competing(outcome: Outcome, label: str, column: pd.Series) -> d
                 f"If it is an event, use --confirm {label!r}."
             }
     return {}
+
+
+def blank_as_censored(label: str, status: Ints, timed: Bools) -> dict[str, str]:
+    """Return a message for the label if nobody is censored, and many rows have only a time."""
+    blank = (status == UNKNOWN) & timed
+    if (status == CENSORED).any() or blank.sum() < max(ENOUGH_TO_JUDGE, FEW_BLANKS * len(status)):
+        return {}
+    return {
+        label: f"Nobody is censored in {label!r}, but {blank.sum():,} rows with a duration have no "
+        "label, and would be left out. If a blank means no event by then, add --censored ''. If "
+        f"it is unknown, use --confirm {label!r}."
+    }
 
 
 def _with_censored(

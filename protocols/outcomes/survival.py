@@ -39,6 +39,7 @@ from protocols.outcomes.status import (
     COMPETING,
     EVENT,
     UNKNOWN,
+    blank_as_censored,
     censoring_as_competing,
     declare_status,
     read_status,
@@ -56,6 +57,9 @@ BANDS = (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3), 0.2
 BANDS_WITH_ENTRY = (0.1, 0.2, 0.3, 0.4, *(n / 20 for n in range(10, 23)), 1.25, 1.5, 2, 3), 0.02
 # Rows that enter within a band count in part, so its events can outnumber the rows at risk.
 MOST_ENDED_WITH_ENTRY = 0.9
+UNEVENLY_TIMED = (
+    0.25  # a difference between the censored and the events, in their shares without a time
+)
 
 
 class FollowUp(NamedTuple):
@@ -189,6 +193,11 @@ class Survival(NumericKind):
         labelled, targets = self.read(records, label)
         rows, found = self.follow_up(targets), super().mistakes(records, label, features, patient)
         found |= censoring_as_competing(self.outcome, label, records.column(label))
+        status, time = (
+            read_status(self.outcome, records.column(label)),
+            quantities(records.column(self.duration)),
+        )
+        found |= blank_as_censored(label, status, time >= 0) | self._untimed(status, time)
         # Only events are compared, since a date of recruitment may well fix the time of censoring.
         ended = np.flatnonzero(labelled & (rows.status != CENSORED))[:MAX_ROWS_EXAMINED]
         events = records.take(ended)
@@ -199,6 +208,25 @@ class Survival(NumericKind):
             starts, stops = rows.entry[labelled], rows.time[labelled]
             return found | overlaps(self.entry, starts, stops, patients[labelled])
         return found | start_times(records.without(label, self.duration).table, rows.time, patients)
+
+    def _untimed(self, status: Ints, time: Floats) -> dict[str, str]:
+        """Rows without a time are left out, which is unbiased only if that has no tie to the event.
+
+        It comes to the same if every censoring is at 0.
+        """
+        censored, ended = time[status == CENSORED], time[status > CENSORED]
+        if min(len(censored), len(ended)) < ENOUGH_TO_JUDGE:
+            return {}
+        timed = censored >= 0 if (censored > 0).any() else censored > 0
+        of_censored, of_ended = 1 - timed.mean(), 1 - np.mean(ended >= 0)
+        if abs(of_censored - of_ended) < UNEVENLY_TIMED:
+            return {}
+        return {
+            self.duration: f"{self.duration!r} gives no follow-up for {of_censored:.0%} of the "
+            f"censored rows and {of_ended:.0%} of the events, so the risks would be biased. Give "
+            "every row its time to the event or to the last contact. To leave those rows out, use "
+            f"--confirm {self.duration!r}."
+        }
 
     def doubts(self, records: Records, label: str) -> list[str]:
         name, (labelled, targets) = self.duration, self.read(records, label)

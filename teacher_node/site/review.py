@@ -258,7 +258,7 @@ def _data_problems(
     shares = row_shares(records, patient)
     for doubt in flipped_label(records, confirmed):
         observer.notice(doubt)
-    for leak in outcome_mistakes(records, confirmed) + leaking_columns(records, confirmed):
+    for leak in outcome_mistakes(view.cohort, confirmed) + leaking_columns(records, confirmed):
         observer.notice(f"{leak} {CONFIRM}")
     found = [*leak_faults(records, confirmed, shares), *unrecognised_columns(records, confirmed)]
     unconfirmed = weigh(found, shares, tolerated)

@@ -22,10 +22,12 @@ MIN_PER_CLASS = 20
 BANDS = 32
 TELLING_AUROC = 0.97
 COPIED = 0.9  # a rank correlation
+COARSEST = 0.6  # The ties of a flag that one row in seven has allow about that much of one.
 FLIPPED_Z = 4
 OLDEST = 130
 STRAY_OVERLAPS = 0.01  # the share of the rows that is too small to bias a hazard
-_START = r"(t|time)?(start|entry|enter)(time|(day|week|month|year)s?)?|t(ime)?0"
+_UNIT = r"(time|(day|week|month|year)s?)"
+_START = rf"(t|{_UNIT})?(at|to)?(start|entry|enter|enrol+(ment)?){_UNIT}?|t(ime)?0"
 _AGE_AT_START = r"(entry|start)age|age(at)?(entry|start)"
 _PERSON = re.compile(r"patient|subject|person|member|mrn|(^|[^a-z])(pid|pat|pt)($|[^a-z])", re.I)
 
@@ -66,16 +68,35 @@ def plain_leaks(
 def copies(
     records: Records, columns: Iterable[str], name: str, times: Floats, known: Floats
 ) -> dict[str, str]:
-    """A message for each column that ranks the rows as `times` do, unless what is `known` does too."""
+    """A message for each column that ranks the rows as `times` do, unless what is `known` does too.
+
+    A coarse copy, such as whole years, counts by the share of the correlation that its ties allow.
+    """
 
     def agreement(values: Floats) -> float:
-        both = pd.DataFrame({"times": times, "values": values})
-        return float(abs(both.corr("spearman", min_periods=2 * MIN_PER_CLASS).to_numpy()[0, 1]))
+        ranks = pd.DataFrame({"times": times, "values": values}).dropna().rank()
+        allowed = ranks["values"].std() / max(ranks["times"].std(), 1)
+        if len(ranks) < 2 * MIN_PER_CLASS or not allowed > COARSEST:
+            return 0
+        return float(abs(ranks.corr().to_numpy()[0, 1]) / min(allowed, 1))
+
+    def ordered(column: pd.Series) -> Floats:
+        """Its numbers, or else each category's mean time, where categories are large."""
+        if not np.isnan(values := cells.numbers(column)).all():
+            return values
+        keyed = cells.keyed(column)
+        if len(keyed.spellings) * MIN_PER_CLASS > len(times):
+            return values
+        return np.asarray(
+            (np.bincount(keyed.places, times, len(keyed.counts)) / keyed.counts.clip(1))[
+                keyed.places
+            ]
+        )
 
     if agreement(known) > COPIED - 0.1:
         return {}
     table = pd.DataFrame(
-        {each: cells.numbers(records.column(each)) for each in filter(records.has, columns)}
+        {each: ordered(records.column(each)) for each in filter(records.has, columns)}
     )
     return {
         column: _leak(column, f"it follows {name!r}, with a rank correlation of {found:.2f}")
