@@ -17,10 +17,11 @@ from student.counts import CountTable, rows_in
 from student.effects.correlations import Correction
 from student.effects.estimating import Contrasts, Fit
 from student.effects.moves import Move, category_moves, declared_moves, number_moves
-from student.effects.population import Population
+from student.effects.population import Population, encoded
 from student.effects.terms import Terms
 from student.effects.twins import twins
 from student.effects.votes import Round, Votes
+from student.marginals import LEVELS
 from student.tasks.tables import pooled_table
 from student.tasks.task import Evidence, OutcomeModel
 
@@ -36,6 +37,11 @@ TOO_WIDE = (
     "--features."
 )
 TWINS = "Cannot be estimated: the same fact is in {}. Leave one of the columns out with --ignore."
+FIXED_BY_HOSPITAL = (
+    "Cannot be estimated: effects are within hospitals, and this hardly varies within any."
+)
+MOSTLY_BY_HOSPITAL = "This varies little within hospitals, so its effect may lean towards none."
+MOSTLY_BETWEEN, ALL_BETWEEN = 0.75, 0.9  # of a column's variance
 CHANGING = "The hazard ratio changes over time, so this is an average."
 BEYOND = "This reaches beyond the values that the patients are known to have."
 
@@ -71,14 +77,17 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
         notes = ["" if each else TOO_NOISY for each in known]
         alike = twins(columns, pool, asked)
     rows, results = [], zip(figures, notes, alike, strict=True)
-    for column, own in zip(columns, asked, strict=True):
+    for at, (column, own) in enumerate(zip(columns, asked, strict=True)):
+        between = between_hospitals(learning, at)
         for move, (three, reason, others) in zip(own, results, strict=False):
             note = " ".join(filter(None, [reason, move.note])) if move.estimable else move.note
             if not note and learning.trends and column.name in learning.trends.changing:
                 note = CHANGING
-            if others:
-                note = TWINS.format(" and ".join(map(repr, others)))
-            shown = three if move.estimable and not others else np.full(3, np.nan)
+            if not reason and between > MOSTLY_BETWEEN:
+                note = f"{note} {MOSTLY_BY_HOSPITAL}".strip()
+            refusal = inestimable(others, between)
+            note = refusal or note
+            shown = three if move.estimable and not refusal else np.full(3, np.nan)
             rows.append(
                 (column.name, move.start, move.end, *(float(f"{x:.5g}") for x in shown), note)
             )
@@ -86,6 +95,28 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
             rows.append((column.name, "", "", np.nan, np.nan, np.nan, ONE_VALUE))
     # A score was fitted to the same patients, so its own effect would be overstated.
     return pd.DataFrame([row for row in rows if row[0] not in scores], columns=COLUMNS)
+
+
+def inestimable(same: list[str], between: float) -> str:
+    """Return why a column has no effect of its own, from its twins and its `between_hospitals`."""
+    if between > ALL_BETWEEN:
+        return FIXED_BY_HOSPITAL
+    return TWINS.format(" and ".join(map(repr, same))) if same else ""
+
+
+def between_hospitals(learning: Learning, place: int) -> float:
+    """Return the share of a column's variance that lies between hospitals, or 0 if it is unknown."""
+    hospitals, counted, pool = learning.baselines, learning.cohort_shares, learning.pool
+    if not (hospitals and counted and place in counted.columns):
+        return 0
+    means = hospitals.means[:, pool.encoder.encoding.blocks[place]]
+    if not means.any():
+        return 0
+    cohort = counted.matched(place, pool.marginal(place))
+    overall = encoded(cohort, cohort.quantiles(LEVELS)).var(axis=0).sum()
+    return float(
+        (hospitals.sizes @ (means - hospitals.sizes @ means) ** 2).sum() / max(overall, 1e-9)
+    )
 
 
 def asked_moves(learning: Learning) -> list[list[Move]]:

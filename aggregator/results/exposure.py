@@ -11,7 +11,7 @@ import pandas as pd
 from aggregator.learning import ExposureFindings, Learning
 from aggregator.results import figures
 from aggregator.results.charts import number_text
-from aggregator.results.effects import TWINS, WIDEST, asked_moves
+from aggregator.results.effects import WIDEST, asked_moves, between_hospitals, inestimable
 from aggregator.results.page import Rows
 from aggregator.results.populations import COHORT_COLUMNS, column_statistics, hospitals_text
 from protocols.records.encode.table import Category
@@ -65,7 +65,7 @@ class ExposureResults:
             column.name,
             (move.start, move.end),
             _effects(
-                learning, found, TWINS.format(" and ".join(map(repr, others))) if others else ""
+                learning, found, inestimable(others, between_hospitals(learning, found.column))
             ),
             pd.DataFrame(arms, columns=["arm", *COHORT_COLUMNS]),
             (

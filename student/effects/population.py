@@ -78,7 +78,7 @@ class Population:
     def features(self) -> Floats:
         """(rows, features), the values' encoding."""
         return np.hstack(
-            [_encoded(*each) for each in zip(self.marginals, self.values.T, strict=True)]
+            [encoded(*each) for each in zip(self.marginals, self.values.T, strict=True)]
         )
 
     def correlations(self, columns: Ints) -> Floats:
@@ -109,7 +109,7 @@ def _levels(values: Floats, generator: np.random.Generator) -> Floats:
     return levels.T
 
 
-def _encoded(marginal: Marginal, values: Floats) -> Floats:
+def encoded(marginal: Marginal, values: Floats) -> Floats:
     if isinstance(column := marginal.column, Category):
         return np.asarray(CATEGORY_SCALE * (values[:, None] == np.arange(len(column.kinds))))
     return np.column_stack(column.encode(pd.Series(values)))

@@ -153,3 +153,11 @@ def test_noise_alone_gives_no_hospital_a_case_mix():
         seen = baselines.Estimates(noise, np.full(noise.shape, deviation**2))
         given.append(baselines.shrunk(seen)[0].values.any())
     assert np.mean(given) < 0.05
+
+
+@pytest.mark.parametrize("options", [{}, {"exposure": "drug"}])
+def test_a_column_that_each_hospital_fixes_has_no_effect_within_hospitals(options):
+    done = run([hospital(at, treated=at % 2) for at in range(4)], **options)
+    effects = done.effects.set_index("column")
+    assert np.isnan(effects.estimate["drug"]) and "within hospitals" in effects.note["drug"]
+    assert effects.lower["age"] > 1
