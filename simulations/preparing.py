@@ -12,17 +12,25 @@ from aggregator.planning.drafting import RAREST_GROUP, draft_study
 from aggregator.planning.features import feature_columns
 from aggregator.results.privacy_record import rounded_up
 from aggregator.validated import resolved_subject
+from protocols.arrays import Floats
 from protocols.errors import InputError, raise_problems
 from protocols.observer import Observer
 from protocols.outcomes import outcome_kind
 from protocols.outcomes.classes import stray_classes
+from protocols.outcomes.quantities import NumericKind, quantities
 from protocols.privacy.noise import Entropy
 from protocols.privacy.secure_sum import public_key
 from protocols.records import cells
 from protocols.records.archives import FINDINGS_MARK, LABELS, PATIENT
-from protocols.records.check.mistakes import MAX_ROWS_EXAMINED, MIN_PER_CLASS, against_the_rest
+from protocols.records.check.mistakes import (
+    MAX_ROWS_EXAMINED,
+    MIN_PER_CLASS,
+    against_the_rest,
+    other_units,
+)
 from protocols.records.encode.fitting import fit_category
 from protocols.records.encode.study import Encoding
+from protocols.records.encode.table import Number
 from protocols.records.events.encoding import STATISTICS
 from protocols.records.loading import Events
 from protocols.records.read.headers import matching
@@ -209,7 +217,7 @@ def _check_data(
     raise_problems(leaking_columns(whole, study))
     doubts = [doubt for each in findings[: len(tables)] for doubt in each.doubts]
     if study.data.site or len(tables) > 1:
-        doubts = _flipped_labels(tables, assigned, study) + doubts
+        doubts = _odd_hospitals(tables, assigned, study) + doubts
     for doubt in doubts[:MAX_NOTICES]:
         observer.notice(doubt)
     if doubts[MAX_NOTICES:]:
@@ -218,10 +226,14 @@ def _check_data(
         )
 
 
-def _flipped_labels(tables: dict[str, Records], assigned: Assignment, study: Study) -> list[str]:
-    """Hospitals that seem to code the label the other way round."""
-    if not ((kind := outcome_kind(study.outcome)).single and study.encoding.columns):
+def _odd_hospitals(tables: dict[str, Records], assigned: Assignment, study: Study) -> list[str]:
+    """Hospitals that seem to code the label the other way round, or a number in another unit."""
+    kind, encoding = outcome_kind(study.outcome), study.encoding
+    if not (kind.single and encoding.columns):
         return []
+    measures = [each for each in encoding.static.columns if isinstance(each, Number)]
+    own_columns = kind.number_columns(study.label) if isinstance(kind, NumericKind) else ()
+    numbers: dict[str, dict[str, Floats]] = {}
     samples, most = {}, min(ROWS_COMPARED, ALL_ROWS_COMPARED // len(assigned.shares))
     for name, records in tables.items():
         chosen = {
@@ -232,15 +244,25 @@ def _flipped_labels(tables: dict[str, Records], assigned: Assignment, study: Stu
         if chosen:
             sample = records.take(np.concatenate(list(chosen.values())))
             labelled, targets = kind.read(sample, study.label)
-            truth = kind.events(targets)
-            features = study.encoding.encode(study.encoding.table(sample))
+            truth, features = kind.events(targets), encoding.encode(encoding.table(sample))
+            values = {each: quantities(sample.column(each)) for each in own_columns} | {
+                each.name: cells.numbers(sample.column(each.name), each.missing)
+                for each in measures
+            }
             ends = np.cumsum([len(rows) for rows in chosen.values()])
             for site, own in zip(chosen, np.split(np.arange(ends[-1]), ends[:-1]), strict=True):
                 samples[site] = features[own[labelled[own]]], truth[own[labelled[own]], 0]
+                for column, found in values.items():
+                    numbers.setdefault(column, {})[site] = found[own]
     return [
         f"At {name}, what raises the risk at the other hospitals lowers it. Is its label "
         f"{study.label!r} flipped?"
         for name in against_the_rest(samples)
+    ] + [
+        doubt
+        for column, own in numbers.items()
+        if not matching([column], study.data.confirm)
+        for doubt in other_units(column, own)
     ]
 
 

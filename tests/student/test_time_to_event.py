@@ -241,3 +241,19 @@ def test_a_hospital_whose_event_is_flipped_is_named():
     table = followed(4000).assign(site=list("ABCD") * 1000)
     with pytest.warns(UserWarning, match="At D, .* flipped"):
         checked(table.assign(status=table.status ^ (table.site == "D")), site="site")
+
+
+@pytest.mark.parametrize(("column", "factor"), [("days", 1 / 7), ("days", 24), ("age", 12)])
+def test_a_hospital_with_another_unit_is_named(column, factor):
+    table = followed(4000).assign(site=list("ABCD") * 1000)
+    table[column] *= np.where(table.site == "D", factor, 1)
+    with pytest.warns(UserWarning, match=f"At D, '{column}' .* another unit") as told:
+        checked(table, site="site")
+    assert not [each for each in told if "At A" in str(each.message)]
+
+
+def test_neither_case_mix_nor_a_cohort_rule_is_taken_for_another_unit(recwarn):
+    table = followed(4000)
+    checked(table.assign(site=np.where(table.age < 36, "young", table.id % 2)), site="site")
+    checked(table, require="age >= 75")
+    assert not [each for each in recwarn if "another unit" in str(each.message)]

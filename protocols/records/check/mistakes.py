@@ -25,6 +25,8 @@ COPIED = 0.9  # a rank correlation
 COARSEST = 0.6  # The ties of a flag that one row in seven has allow about that much of one.
 FLIPPED_Z = 4
 OLDEST = 130
+ROWS_FOR_A_RANGE = 100
+UNIT_RATIO = 2  # A pound is 2.2 to the kilogram, and few units are closer.
 STRAY_OVERLAPS = 0.01  # the share of the rows that is too small to bias a hazard
 _UNIT = r"(time|(day|week|month|year)s?)"
 _START = rf"(t|{_UNIT})?(at|to)?(start|entry|enter|enrol+(ment)?){_UNIT}?|t(ime)?0"
@@ -99,7 +101,9 @@ def copies(
         {each: ordered(records.column(each)) for each in filter(records.has, columns)}
     )
     return {
-        column: _leak(column, f"it follows {name!r}, with a rank correlation of {found:.2f}")
+        column: _leak(
+            column, f"it follows {name!r}, with a rank correlation of {found:.2f} but for ties"
+        )
         for column in map(str, table)
         if (found := agreement(table[column].to_numpy())) > COPIED
     } or _differences(table, name, times)
@@ -196,6 +200,35 @@ def against_the_rest(samples: Mapping[str, tuple[Floats, Bools]]) -> list[str]:
         scores = features @ (total - covariances[name])
         if scores @ truth < -FLIPPED_Z * scores.std() * np.linalg.norm(truth):
             found.append(name)
+    return found
+
+
+def other_units(name: str, samples: Mapping[str, Floats]) -> list[str]:
+    """A message for each hospital whose values of a column are a multiple of most hospitals'.
+
+    Its median must lie outside their range, or theirs outside its own, and its spread and its
+    least value must have changed with it. Case mix seldom does all that.
+    """
+    known = {site: own[~np.isnan(own)] for site, own in samples.items()}
+    spans = {
+        site: np.quantile(own, [0.01, 0.5, 0.99])
+        for site, own in known.items()
+        if len(own) >= ROWS_FOR_A_RANGE
+    }
+    spans = {site: own for site, own in spans.items() if own[1] > 0 and own[0] < own[1] < own[2]}
+    if len(spans) < 2:
+        return []
+    low, usual, high = sorted(spans.values(), key=lambda own: own[1])[len(spans) // 2]
+    found = []
+    for site, (least, middle, most) in spans.items():
+        shift, stretch = np.log([middle / usual, (most - least) / (high - low)])
+        apart = not (low <= middle <= high and least <= usual <= most)
+        scaled = abs(shift) > np.log(UNIT_RATIO) and stretch / shift > 1 / 2
+        if apart and scaled and not least == low != 0:
+            found.append(
+                f"At {site}, {name!r} has a median of {middle:.4g}, against {usual:.4g} elsewhere. "
+                "Is it in another unit?"
+            )
     return found
 
 
