@@ -252,6 +252,7 @@ def _scan(
         ended = ended[~(ended["offered"] <= found["entry"].reindex(ended["id"]).to_numpy())]
     else:
         found["entry"] = found["entry"].mask(found["kind"] == OFFSET, 0.0)
+    found = found.iloc[np.argsort(found.index.str.len(), kind="stable")]  # so that 2 is before 10
     return found.assign(outcome=ended.groupby("id")["last"].min())
 
 

@@ -278,3 +278,10 @@ def test_a_meds_label_table_keeps_sex_and_age_and_leaves_the_held_out(events):
 def test_a_negative_text_value_is_no_outcome():
     codes = {"entry_codes": "ADMISSION", "outcome_codes": "LAB//COVID"}
     assert load("meds", patient="subject_id", label="y", **codes)[0].table.y.tolist() == [0, 1]
+
+
+def test_subjects_come_in_the_order_of_their_numbers():
+    events = {"subject_id": [10, 9, 100], "time": pd.Timestamp("2020-01-01"), "code": "ADMISSION"}
+    pd.DataFrame(events).assign(numeric_value=np.nan).to_parquet("events.parquet")
+    records, _ = load("events.parquet", "new", patient="subject_id", label="y", outcome_codes="X")
+    assert records.table.subject_id.tolist() == ["9", "10", "100"]
