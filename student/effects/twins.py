@@ -47,7 +47,7 @@ def _terms(column: Number | Category, values: Floats) -> Floats:
     if not len(known) or known[0] == known[-1]:
         return np.zeros((len(values), 1))
     ranks = sum(np.searchsorted(known, values, side) for side in ("left", "right"))
-    centred = np.column_stack([values - known.mean(), ranks - len(known)])
+    centred = np.column_stack([np.nan_to_num(values) - known.mean(), ranks - len(known)])
     return np.where(np.isnan(values)[:, None], 0, centred)
 
 

@@ -191,3 +191,18 @@ def test_the_word_missing_and_a_blank_are_two_categories():
     encoding, _ = fitted(table)
     assert encoding.names[:3] == ["smoker is missing", "smoker is 'missing'", "smoker is never"]
     assert (encoding.encode(table[:3]) > 0).argmax(axis=1).tolist() == [2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("CD4", "number"), ("base_cd8", "number"), ("dx_cd4", "category")]
+)
+def test_a_count_of_cells_is_no_code(name, kind):
+    encoding, _ = fitted(pd.DataFrame({name: np.arange(ROWS) % 30 * 10}))
+    assert encoding.columns[0].type == kind
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_gap_from_r_is_a_gap_like_any_other():
+    gaps = np.full(3, 0x7FF00000000007A2, np.uint64).view(float)
+    from_r, plain = (ENCODING.encode(TABLE[:3].assign(lactate=each)) for each in (gaps, np.nan))
+    assert np.array_equal(from_r, plain)

@@ -109,6 +109,7 @@ class _Levels:
         self._gapped = np.flatnonzero([each.gap for each in columns])
         self._gaps = (self._first + 1 + bends)[self._gapped]
 
+    @np.errstate(invalid="ignore")  # R's NA is a signalling NaN.
     def fill(self, features: Floats, values: Floats) -> None:
         """Write (features, rows) from float64 (columns, rows) `values`, which are overwritten."""
         absent, segments = np.isnan(values), self._knots.locate(values)

@@ -24,6 +24,7 @@ _RECORD_ID = re.compile(
 _CODE_SYSTEMS = {"icd", "dx", "diag", "diagnosis", "drg", "cpt", "snomed", "loinc", "ndc", "zip"}
 _CODE_QUALIFIERS = {"primary", "principal", "main", "secondary", "admit", "admitting", "cm", "ms"}
 _CODE_ENDING = re.compile(r"cd|\w*code|(hospital|site|ward|unit|provider|item|type|source)?id")
+_CELL_MARKER = re.compile(r"(^|[^a-z])cd[348]\d?$", re.I)  # CD4 is a count, and no "code 4".
 
 
 def folded(name: object) -> str:
@@ -125,6 +126,8 @@ def looks_like_id(name: str) -> bool:
 def looks_like_codes(name: str) -> bool:
     """Whether a column's name says that it holds codes, as dx_2, ICD9 and ward_code do."""
     own = words(name) or [""]
+    if _CELL_MARKER.search(name) and not _CODE_SYSTEMS.intersection(own):
+        return False
     return bool(_CODE_ENDING.fullmatch(own[-1])) or (
         bool(_CODE_SYSTEMS.intersection(own)) and set(own) <= _CODE_SYSTEMS | _CODE_QUALIFIERS
     )
