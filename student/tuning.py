@@ -156,6 +156,16 @@ class Tuning:
     clearance: tuple[float, float] = (8, 0.5)
     """By how far: in multiples of the column's shift, and at most, in levels."""
 
+    # Tables with more than `most_coordinates` features
+    wide_rounds: int = 6
+    """How many rounds they have."""
+    wide_axes: int = 60
+    """The most principal axes that are taken out of the features."""
+    clear_axis: float = 1.5
+    """By what factor such an axis's variance must exceed the most that chance gives."""
+    wide_even_share: float = 0.7
+    """The share of a round's precision that is not aimed, since the axes need every feature."""
+
     # Warnings
     least_log_bayes_factor: float = 3
     """The evidence that features matter, below which the student is not shown to beat chance."""
@@ -172,7 +182,7 @@ class Tuning:
     simulated_votes: int = 20_000
     """The least number of votes drawn on them to rehearse a round."""
     most_coordinates: int = 800
-    """The features beyond which the student is fitted on principal axes."""
+    """The features beyond which a table counts as wide, and images are fitted on principal axes."""
     most_algebra: float = 1.3e9
     """The most heads times the cube of the coordinates, which a round's algebra grows with."""
     least_triangular: int = 200
@@ -181,10 +191,6 @@ class Tuning:
     """The hospitals' products in one round, from which a study has `large_rounds`."""
     large_rounds: int = 8
     """How many rounds such a study has."""
-    wide_rounds: int = 5
-    """How many a study has whose columns outnumber `most_coordinates`."""
-    wide_queries: float = 0.3
-    """The share of the axes that each of those asks about: the ones of which least is known."""
     most_dense_work: float = 2e10
     """The products in one round, beyond which each query is a single feature."""
     sampled_rounds: int = 7

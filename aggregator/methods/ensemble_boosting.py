@@ -21,8 +21,9 @@ from protocols.arrays import Floats, Ints
 from protocols.study.methods.ensemble import Votes, VotesRequest
 from protocols.study.totals import NoisyTotal
 from student.graded.aiming import aimed_queries
-from student.graded.fit import LEAST_CURVATURE, most_coordinates
+from student.graded.fit import most_coordinates
 from student.graded.growth import choose_expansion
+from student.graded.pool_fit import LEAST_CURVATURE
 from student.graded.posterior import Observation, Posterior
 from student.graded.prior import Prior
 from student.graded.repair import Design, Shift

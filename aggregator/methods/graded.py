@@ -19,7 +19,7 @@ from protocols.records.encode.study import Encoding
 from protocols.records.encode.table import Number
 from protocols.records.outcome import Outcome
 from protocols.study.formatting import counted
-from protocols.study.methods.graded import GradedVotes, Histograms, Means
+from protocols.study.methods.graded import MAX_VOTE_SIZE, GradedVotes, Histograms, Means
 from protocols.study.methods.hospitals import HospitalResiduals
 from protocols.study.settings import MethodSettings
 from protocols.study.steps import ClippedStep, Step, of_kind
@@ -54,7 +54,7 @@ class Graded(Stage):
             size = facts.features + 1 + added
             queries = min(size, most_queries)
             large = facts.patients * size**2 > tuning.most_dense_work
-            diagonal = queries == size and (large or _descends(facts.encoding, facts.task.outcome))
+            diagonal = queries == size and (large or _asks_each_feature(facts))
             step = GradedVotes(
                 heads=facts.heads,
                 queries=queries,
@@ -139,8 +139,8 @@ def with_defaults(facts: Facts) -> MethodSettings:
         rounds = tuning.image_rounds
     elif _least_sample(facts, tuning.sampled_rounds) < 1:
         rounds = tuning.sampled_rounds
-    elif len(facts.encoding.columns) > tuning.most_coordinates:
-        rounds, queries = tuning.wide_rounds, math.ceil(tuning.wide_queries * size)
+    elif _asks_each_feature(facts):
+        rounds = tuning.wide_rounds
     else:
         large = facts.patients * size**2 >= tuning.large_work
         rounds = tuning.large_rounds if large else tuning.rounds
@@ -176,6 +176,14 @@ def _descends(encoding: Encoding, outcome: Outcome) -> bool:
     return bool(encoding.images) and len(outcome.heads) > 1 and not outcome.separate_outputs
 
 
+def _asks_each_feature(facts: Facts) -> bool:
+    """Return whether the student has too many weights for the filter, and so diagonal queries."""
+    if facts.encoding.images:
+        return _descends(facts.encoding, facts.task.outcome)
+    fits = facts.delta > 0 and facts.heads * (facts.features + 1) <= MAX_VOTE_SIZE
+    return fits and facts.features > facts.tuning.most_coordinates
+
+
 def _too_few_images(facts: Facts) -> list[str]:
     """Return a warning if the noise will drown even classes that are easy to tell apart."""
     needed = float(f"{facts.tuning.least_images * math.sqrt(facts.heads) / facts.mu:.2g}")
@@ -190,7 +198,7 @@ def _too_few_images(facts: Facts) -> list[str]:
 
 def _size(facts: Facts) -> int:
     """Return how many weights are fitted for each head, and so the most queries that are of use."""
-    if _descends(facts.encoding, facts.task.outcome):
+    if _asks_each_feature(facts):
         return facts.features + 1
     return min(facts.features, most_coordinates(facts.heads, facts.tuning)) + 1 + _added(facts)
 

@@ -34,7 +34,9 @@ from protocols.threads import one_blas_thread
 from student.graded import survey
 from student.graded.descent import Descent
 from student.graded.fit import GradedFit
+from student.graded.pool_fit import PoolFit
 from student.graded.repair import Shift, mean_shift, means_queries, shifted
+from student.graded.wide_fit import WideFit
 from student.tuning import Tuning
 
 MAX_NAMED = 8
@@ -91,9 +93,13 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
         learning, released, repaired.features if features is None else features
     )
 
-    def afresh() -> GradedFit:
+    rounds = study.steps(GradedVotes)
+    wide = repaired.features.shape[1] > tuning.most_coordinates
+    wide &= all(step.diagonal for step in rounds.values())
+
+    def afresh() -> PoolFit:
         with one_blas_thread():
-            return GradedFit(
+            return (WideFit if wide else GradedFit)(
                 learning.task.kind,
                 encoder.encoding,
                 tuning,
@@ -121,7 +127,7 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
             with one_blas_thread():
                 fit.learn(asked, total.values, total.variance, total.coverage, total.step.sample)
 
-    rounds, fit = study.steps(GradedVotes), afresh()
+    fit = afresh()
     screening = min(study.steps(HospitalResiduals, "screening"), default=len(study.plan))
     baselines = hospitals.baselines(fit.logits)
     learn({place: step for place, step in rounds.items() if place < screening})
@@ -138,7 +144,7 @@ def fit_by_filter(learning: Learning, released: Released, repaired: Repaired) ->
     # Of two classes, the first has no weights.
     logits = np.pad(fit.logits + typical, ((0, 0), (architecture.outputs - len(fit.heads), 0)))
     return Taught(
-        Model.linear(architecture, weights, fit.design.expansion),
+        Model.linear(architecture, weights, fit.expansion),
         architecture.link.head_scores(logits),
         repaired.rows,
         fitted=True,
@@ -237,7 +243,7 @@ def _rounds(
     """Yield each round that is released, with what was asked, and record its labels."""
     for total in released(steps, lambda step, place: Payload(request(step, place).content())):
         asked = asked_in(learning, total.request, total.step)
-        margins = total.values.T[np.flatnonzero(asked.queries.full.any(axis=0))]
+        margins = total.values.T[asked.queries.used]
         labels = {
             "question": "graded",
             "about": np.tile(learning.study.outcome.heads, len(margins)),
@@ -261,7 +267,7 @@ def asked_in(learning: Learning, request: Request, step: GradedVotes) -> GradedR
     )
 
 
-def _fit_warnings(fit: GradedFit, tuning: Tuning) -> list[str]:
+def _fit_warnings(fit: PoolFit, tuning: Tuning) -> list[str]:
     if any(_late_surprise(head.surprises) > tuning.most_surprise for head in fit.heads):
         return [
             "The last rounds' votes disagree with the earlier ones by far more than their noise. "

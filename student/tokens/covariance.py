@@ -4,11 +4,11 @@ import numpy as np
 from scipy import sparse
 
 from protocols.arrays import Floats, Ints
+from student.graded.sparse_posterior import REACH
 
 #: The pool's correlations of a token, or a dense feature, count for half if so many patients have it.
 HALF_TRUSTED, DENSE_HALF_TRUSTED = 150, 30
 PRIOR_ROWS = 3  # the weight of its level's usual value, in the estimate of one token's
-REACH = 1.5  # in the logits of a record that has a token, or lies one deviation along an axis
 LEAST_VARIANCE = 0.05  # of a token's mean square
 
 

@@ -12,12 +12,11 @@ from scipy import linalg, sparse
 from learners.tokens import TokenModel, limited, query_products
 from protocols.arrays import Bools, Floats, Ints
 from protocols.outcomes import OutcomeKind
-from protocols.search import first_true
 from protocols.study.methods.tokens import TokenRequest, TokenStudent, TokenVotes
 from protocols.study.totals import NoisyTotal
+from student.graded.sparse_posterior import SparsePosterior, aimed_shares
 from student.tokens.counts import CONSTANT_QUERY, USUAL_LENGTH, Frequencies, TokenPool
 from student.tokens.covariance import Covariance
-from student.tokens.posterior import SparsePosterior
 
 TABLE_AXES, NOTE_AXES = 24, 64
 #: The variance in the logits that the table, the vectors and all the tokens are first taken to explain
@@ -30,7 +29,6 @@ LEAST_DEVIATION = 0.25  # of the logits, by which a score is divided
 LEAST_EVIDENCE = 3.0  # the log Bayes factor that tokens need, to have a score at all
 LEAST_OWN_EVIDENCE = 1.5  # and that one needs, to be listed
 NEGLIGIBLE = 1e-3  # the share of a score's variance that is dropped with its smallest weights
-MISFIT_EVIDENCE = 0.005  # and more for each bucket: what a variance 15% too low would make up
 SHIFTS = np.linspace(-4, 4, 17)
 QUERY_STEPS = 20
 
@@ -154,8 +152,8 @@ class TokenFit:
     @property
     def shown(self) -> Bools:
         """Whether the votes show that tokens matter, for each head."""
-        evidence = np.array([head.evidence[self._dropped :].sum() for head in self._heads])
-        return evidence > LEAST_EVIDENCE + MISFIT_EVIDENCE * len(self.buckets)
+        evidence = np.array([head.log_bayes_factor(self._dropped) for head in self._heads])
+        return evidence > LEAST_EVIDENCE
 
     @property
     def clear(self) -> Bools:
@@ -200,23 +198,14 @@ class TokenFit:
         return Rehearsed(residuals, left, lengths, self._pool.norms(left, products, norm))
 
     def _shares(self, information: float, sampling: float) -> Floats:
-        """Return each feature's share of a row's squared length, by water-filling.
-
-        A weight of expected signal s = E[w²] × variance and precision p spares the loss
-        s² / (s + `sampling` + 1 / p). The shares make its derivative equal for all that get any.
-        """
-        variances, squares = self.covariance.variances, self.covariance.squares
-        signals = variances * np.mean([head.squares for head in self._heads], axis=0)
-        bought = np.mean([head.precisions for head in self._heads], axis=0)
-        useful = variances / squares  # The mean of a common token takes length, and tells nothing.
-
-        def shares(level: float) -> Floats:
-            wanted = (np.exp(level) * signals * np.sqrt(useful) - 1) / (signals + sampling)
-            return np.asarray((wanted - bought).clip(0) / useful / information)
-
-        aimed = shares(first_true(lambda level: shares(level).sum() >= 1, -20, 60))
-        even = squares / squares.sum()
-        return np.asarray((1 - EVEN_SHARE) * aimed / aimed.sum() + EVEN_SHARE * even)
+        """Return each feature's share of a row's squared length."""
+        squares = self.covariance.squares
+        # The mean of a common token takes length, and tells nothing.
+        useful = self.covariance.variances / squares
+        aimed = aimed_shares(
+            self._heads, slice(None), useful=useful, information=information, sampling=sampling
+        )
+        return np.asarray((1 - EVEN_SHARE) * aimed + EVEN_SHARE * squares / squares.sum())
 
     def _shortening(self, queries: Floats, lengths: Floats) -> Floats:
         """Return the mean factor by which a row is shortened: any row, and one with each feature."""

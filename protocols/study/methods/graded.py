@@ -180,6 +180,11 @@ class Queries:
         return cls(request.floats("queries", *shape), diagonal)
 
     @property
+    def used(self) -> Ints:
+        """The places of the queries that are not all zero."""
+        return np.flatnonzero(self.matrix.any(axis=0))
+
+    @property
     def full(self) -> Floats:
         """(weights, queries), whichever form is held."""
         if not self.diagonal:

@@ -10,14 +10,15 @@ by EM (adaptive shrinkage: Stephens 2017). The diagonal Λ stands in for it: it 
 as the mixture would, given the others.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy import special
 from scipy.sparse import linalg
 
 from protocols.arrays import Floats, Ints
-from student.tokens.covariance import Covariance
+from protocols.search import first_true
 
 #: The mixture's deviations, in units of the first guess, and its first shares, worth some features.
 SCALES = np.array([0, 0.25, 0.5, 1, 2, 4, 8, 16])
@@ -25,7 +26,22 @@ FIRST_SHARES, PRIOR_FEATURES = np.array([0.4, 0.2, 0.15, 0.15, 0.07, 0.024, 0.00
 RARITY_POWER = 0.15  # A weight's prior deviation goes as its feature's variance to minus this.
 EM_STEPS, PASSES, SOLVER_STEPS, PROBES = 5, 2, 12, 8
 LONGEST_STEP = 1.0  # in the logits, as a root mean square
+REACH = 1.5  # in the logits of a record that has a token, or lies one deviation along an axis
 SECANT_DEVIATIONS = 2
+MISFIT_EVIDENCE = 0.005  # the log Bayes factor that a variance 15% too low makes up for a feature
+
+
+class Covariance(Protocol):
+    """The features' covariance C, which need only multiply a vector."""
+
+    @property
+    def variances(self) -> Floats: ...
+
+    @property
+    def reach(self) -> Floats:
+        """The most that each weight may move in a round, and its largest prior deviation."""
+
+    def __matmul__(self, weights: Floats) -> Floats: ...
 
 
 class Observation(NamedTuple):
@@ -44,6 +60,7 @@ class SparsePosterior:
         squares: The posterior mean of each weight's square.
         shrinkage: What is kept of each weight's own estimate. The sum is the degrees of freedom.
         evidence: Each weight's log Bayes factor against 0.
+        step_taken, surprises: As a `Posterior` has them.
     """
 
     def __init__(self, covariance: Covariance, groups: Ints, explained: Floats) -> None:
@@ -54,6 +71,7 @@ class SparsePosterior:
         self._shares = np.tile(FIRST_SHARES, (len(explained), 1))
         self.squares = self._prior = self._components @ FIRST_SHARES
         self.weights = self.shrinkage = self.evidence = np.zeros(len(groups))
+        self.step_taken, self.surprises = 1.0, list[float]()
         self._seen: list[Observation] = []
         self._secants = np.zeros((0, len(groups)))
 
@@ -63,11 +81,27 @@ class SparsePosterior:
         bought = sum((1 / each.variances for each in self._seen), np.zeros(len(self.weights)))
         return np.asarray(self._covariance.variances * bought)
 
+    @property
+    def signals(self) -> Floats:
+        """The variance that each feature is expected to give the logits."""
+        return self._covariance.variances * self.squares
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        return float(self.shrinkage.sum())
+
+    def log_bayes_factor(self, first: int = 0) -> float:
+        """Return the evidence that the features from the `first` on matter, less any misfit's."""
+        return float((self.evidence[first:] - MISFIT_EVIDENCE).sum())
+
     def learn(self, gradient: Floats, variances: Floats, sampling: float) -> None:
         """Take a step. `sampling` is one over the patients' total curvature."""
         before, sampled = self.weights, sampling * self._covariance.variances
         if self._seen:
             self._correct_curvature(gradient, variances, sampled)
+            target, errors = self._averaged(sampled)
+            innovation = gradient + self._times(before) - target
+            self.surprises.append(float(np.mean(innovation**2 / (variances + errors))))
         self._seen.append(Observation(gradient, variances, before))
         probes = np.random.default_rng(len(self._seen)).choice([-1, 1], (PROBES, len(before)))
         for _ in range(PASSES):
@@ -80,7 +114,8 @@ class SparsePosterior:
             self._refit_prior(self.weights * (1 + alone / self._prior), alone)
         self._solve(target, errors, alone)
         step = (self.weights - before).clip(-self._covariance.reach, self._covariance.reach)
-        self.weights = before + step / max(1, (step @ self._times(step)) / LONGEST_STEP**2) ** 0.5
+        self.step_taken = max(1, (step @ self._times(step)) / LONGEST_STEP**2) ** -0.5
+        self.weights = before + self.step_taken * step
 
     def _times(self, weights: Floats) -> Floats:
         return np.asarray(self._covariance @ weights + self._secants @ weights @ self._secants)
@@ -137,3 +172,31 @@ class SparsePosterior:
         self._prior = variances * self.shrinkage / (1 - self.shrinkage)
         mixed = special.logsumexp(log_likelihoods, axis=1, b=self._shares[self._groups])
         self.evidence = mixed - log_likelihoods[:, 0]
+
+
+def aimed_shares(
+    heads: Sequence[SparsePosterior],
+    asked: slice,
+    *,
+    useful: Floats,
+    information: float,
+    sampling: float,
+) -> Floats:
+    """Return each `asked` feature's share of a row's squared length, by water-filling.
+
+    A weight of expected signal s and precision p spares the loss s² / (s + `sampling` + 1 / p). The
+    shares make its derivative equal for all that get any.
+
+    Args:
+        useful: The part of each feature's mean square that tells of its weight.
+        information: The precision that the rounds to come can buy in all.
+    """
+    signals = np.mean([head.signals[asked] for head in heads], axis=0)
+    bought = np.mean([head.precisions[asked] for head in heads], axis=0)
+
+    def shares(level: float) -> Floats:
+        wanted = (np.exp(level) * signals * np.sqrt(useful) - 1) / (signals + sampling)
+        return np.asarray((wanted - bought).clip(0) / useful / information)
+
+    aimed = shares(first_true(lambda level: shares(level).sum() >= 1, -20, 60))
+    return np.asarray(aimed / aimed.sum())
