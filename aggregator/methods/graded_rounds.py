@@ -184,13 +184,18 @@ def query_table(learning: Learning, student: Model) -> pd.DataFrame:
     unnamed = range(1, student.architecture.features - len(names) + 1)
     names = [*names, *(f"image feature {at}" for at in unnamed)]
     names = ["intercept", *names, *student.expansion.names(names)]
-    steps, asked = learning.study.steps(GradedVotes), []
-    for total in learning.rounds:
-        if step := steps.get(total.request.release):
-            queries = asked_in(learning, total.request, step).queries.full
-            used = queries.T[queries.any(axis=0)]
-            asked.append(np.pad(used, ((0, 0), (0, len(names) - len(queries)))))
-    table = pd.DataFrame(np.concatenate(asked))
+    steps = learning.study.steps(GradedVotes)
+    asked = [
+        asked_in(learning, total.request, step).queries
+        for total in learning.rounds
+        if (step := steps.get(total.request.release))
+    ]
+    ends = np.cumsum([len(queries.used) for queries in asked])
+    columns = np.zeros((len(names), ends[-1]), np.float32)
+    for queries, own in zip(asked, np.split(columns, ends[:-1], axis=1), strict=True):
+        full = queries.full
+        own[: len(full)] = full[:, queries.used]
+    table = pd.DataFrame(columns.T, copy=False)
     return (
         table.set_axis(names, axis=1)
         if len(set(names)) == len(names)

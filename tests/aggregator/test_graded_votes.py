@@ -102,24 +102,59 @@ def test_a_large_study_asks_about_one_feature_at_a_time(retune):
     assert roc_auc_score(TEST.died, risks(done.student, TEST)) > best - 0.01
 
 
-def test_a_wide_table_is_fitted_on_principal_axes(retune):
-    retune(most_coordinates=10)
+def test_many_heads_are_fitted_on_principal_axes(retune):
+    retune(most_algebra=10**3)
     done = run(PRIVATE, POOL, patient="patient")
     assert done.study.rounds[0].queries == 11
     assert roc_auc_score(TEST.died, risks(done.student, TEST)) > 0.78
 
 
-def test_a_table_wider_than_the_axes_is_asked_about_some_of_them_in_each_round(retune):
-    retune(most_coordinates=20)
+def wide_table(signal):
+    """Sixty columns, of which forty share four factors, and the true logit."""
     rng = np.random.default_rng(0)
-    factors = rng.standard_normal((8000, 4))
-    table = pd.DataFrame(factors.repeat(10, axis=1) + rng.standard_normal((8000, 40))).round(2)
-    logit = factors @ [1, -1, 0.5, 0] - 1
-    table = table.add_prefix("x").assign(died=(rng.logistic(size=8000) < logit).astype(int))
+    factors, own = rng.standard_normal((8000, 4)), rng.standard_normal((8000, 60))
+    table = pd.DataFrame(own + np.pad(factors.repeat(10, axis=1), ((0, 0), (0, 20)))).round(2)
+    logit = {"factors": factors, "columns": own[:, -4:], "none": 0 * factors}[signal]
+    logit = logit @ [1, -1, 0.5, 0] - 1
+    return table.add_prefix("x").assign(died=(rng.logistic(size=8000) < logit).astype(int)), logit
+
+
+@pytest.mark.parametrize("signal", ["factors", "columns"])
+def test_a_wide_table_keeps_what_its_columns_share_and_what_they_do_not(retune, signal):
+    retune(most_coordinates=20)
+    table, logit = wide_table(signal)
     done, died = run(table[:5000]), table.died[5000:]
-    assert {step.queries for step in done.study.rounds} == {7}
-    best = roc_auc_score(died, logit[5000:])
-    assert roc_auc_score(died, risks(done.student, table[5000:])) > best - 0.03
+    assert all(step.diagonal for step in done.study.rounds)
+    found = risks(done.student, table[5000:])
+    assert roc_auc_score(died, found) > roc_auc_score(died, logit[5000:]) - 0.03
+    assert found.mean() == pytest.approx(died.mean(), abs=0.03)
+    assert len(done.queries) == len(done.labels)
+
+
+def test_a_wide_table_without_a_signal_is_not_said_to_beat_chance(retune):
+    retune(most_coordinates=20)
+    notes = run(wide_table("none")[0]).student.description.provenance.notes
+    assert any("better than chance" in note for note in notes)
+
+
+def test_a_wide_table_has_a_student_of_each_outcome(retune):
+    retune(most_coordinates=20)
+    (table, logit), rng = wide_table("columns"), np.random.default_rng(1)
+    cases = [
+        ({"died": 50 + 10 * (logit + rng.standard_normal(8000))}, {"bounds": "0,100"}),
+        (
+            {"died": 1, "years": rng.exponential(np.exp(-logit))},
+            {"duration": "years", "horizons": [1]},
+        ),
+        ({"died": np.digitize(logit + rng.logistic(size=8000), [-2, 0])}, {}),
+    ]
+    for columns, options in cases:
+        own = table.assign(**columns)
+        if "years" in own:
+            own = own.assign(died=(own.years < 3).astype(int), years=own.years.clip(upper=3))
+        done = run(own, **options)
+        weights, names = done.student.model.rows[-1, 1:], np.array(done.study.encoding.names)
+        assert set(names[np.argsort(-np.abs(weights))[:2]]) == {"x56", "x57"}
 
 
 def test_many_classes():
