@@ -157,12 +157,10 @@ class Tuning:
     """By how far: in multiples of the column's shift, and at most, in levels."""
 
     # Tables with more than `most_coordinates` features
-    wide_rounds: int = 6
+    wide_rounds: int = 8
     """How many rounds they have."""
-    wide_axes: int = 60
+    wide_axes: int = 30
     """The most principal axes that are taken out of the features."""
-    clear_axis: float = 1.5
-    """By what factor such an axis's variance must exceed the most that chance gives."""
     wide_even_share: float = 0.7
     """The share of a round's precision that is not aimed, since the axes need every feature."""
 

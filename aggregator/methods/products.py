@@ -8,6 +8,7 @@ from aggregator.budget import Facts, Shared
 from aggregator.learning import Learning
 from aggregator.methods.stage import Released
 from protocols.arrays import Floats, Ints
+from protocols.limits import MAX_EFFECT_FEATURES
 from protocols.records.encode.table import Number
 from protocols.study.methods.graded import ColumnProducts
 from protocols.study.totals import Payload
@@ -27,7 +28,8 @@ def affordable_columns(facts: Facts) -> int:
 def products_step(facts: Facts, sample: float) -> Shared:
     """Return the step and its share of the stage, if the study can have effects that need it."""
     size = affordable_columns(facts)
-    if size < 2 or not facts.task.kind.single or facts.encoding.images or not facts.delta:
+    has_effects = facts.task.kind.single and facts.features <= MAX_EFFECT_FEATURES
+    if size < 2 or not has_effects or facts.encoding.images or not facts.delta:
         return []
     step = ColumnProducts(columns=size, noise=facts.noise, sample=sample)
     return [(facts.copied(step), facts.tuning.products_share)]

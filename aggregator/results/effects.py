@@ -11,6 +11,7 @@ from aggregator.learning import Learning
 from aggregator.methods.graded_rounds import asked_in
 from protocols.arrays import Floats, Ints
 from protocols.errors import InputError
+from protocols.limits import MAX_EFFECT_FEATURES
 from protocols.records.encode.table import Category
 from protocols.study.methods.graded import GradedVotes
 from student.counts import CountTable, rows_in
@@ -26,14 +27,13 @@ from student.tasks.tables import pooled_table
 from student.tasks.task import Evidence, OutcomeModel
 
 COLUMNS = ["column", "from", "to", "estimate", "lower", "upper", "note"]
-MAX_FEATURES = 1_000
 LEAST_ROUNDS = 3
 WIDEST = math.log(10)  # half an interval, in the logits
 MAX_PRIOR_SHARE = 0.1  # of an effect's prior variance, that may be left
 TOO_NOISY = "Cannot be estimated: too few patients for this budget, or other columns say the same."
 ONE_VALUE = "Cannot be estimated: the pool or the cohort has too few different values."
 TOO_WIDE = (
-    f"Cannot be estimated: the columns make over {MAX_FEATURES:,} features. Choose some with "
+    f"Cannot be estimated: the columns make over {MAX_EFFECT_FEATURES:,} features. Choose some with "
     "--features."
 )
 TWINS = "Cannot be estimated: the same fact is in {}. Leave one of the columns out with --ignore."
@@ -57,7 +57,7 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
     scores = learning.study.encoding.scores
     if not (columns[len(scores) :] and len(pool)):
         return None
-    if len(learning.study.encoding.names) > MAX_FEATURES:
+    if len(learning.study.encoding.names) > MAX_EFFECT_FEATURES:
         names = [column.name for column in columns if column.name not in scores]
         blank = pd.DataFrame({"column": names, "from": "", "to": "", "note": TOO_WIDE})
         return blank.reindex(columns=COLUMNS)

@@ -178,7 +178,7 @@ def aimed_shares(
     heads: Sequence[SparsePosterior],
     asked: slice,
     *,
-    useful: Floats,
+    useful: Floats | float = 1,
     information: float,
     sampling: float,
 ) -> Floats:

@@ -18,11 +18,11 @@ from protocols.arrays import Floats
 from protocols.study.methods.graded import GradedRequest, GradedVotes, Queries
 from student.graded.aiming import Rehearsal
 from student.graded.pool_fit import PoolFit
-from student.graded.repair import LEAST_VARIANCE
+from student.graded.repair import LEAST_VARIANCE, TINY
 from student.graded.sparse_posterior import REACH, SparsePosterior, aimed_shares
-from student.tuning import Tuning
 
 CONSTANT_QUERY = 0.15  # beside the features' products, whose norm is about 1
+LEAST_LEFT = 0.1  # of the variance, that is taken to lie off the strong axes
 USUAL_CLIP = 0.5  # of residuals times such products, which the aiming assumes
 
 
@@ -49,9 +49,10 @@ class WideFit(PoolFit):
         self._design = np.column_stack([np.ones(len(centred), np.float32), centred])
         variances = centred.var(axis=0, dtype=float)
         usual = max(variances.mean(), LEAST_VARIANCE)
-        self._axes, spreads = leading_axes(centred, self._tuning)
+        self._axes, spreads = leading_axes(centred, self._tuning.wide_axes)
         self._variances = variances + self._tuning.least_inflation * usual
-        own = np.r_[spreads, self._variances - np.square(self._axes) @ spreads]
+        # A remainder keeps the whole variance of its feature, since the axes have their errors.
+        own = np.r_[spreads, self._variances]
         self._covariance = Uncorrelated(own, REACH / np.sqrt(own.clip(usual / 4)))
         kinds = [kind for column in self._encoding.columns for kind in column.kinds]
         kinds = ["axis"] * len(spreads) + kinds + ["other"] * (len(variances) - len(kinds))
@@ -77,7 +78,6 @@ class WideFit(PoolFit):
         aimed = aimed_shares(
             self.heads,
             remainders,
-            useful=self._covariance.variances[remainders] / self._variances,
             information=(information / USUAL_CLIP) ** 2 * sum(1 / each for each in variances),
             sampling=1 / information,
         )
@@ -127,16 +127,22 @@ class WideFit(PoolFit):
         return Rehearsal(residuals[:, rows], products, patients)
 
 
-def leading_axes(centred: Floats, tuning: Tuning) -> tuple[Floats, Floats]:
-    """Return the (features, axes) that stand clear of chance, and the variance along each.
+def leading_axes(centred: Floats, most: int) -> tuple[Floats, Floats]:
+    """Return the (features, axes) that stand clear of chance, and new records' variance along each.
 
-    Among uncorrelated features, no axis has much more than Marchenko and Pastur's edge.
+    With γ features a row, and in units of the mean variance that the strong axes leave, chance
+    gives no axis more than (1 + √γ)². A spike s shows as (1 + s) (1 + γ / s), along an axis on
+    which new records have the variance 1 + (s² − γ) / (s + γ). This is the spiked covariance model.
     """
     from sklearn.utils.extmath import randomized_svd  # It is slow to import.
 
-    rows, features = centred.shape
-    _, values, axes = randomized_svd(centred, tuning.wide_axes, n_iter=3, random_state=0)
-    variances = values.astype(float) ** 2 / rows
-    edge = (1 + math.sqrt(features / rows)) ** 2 * centred.var(axis=0).mean()
-    clear = variances > tuning.clear_axis * edge
-    return axes[clear].T.astype(float), variances[clear]
+    _, values, axes = randomized_svd(centred, most, n_iter=3, random_state=0)
+    variances, gamma = values.astype(float) ** 2 / len(centred), centred.shape[1] / len(centred)
+    edge, usual = (1 + math.sqrt(gamma)) ** 2, float(centred.var(axis=0).mean()) + TINY
+    taken = variances[variances > edge * usual].sum() / centred.shape[1]
+    unit = max(usual - taken, LEAST_LEFT * usual)
+    seen = variances / unit
+    clear = seen > edge
+    half = (seen[clear] - 1 - gamma) / 2
+    spikes = half + np.sqrt((half**2 - gamma).clip(0))
+    return axes[clear].T.astype(float), unit * (1 + (spikes**2 - gamma) / (spikes + gamma))
