@@ -30,6 +30,7 @@ LEAST_ROWS = 200  # Boosted trees want leaves of 20 rows, and cross-validation 5
 COPIES = 600  # of a shard's rows, from which a forest finds their direction better than from 200
 MOST_WEIGHT = 4  # of a row, which binds only with more than two classes
 JITTER = 1.0  # of each feature's standard deviation among the queries
+STEPS = 8  # in such a deviation. With fewer distinct values, boosted trees fit in half the time.
 
 
 def training_set(examples: Examples, targets: Floats, rows: Ints, seed: int) -> Weights:
@@ -183,10 +184,10 @@ def _among(queries: Floats, rows: Floats, classes: Ints, generator: np.random.Ge
     have one event, which would leave nearly all the queries on one side of its boundary.
     """
     middle = np.mean([rows[classes == each].mean(axis=0) for each in np.unique(classes)], axis=0)
-    jitter = queries.std(axis=0) * generator.standard_normal(rows.shape, np.float32)
-    return np.asarray(
-        queries.mean(axis=0) + (rows - middle + JITTER * jitter) / math.hypot(1, JITTER)
-    )
+    spread = queries.std(axis=0) + 1e-9
+    jitter = JITTER * generator.standard_normal(rows.shape, np.float32)
+    scores = ((rows - middle) / spread + jitter) / math.hypot(1, JITTER)
+    return np.asarray(queries.mean(axis=0) + spread * np.rint(scores * STEPS) / STEPS)
 
 
 def _risks(model: Any, inputs: Floats, classes: int) -> Floats:

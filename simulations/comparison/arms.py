@@ -182,8 +182,8 @@ _ARMS = (
     Arm(
         "class-votes",
         Style("PATE, class votes", "#003f63", "plus"),
-        "Records stay at each hospital. PATE as published: teachers, each trained on a shard of "
-        "patients, vote on the class of pool records. No graded votes are cast.",
+        "Records stay at each hospital. Teachers, each trained on a shard of patients, vote on the "
+        "class of pool records, in rounds of boosting. No graded votes are cast.",
         Federated({"votes": "class"}),
     ),
     Arm(
