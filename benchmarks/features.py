@@ -123,7 +123,6 @@ NEW_STUDIES: dict[str, Callable[[Path], tuple[Path, Options]]] = {
     for rows in (5_000, 200_000)
 }
 USED = "5,000 rows of 25 columns"
-PLURALS = {"horizon": "horizons", "code_list": "code_lists", "contrast": "contrasts"}
 
 
 def row(
@@ -149,8 +148,7 @@ def time_study(name: str, folder: Path, release: Path | None) -> Iterator[dict[s
     (folder / "now").mkdir()
     records, options = (STUDIES | NEW_STUDIES)[name](folder)
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    keywords = {PLURALS.get(key, key): value for key, value in options.items()}
-    simulate = partial(fedpate.simulate, records, **keywords)
+    simulate = partial(fedpate.simulate, records, **options)
     words: list[object] = ["simulate", records, *flags, "--out=run"]
     yield row(f"`simulate`, {name}", words, simulate, folder, release)
     if name != USED:

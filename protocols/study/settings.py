@@ -306,12 +306,13 @@ class Settings(Frozen):
                 for name, field in own.items()
             }
             given = {fields_by_flag.get(name, name): value for name, value in given.items()}
+        # A misspelt option would otherwise be reported as whatever its absence causes.
+        if unknown := sorted(given.keys() - set().union(*sections.values())):
+            raise InputError(f"There is no option named {', '.join(map(repr, unknown))}.")
         for name, declared in sections.items():
             section = fields[name]
             own = {key: given.pop(key) for key in declared if key in given}
             fields[name] = validated(type(section), dict(section) | own)
-        if given:
-            raise InputError(f"There is no option named {', '.join(map(repr, given))}.")
         return validated(type(self), fields)
 
     def with_death_competing(self) -> Self:
