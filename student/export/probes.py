@@ -44,6 +44,9 @@ def made_up_records(inputs: Inputs) -> Records:
     if encoding.images or encoding.arrays:
         return replace(Encoder(encoding).made_up(rows, generator), table=table)
     if encoding.events:
+        sources = encoding.tokens.sources if encoding.tokens else ()
+        starts = tuple(each.start for each in sources if isinstance(each, Codes))
+        codes = [each for each in codes if each.startswith(starts)]  # The rest are of columns.
         return Records(table, NAME, _events(encoding.events, rows, codes, generator))
     return Records(table, NAME)
 

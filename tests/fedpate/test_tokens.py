@@ -240,6 +240,13 @@ def test_a_list_of_codes_exports_to_sql(listed, tmp_path):
     np.testing.assert_allclose(found["p_1"], student.predict_proba(table)[:, 1], atol=1e-9)
 
 
+def test_a_list_of_codes_beside_a_column_of_codes_exports_to_sql(tmp_path):
+    listed = pd.concat([TRAIN, POOL])[["patient", "dx1"]].rename(columns={"dx1": "icd"})
+    listed.to_csv(tmp_path / "codes.csv", index=False)
+    run = simulate(ignore=["note", "dx1"], code_lists=[tmp_path / "codes.csv"])
+    assert fedpate.export(run.student, tmp_path / "student.sql").difference < 1e-9
+
+
 @pytest.mark.parametrize("dialect", SERVERS)
 def test_a_list_of_codes_in_a_server(listed, dialect):
     student, table = listed[1], TEST[["patient", "age"]][:50]
