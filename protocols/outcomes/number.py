@@ -63,8 +63,23 @@ class Number(NumericKind):
                 f"'{label}={outside[0]:g}'."
             )
         known = values[~np.isnan(values)]
-        if known.size >= ENOUGH_TO_JUDGE and 2 * known.std() < self._spacing(known.mean()):
+        if known.size < ENOUGH_TO_JUDGE:
+            return found
+        if 2 * known.std() < self._spacing(known.mean()):
             found.append(f"the bounds are far wider than {label!r} varies. Tighter ones help.")
+        if len(different := np.unique(known)) == 2:
+            found.append(
+                f"{label!r} has only two values. Leave out --bounds, or its effects may be far off."
+            )
+        elif (
+            different[0] == 0
+            and len(different) > ENOUGH_TO_JUDGE
+            and different[1] > np.ptp(different[1:]) / 4
+        ):
+            found.append(
+                f"{label!r} holds 0, far below its other values. If that means unknown, use "
+                f"--missing '{label}=0'."
+            )
         return found
 
     def events(self, targets: Targets) -> Bools:

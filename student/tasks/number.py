@@ -27,6 +27,7 @@ from student.tasks.task import Evidence, OutcomeModel, Outputs, Task
 LOOSE = 3.0  # Effects widen the calibration's priors by this much, since shrinkage would bias them.
 WIDTH_ERROR = 0.05  # how much of the errors' width a row's mean may be off by
 STEPS = 50  # within a cell of the histogram, at which a quartile may lie
+SPIKE = 3  # times the density of a valley between two
 GUESSED_ROWS = 10_000
 WITHIN_BAND = (np.arange(20) + 0.5) / 20  # the quantiles of a band's scores that stand for it
 LEAST_TO_JUDGE, LEAST_TO_RECALIBRATE = 2 * ENOUGH_TO_JUDGE, 4 * ENOUGH_TO_JUDGE  # rows
@@ -124,7 +125,9 @@ class NumberTask(Task):
         for end, inner, bound in ((0, 1, even), (-1, -2, even[::-1])):
             usual = max(counts[inner], 0) * np.diff(edges)[end] / np.diff(edges)[inner]
             bound[: round(STEPS * max(1 - usual / max(counts[end], 1), 0))] = knots[end]
-        return quartiles(counts, again, edges[1:-1], even, slack=0.3)
+        found = quartiles(counts, again, edges[1:-1], even, slack=0.3)
+        density = counts / np.diff(edges)
+        return [e._replace(estimate=_at_a_spike(e.estimate, knots, density)) for e in found]
 
     def calibrate(
         self, scores: Floats, tables: Sequence[CountTable], *, fitted: bool
@@ -256,3 +259,18 @@ class NumberTask(Task):
         return Calibration.none(1).model_copy(
             update={"baseline": (centre, scale, *lines.ravel().tolist())}
         )
+
+
+def _at_a_spike(quartile: Estimate, knots: Floats, density: Floats) -> Estimate:
+    """Return it with an interval out to the next knots, if the histogram has a valley nearby.
+
+    A row is shared between the knots around it, so one common value, as on a scale, can lie anywhere
+    between them.
+    """
+    at = int(np.abs(knots - quartile.value).argmin())
+    peaks = np.minimum(np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1])
+    valleys = SPIKE * density < peaks
+    if quartile.low == quartile.high or not valleys[max(at - 2, 0) : at + 3].any():
+        return quartile
+    low, high = (float(f"{each:.4g}") for each in knots.take([at - 1, at + 1], mode="clip"))
+    return Estimate(value=quartile.value, low=min(low, quartile.low), high=max(high, quartile.high))

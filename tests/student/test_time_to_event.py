@@ -257,3 +257,22 @@ def test_neither_case_mix_nor_a_cohort_rule_is_taken_for_another_unit(recwarn):
     checked(table.assign(site=np.where(table.age < 36, "young", table.id % 2)), site="site")
     checked(table, require="age >= 75")
     assert not [each for each in recwarn if "another unit" in str(each.message)]
+
+
+NUMBER = {"duration": None, "horizons": (), "bounds": (0, 10)}
+
+
+def test_the_quartiles_of_a_scale_have_intervals_that_hold_its_points():
+    table = followed(3000).assign(status=lambda t: (t.age + t.id % 30) // 20)
+    rows = simulate(table.drop(columns="days"), **NUMBER).cohort.query("column == 'status'")
+    exact = table.status.quantile([0.25, 0.5, 0.75]).to_numpy()
+    assert ((rows.lower <= exact) & (exact <= rows.upper) & (rows.upper - rows.lower < 1.5)).all()
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [(SMALL.status, "only two values"), ((7 + SMALL.id % 29 / 10) * ~EVERY_TENTH, "status=0")],
+)
+def test_a_number_that_is_a_flag_or_has_zero_for_unknown_is_doubted(label, message):
+    with pytest.warns(UserWarning, match=message):
+        checked(SMALL.assign(status=label).drop(columns="days"), **NUMBER)

@@ -36,7 +36,20 @@ CONTAINERS = Catalogue[ModuleType](
     | dict.fromkeys(DATABASES, "protocols.records.read.typed")
 )
 """Files that hold several tables. Each module has `table_names` and `read_named`."""
-UNREAD_SUFFIXES = (".xls", ".xlsb", ".ods", ".zip", ".json", ".rds", ".rdata", ".sqlite")
+UNREAD_SUFFIXES = (
+    ".xls",
+    ".xlsb",
+    ".ods",
+    ".zip",
+    ".json",
+    ".rds",
+    ".rdata",
+    ".rda",
+    ".sqlite",
+    ".feather",
+    ".arrow",
+    ".pkl",
+)
 MERGED_ROWS = 1 << 17
 
 
