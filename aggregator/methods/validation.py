@@ -232,7 +232,8 @@ def _recalibrate(
                 "The column is far from the outcome, so it may be in another unit. Its recalibration "
                 "is then rough. Convert it with a formula."
             )
-        if judged and column.weights[0] < 0:
+        auroc = qualities[0].estimates.get("auroc")
+        if judged and column.weights[0] < 0 and not (auroc and auroc.high >= 0.5):
             learning.warnings.append(
                 "Higher scores go with a lower outcome. If that is meant, turn the score round, as "
                 "in --validate '-score', or '1 - survival' for a chance of no event."

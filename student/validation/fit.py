@@ -240,7 +240,10 @@ class ValidationFit:
         if self._calibration:
             return Predictor(self._calibration)
         own, (bands,), (table,) = self.validator, self.bands, self.tables
-        scale = knots = np.unique(bands.ends.astype(np.float32)).astype(float)
+        ends = bands.ends.astype(np.float32)
+        if not np.ptp(ends):  # Every score is the same, and a line needs two knots.
+            ends[-1] += max(abs(ends[-1]), 1e-3)
+        scale = knots = np.unique(ends).astype(float)
         stated = not own.link or bands.risks
         if own.link and stated:
             scale = own.link(knots.clip(LEAST_RISK, 1 - LEAST_RISK))

@@ -174,3 +174,10 @@ def test_too_few_patients_are_not_judged():
 def test_what_cannot_be_validated_is_refused(named, options, message):
     with pytest.raises(fedpate.InputError, match=message):
         validated(TABLE[:500], named, **{"label": "died"} | options)
+
+
+@pytest.mark.parametrize("risk", [0, 0.2, TABLE["risk"] / 1e7])
+def test_scores_that_cannot_be_told_apart_are_no_better_than_chance(risk):
+    run = validated(TABLE.assign(risk=risk), "risk", label="died")
+    assert everyone(run)["auroc"] == pytest.approx(0.5, abs=0.05)
+    assert "turn the score round" not in " ".join(run.notices)
