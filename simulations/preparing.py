@@ -205,8 +205,10 @@ def _check_data(
     tables: dict[str, Records], assigned: Assignment, study: Study, observer: Observer
 ) -> None:
     given = list(tables.values())
-    findings = [check_records(each, study) for each in [*given, assigned.test] if each]
+    findings = [check_records(each, study) for each in given if each]
     raise_problems([fault for each in findings for fault in each.faults][:20])
+    if assigned.test:  # One that was set aside would only repeat those faults.
+        raise_problems(check_records(assigned.test, study).faults[:20])
     raise_problems(list(dict.fromkeys(m for each in given for m in outcome_mistakes(each, study))))
     kind = outcome_kind(study.outcome)
     labelled = [np.flatnonzero(kind.read(each, study.label)[0]) for each in given]
@@ -215,7 +217,7 @@ def _check_data(
     # Joining unpacks the columns, whose cells would then be parsed afresh.
     whole = Records.joined(examined, given[0].source) if examined[1:] else examined[0]
     raise_problems(leaking_columns(whole, study))
-    doubts = [doubt for each in findings[: len(tables)] for doubt in each.doubts]
+    doubts = [doubt for each in findings for doubt in each.doubts]
     if study.data.site or len(tables) > 1:
         doubts = _odd_hospitals(tables, assigned, study) + doubts
     for doubt in doubts[:MAX_NOTICES]:
