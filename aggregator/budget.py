@@ -119,7 +119,8 @@ def patient_weight(facts: Facts) -> int:
     """Return how many rows' weight a patient may have in a table of counts.
 
     A higher bound means more noise, and a lower one takes weight from frequent attenders, who may
-    be sicker. This is the bound with the least expected error in the level of risk.
+    be sicker. This is the bound with the least expected error in the level of risk. Most of a
+    patient's rows fall in one cell, so their weights add up in full.
     """
     tuning = facts.tuning
     if not facts.settings.data.patient or facts.task.kind.splits_patients:
@@ -128,8 +129,7 @@ def patient_weight(facts: Facts) -> int:
         return tuning.default_rows
     visits, patients = np.unique_counts(facts.visits)
     bounds, rows = np.arange(1, MAX_WEIGHT + 1), visits * patients
-    norms = np.sqrt(visits + tuning.row_correlation * visits * (visits - 1))
-    lost = (1 - bounds[:, None] / norms).clip(0) @ rows / rows.sum()
+    lost = (1 - bounds[:, None] / visits).clip(0) @ rows / rows.sum()
     total = facts.patients * facts.visits.mean()
     noise = RISK_NOISE * bounds / (facts.mu * math.sqrt(max(tuning.calibration_shares)) * total)
     return int(bounds[np.hypot(tuning.attender_risk * lost, noise).argmin()])

@@ -31,6 +31,11 @@ LEAST_ROUNDS = 3
 WIDEST = math.log(10)  # half an interval, in the logits
 MAX_PRIOR_SHARE = 0.1  # of an effect's prior variance, that may be left
 TOO_NOISY = "Cannot be estimated: too few patients for this budget, or other columns say the same."
+UNLINKED = (
+    "Cannot be estimated: patients have more rows at the hospitals than in the pool. Give the pool "
+    "whole patients, with their ids."
+)
+UNLIKE_VISITS = 1.5  # times the pool's rows a patient
 ONE_VALUE = "Cannot be estimated: the pool or the cohort has too few different values."
 TOO_WIDE = (
     f"Cannot be estimated: the columns make over {MAX_EFFECT_FEATURES:,} features. Choose some with "
@@ -74,7 +79,9 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
         known = (half < WIDEST) & (found.variances < MAX_PRIOR_SHARE * found.prior_variances)
         ends = found.values[known, None] + half[known, None] * [0, -1, 1]
         figures[known] = learning.task.effect_sizes(ends, learning.calibration)
-        notes = ["" if each else TOO_NOISY for each in known]
+        visits, study = np.bincount(learning.pool.real_patients), learning.study
+        unlinked = learning.rows > UNLIKE_VISITS * study.patients * visits.mean()
+        notes = ["" if each else UNLINKED if unlinked else TOO_NOISY for each in known]
         alike = twins(columns, pool, asked)
     rows, results = [], zip(figures, notes, alike, strict=True)
     for at, (column, own) in enumerate(zip(columns, asked, strict=True)):

@@ -29,6 +29,9 @@ def counts(step: Counts, request: Request, context: Context) -> Work:
 
     def work() -> Table:
         scores = np.zeros((len(cohort), step.heads))
+        # Left to the kernel's bound, how much a patient loses would depend on their labels.
+        records = np.bincount(cohort.patient, cohort.shares)[cohort.patient]
+        kept = np.minimum((study.data.most_rows or 1) / records, 1)[:, None, None]
         if model:
             rows = cohort.asked(step)
             scores[rows] = student_scores(model, encoder, rows, context)
@@ -41,7 +44,7 @@ def counts(step: Counts, request: Request, context: Context) -> Work:
                 added = kind.banded_counts(truth, scores[rows], asked.baseline.astype(float))
             place = np.arange(step.heads), 0, band, 0
             cell = np.ravel_multi_index(place, step.shape)[..., None] + np.arange(step.cells)
-            return np.arange(len(rows))[:, None, None], cell, added * asked.weights
+            return np.arange(len(rows))[:, None, None], cell, added * kept[rows] * asked.weights
 
         return Table(entries)
 

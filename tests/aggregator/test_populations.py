@@ -10,7 +10,7 @@ from fedpate.cli.terminal import summarise
 from protocols.study.request import Request
 from protocols.study.steps import Counts
 from student.description import model_card
-from tests.cohorts import Federation, simulation, with_table
+from tests.cohorts import Federation, patients, pool, simulation, with_table
 
 WITHOUT = "3 of the 4 hospitals (without Ash)"
 
@@ -127,3 +127,17 @@ def test_nor_do_its_first_counts_stand_in_for_a_lost_calibration(outcome):
 def test_a_count_that_is_all_noise_is_not_stated_as_the_size():
     run = Federation(simulation(epsilon=0.02)).run()
     assert run.population.startswith("a declared 900 patients (too few to count")
+
+
+@pytest.mark.parametrize("pool_has_ids", [True, False])
+def test_patients_with_many_rows_do_not_bias_the_level_of_risk(pool_has_ids):
+    """A bound on the length of a patient's counts takes most from those who have no event."""
+    tables = {
+        name: patients(2000, seed=at, visits=8, first_id=10**4 * at) for at, name in enumerate("AB")
+    }
+    unlabeled = pool(visits=8).drop(columns=[] if pool_has_ids else ["patient"])
+    done = Federation(simulation(tables, unlabeled=unlabeled, rounds=4, epsilon=8)).run()
+    everyone = pd.concat(tables.values())
+    mean = done.student.predict_proba(everyone)[:, 1].mean()
+    assert mean == pytest.approx(everyone.died.mean(), abs=0.01)
+    assert done.effects.estimate.notna().any() or "with their ids" in done.effects.note[0]
