@@ -125,9 +125,9 @@ class NumberTask(Task):
         for end, inner, bound in ((0, 1, even), (-1, -2, even[::-1])):
             usual = max(counts[inner], 0) * np.diff(edges)[end] / np.diff(edges)[inner]
             bound[: round(STEPS * max(1 - usual / max(counts[end], 1), 0))] = knots[end]
-        found = quartiles(counts, again, edges[1:-1], even, slack=0.3)
+        smooth = quartiles(counts, again, edges[1:-1], even, slack=0.3)
         density = counts / np.diff(edges)
-        return [e._replace(estimate=_at_a_spike(e.estimate, knots, density)) for e in found]
+        return [e._replace(estimate=_at_a_spike(e.estimate, knots, density)) for e in smooth]
 
     def calibrate(
         self, scores: Floats, tables: Sequence[CountTable], *, fitted: bool
