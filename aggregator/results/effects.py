@@ -79,8 +79,9 @@ def effects_table(learning: Learning) -> pd.DataFrame | None:
         known = (half < WIDEST) & (found.variances < MAX_PRIOR_SHARE * found.prior_variances)
         ends = found.values[known, None] + half[known, None] * [0, -1, 1]
         figures[known] = learning.task.effect_sizes(ends, learning.calibration)
-        visits, study = np.bincount(learning.pool.real_patients), learning.study
-        unlinked = learning.rows > UNLIKE_VISITS * study.patients * visits.mean()
+        overall, visits = pooled_table(learning.count_tables), np.bincount(learning.pool.patients)
+        least = rows_in(overall.counts[:, 0]) - 3 * math.sqrt(rows_in(overall.variance))
+        unlinked = least > UNLIKE_VISITS * learning.study.patients * visits.mean()
         notes = ["" if each else UNLINKED if unlinked else TOO_NOISY for each in known]
         alike = twins(columns, pool, asked)
     rows, results = [], zip(figures, notes, alike, strict=True)
