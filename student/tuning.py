@@ -49,8 +49,6 @@ class Tuning:
     """Its bound, in rows, if the pool has no patient column."""
     attender_risk: float = 0.15
     """By how much the risk of the rows that lose weight may differ from the others'."""
-    row_correlation: float = 0.1
-    """The mean cosine between what two of a patient's rows add to a table."""
 
     # Rounds
     rounds: int = 10

@@ -57,9 +57,8 @@ BANDS = (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3), 0.2
 BANDS_WITH_ENTRY = (0.1, 0.2, 0.3, 0.4, *(n / 20 for n in range(10, 23)), 1.25, 1.5, 2, 3), 0.02
 # Rows that enter within a band count in part, so its events can outnumber the rows at risk.
 MOST_ENDED_WITH_ENTRY = 0.9
-UNEVENLY_TIMED = (
-    0.25  # a difference between the censored and the events, in their shares without a time
-)
+#: A difference between the censored and the events, in their shares without a time
+UNEVENLY_TIMED = 0.25
 
 
 class FollowUp(NamedTuple):

@@ -68,6 +68,8 @@ def timeline_records(
     codes, unread = _code_sets(reading, cdm, saved_as, observer), Unread()
     periods = _periods(cdm, series, saved_as, unread) if cdm else None
     times = _scan(tables, series, patient, unread, codes, periods, coded=bool(rules.entry_codes))
+    if not label:  # Predictions list 2 before 10. A hospital's order is part of what it pinned.
+        times = times.iloc[np.argsort(times.index.str.len(), kind="stable")]
     table = pd.DataFrame({patient: times.index})
     if periods:
         table, times = _people(cdm, times, patient, series, saved_as)
@@ -252,7 +254,6 @@ def _scan(
         ended = ended[~(ended["offered"] <= found["entry"].reindex(ended["id"]).to_numpy())]
     else:
         found["entry"] = found["entry"].mask(found["kind"] == OFFSET, 0.0)
-    found = found.iloc[np.argsort(found.index.str.len(), kind="stable")]  # so that 2 is before 10
     return found.assign(outcome=ended.groupby("id")["last"].min())
 
 

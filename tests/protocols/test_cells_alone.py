@@ -4,6 +4,7 @@ import datetime as dt
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -61,3 +62,15 @@ def test_numbers(cell, other):
 @pytest.mark.parametrize("dtype", ["str", float, "category"])
 def test_formulas(text, dtype):
     assert_alone(lambda x: Formula(text).values(pd.DataFrame({"x": x})), [-1, 2, 3], dtype)
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Europe/Berlin"])
+@pytest.mark.parametrize("placeholder", [dt.datetime.min, dt.datetime.max])
+def test_no_formula_fails_on_a_time_that_python_cannot_hold(zone, placeholder):
+    """A study could otherwise choose that row only if its patient has some condition."""
+    times = pa.array([dt.datetime(2020, 1, 1), placeholder], pa.timestamp("us", zone))
+    table = pd.DataFrame({"id": [1, 2], "end": pd.arrays.ArrowExtensionArray(times)})
+    for chosen in (1, 2):
+        present = Formula(f"present(end if id == {chosen} else '')").values(table)
+        assert present[0] == (chosen == 1)
+    assert Formula("hours((end if id > 0 else '') - end)").values(table)[0] == 0

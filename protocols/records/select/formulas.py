@@ -28,9 +28,7 @@ from protocols.records.read.headers import column
 from protocols.records.read.times import parse_times, stated_unit
 
 LONGEST = 1_000
-LATEST_START = (
-    7 * 24
-)  # A start that is a larger number than a week's hours is a date's serial number.
+LATEST_START = 7 * 24  # hours. A start that is a larger number is a date's serial number.
 Operation = Callable[[Any, Any], Any]
 ARITHMETIC: dict[type, Operation] = {
     ast.Add: operator.add,
@@ -134,7 +132,7 @@ class _Evaluation:
                 return pd.Series(constant, self.table.index)
             case ast.IfExp(test, body, otherwise):
                 holds = self.truth(test)
-                yes, no = (self.value(part).astype(object) for part in (body, otherwise))
+                yes, no = (_objects(self.value(part)) for part in (body, otherwise))
                 return yes.where(holds == 1, no).where(~np.isnan(holds), None)
             case ast.Call(ast.Name("left"), [text, ast.Constant(int() as length)], []):
                 return cells.respelt(self.value(text), partial(_left, length=length))
@@ -226,6 +224,12 @@ class _Evaluation:
                 "counts as blank. Compare text with ==, and times with hours(later - earlier)."
             )
         return values
+
+
+def _objects(column: pd.Series) -> pd.Series:
+    """Times become text, since a file can hold some that Python's own types cannot."""
+    column = cells.unpacked(column)
+    return (cells.respelt(column, str) if column.dtype.kind in "Mm" else column).astype(object)
 
 
 def _left(text: str, length: int) -> str:
