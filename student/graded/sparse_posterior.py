@@ -84,7 +84,7 @@ class SparsePosterior:
     @property
     def signals(self) -> Floats:
         """The variance that each feature is expected to give the logits."""
-        return self._covariance.variances * self.squares
+        return np.asarray(self._covariance.variances * self.squares)
 
     @property
     def degrees_of_freedom(self) -> float:
