@@ -1,5 +1,6 @@
 """Hospitals that differ, on the stroke trial: false alarms, a flipped hospital, and very many."""
 
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import numpy as np
@@ -8,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from aggregator.results.run import student_of
 from aggregator.rounds import run_rounds
+from benchmarks.manual import asked_to_write, publish
 from benchmarks.tasks import data, stroke
 from protocols.observer import Observer
 from protocols.study.settings import Settings
@@ -31,10 +33,20 @@ def study(table: pd.DataFrame, seed: int, spoil=lambda private: private) -> tupl
     return roc_auc_score(test[LABEL], risks), failed
 
 
-def main() -> None:
+def named(runs: Iterable[list[str]]) -> str:
+    return ", ".join(chain(*runs)) or "Nobody"
+
+
+def cases() -> Iterator[tuple[str, str, str]]:
     ten, where = stroke(), pd.read_csv(data("stroke/patients.csv.gz"))
-    alarms = [study(ten.assign(site=where.country), seed)[1] for seed in range(RUNS)]
-    print(f"{where.country.nunique()} countries, {RUNS} runs: false alarms for {[*chain(*alarms)]}")
+    aurocs, failed = zip(
+        *(study(ten.assign(site=where.country), seed) for seed in range(RUNS)), strict=True
+    )
+    yield (
+        f"The {where.country.nunique()} countries, {RUNS} runs",
+        f"{np.mean(aurocs):.3f}",
+        named(failed),
+    )
     sizes = ten.site.value_counts()
     for name in sizes.index[[0, 3, 9]]:
 
@@ -43,14 +55,15 @@ def main() -> None:
 
         auroc, failed = study(ten, 0, flipped)
         without = study(ten, 0, lambda own, name=name: own[own.site != name])[0]
-        print(
-            f"{name}, {sizes[name]:,} flipped: {auroc:.4f}, {without:.4f} without it; named {failed}"
-        )
+        case = f"{name}'s {sizes[name]:,} labels are flipped"
+        yield case, f"{auroc:.3f}, and {without:.3f} without it", named([failed])
     many = ten.assign(site="h" + where.hospital.astype(str))
     for table in (ten, many):
         aurocs, failed = zip(*(study(table, seed) for seed in range(3)), strict=True)
-        print(f"{table.site.nunique()} hospitals: {np.mean(aurocs):.4f}; named {[*chain(*failed)]}")
+        yield f"{table.site.nunique()} hospitals, 3 runs", f"{np.mean(aurocs):.3f}", named(failed)
 
 
 if __name__ == "__main__":
-    main()
+    write = asked_to_write(__doc__)
+    table = pd.DataFrame(cases(), columns=["Case", "AUROC", "Named"])
+    publish(table, "method.md", "screening", write=write)

@@ -13,6 +13,13 @@ def add_write_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--write", action="store_true", help="Put the figures into docs/.")
 
 
+def asked_to_write(description: str | None) -> bool:
+    """Read the command line of a benchmark whose only option is `--write`."""
+    parser = argparse.ArgumentParser(description=description)
+    add_write_option(parser)
+    return bool(parser.parse_args().write)
+
+
 def markdown(table: pd.DataFrame) -> str:
     """Return a table as Markdown, without its index. Format its numbers as text beforehand."""
     rows = [table.columns, *table.fillna("").to_numpy()]

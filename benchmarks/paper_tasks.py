@@ -4,7 +4,6 @@ Each figure is on records that no teacher, and no student, has seen.
 """
 
 import gzip
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import typer
 
 import fedpate
+from benchmarks.manual import publish_rows
 from benchmarks.tasks import DATA
 from fedpate.api import image_records
 from protocols.observer import Observer
@@ -87,12 +87,14 @@ def _idx_files(folder: Path) -> tuple[Records, Records]:
     return part("train"), part("t10k")
 
 
+MNIST, FASHION = DATA / "images/mnist.npz", Path("/usr/share/datasets/fashion-mnist")
+AUROC, ACCURACY = "AUROC {:.3f}", "{:.1%} correct"
 TASKS: dict[str, tuple[str, Task, float, Path]] = {
-    "icu": ("AUROC", icu, 3.54, DATA / "icu"),
-    "mnist": ("accuracy", ten_classes, 2.01, DATA / "images/mnist.npz"),
-    "mnist-central": ("accuracy", ten_classes_centrally, 2.01, DATA / "images/mnist.npz"),
-    "fashion": ("accuracy", ten_classes, 2.01, Path("/usr/share/datasets/fashion-mnist")),
-    "pneumonia": ("AUROC", pneumonia, 3.54, DATA / "images/pneumoniamnist.npz"),
+    "icu": (AUROC, icu, 3.54, DATA / "icu"),
+    "mnist": (ACCURACY, ten_classes, 2.01, MNIST),
+    "mnist-central": (ACCURACY, ten_classes_centrally, 2.01, MNIST),
+    "fashion": (ACCURACY, ten_classes, 2.01, FASHION),
+    "pneumonia": (AUROC, pneumonia, 3.54, DATA / "images/pneumoniamnist.npz"),
 }
 
 
@@ -104,6 +106,7 @@ def main(
     option: Annotated[
         list[str] | None, typer.Option(help="Any setting, such as teacher_model=grud.")
     ] = None,
+    write: Annotated[bool, typer.Option(help="Put the figures into docs/.")] = False,
 ) -> None:
     warnings.simplefilter("ignore", UserWarning)
     options = dict(each.split("=", 1) for each in option or [])
@@ -112,15 +115,14 @@ def main(
         if not (path := Path(given or path)).exists():
             print(f"{name}: skipped, because {path} is absent.")
             continue
-        started = np.array([time.perf_counter(), time.process_time()])
         scores = [task(path, {"epsilon": epsilon, "seed": seed} | options) for seed in range(seeds)]
-        wall, cpu = ([time.perf_counter(), time.process_time()] - started) / seeds
-        each = ", ".join(f"{s:.4f}" for s in scores)
-        print(
-            f"{name}: {measure} {np.mean(scores):.4f} ({each}), "
-            f"{wall:.0f} s a run, and {cpu:.0f} s of CPU",
-            flush=True,
-        )
+        row = {
+            "Task": f"`{' --option '.join([name, *(option or [])])}`",
+            "ε": str(options.get("epsilon", epsilon)),
+            "Runs": str(seeds),
+            "The student": measure.format(np.mean(scores)),
+        }
+        publish_rows([row], "paper-tasks.md", "paper tasks", write=write)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,36 @@
 """Price the vote counts of Papernot et al. 2018: the table in docs/mechanisms.md."""
 
 import numpy as np
+import pandas as pd
 
+from benchmarks.manual import asked_to_write, publish
 from benchmarks.tasks import data
 from simulations.trusted.account import account_votes
 
-SETTINGS = {
-    "mnist": {"queries": 640, "threshold": 200, "sigma1": 150},
-    "adult": {"queries": 1500, "threshold": 300, "sigma1": 200},
+#: The queries, threshold and first noise, and what the paper reports for them
+PAPER = {
+    "MNIST": (640, 200, 150, "286 answers, 1.97"),
+    "Adult": (1500, 300, 200, "524 answers, 1.90"),
 }
 
+
+def row(name: str) -> dict[str, str]:
+    queries, threshold, sigma1, reported = PAPER[name]
+    votes = np.load(data("votes/pate2018.npz"))[name.lower()]
+    settings = {"queries": queries, "threshold": threshold, "sigma1": sigma1}
+    cost = account_votes(votes, mechanism="confident", scale=40, seed=0, **settings)
+    return {
+        "Votes": name,
+        "`--queries`": f"{queries:,}",
+        "`--threshold`, `--sigma1`": f"{threshold}, {sigma1}",
+        "Expected answers": f"{cost.expected_answered:.1f}",
+        "Data-dependent ε": f"{cost.data_dependent_epsilon:.3f}",
+        "In the paper": reported,
+        "Sanitised, mean ± deviation": f"{cost.sanitised_mean:.2f} ± {cost.sanitised_deviation:.2f}",
+        "For any votes": f"{cost.epsilon:.2f}",
+    }
+
+
 if __name__ == "__main__":
-    for name, settings in SETTINGS.items():
-        votes = np.load(data("votes/pate2018.npz"))[name]
-        cost = account_votes(votes, mechanism="confident", scale=40, seed=0, **settings)
-        print(
-            f"{name}: {cost.expected_answered:.1f} answers, data-dependent ε "
-            f"{cost.data_dependent_epsilon:.3f}, sanitised {cost.sanitised_mean:.2f} ± "
-            f"{cost.sanitised_deviation:.2f}, for any votes {cost.epsilon:.2f}"
-        )
+    write = asked_to_write(__doc__)
+    publish(pd.DataFrame(map(row, PAPER)), "mechanisms.md", "paper votes", write=write)

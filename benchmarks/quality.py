@@ -1,5 +1,7 @@
 """`plan` against runs."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import LogisticRegression
@@ -8,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 from aggregator.planning.forecast import plan_forecast
 from aggregator.results.run import Run
 from benchmarks import tasks
+from benchmarks.manual import asked_to_write, publish
 from protocols.observer import Observer
 from protocols.study.settings import Settings
 from simulations.preparing import Simulation, prepare
@@ -48,12 +51,11 @@ def kept(pairs: list[tuple[float, float]]) -> float:
     return (student - 0.5) / (pooled - 0.5)
 
 
-def plan(seeds: int = 2) -> None:
-    print(f"{'task':8}{'ε':>6}{'plan':>8}{'range':>16}{'measured':>10}")
+def forecasts(seeds: int = 2) -> Iterator[dict[str, str]]:
     for name, records, options in (
-        ("stroke", tasks.stroke(), STROKE),
-        ("icu", tasks.icu(), {"label": "died", "patient": "stay"}),
-        ("heart", tasks.heart(), {"label": "disease"}),
+        ("Stroke", tasks.stroke(), STROKE),
+        ("ICU", tasks.icu(), {"label": "died", "patient": "stay"}),
+        ("Heart", tasks.heart(), {"label": "disease"}),
     ):
         table = pd.concat(records.values()) if isinstance(records, dict) else records
         for epsilon in (1, 3.54):
@@ -70,11 +72,15 @@ def plan(seeds: int = 2) -> None:
                 auroc=None,
                 target=0.95,
             )
-            span = f"{expected.kept_low:.3f} to {expected.kept_high:.3f}"
-            print(
-                f"{name:8}{epsilon:6}{expected.kept:8.3f}{span:>16}{kept(pairs):10.3f}", flush=True
-            )
+            yield {
+                "Kept": name,
+                "ε": str(epsilon),
+                "Expected": f"{expected.kept:.0%}",
+                "Range": f"{expected.kept_low:.0%} to {expected.kept_high:.0%}",
+                "Measured": f"{kept(pairs):.0%}",
+            }
 
 
 if __name__ == "__main__":
-    plan()
+    write = asked_to_write(__doc__)
+    publish(pd.DataFrame(forecasts()), "benchmarks.md", "forecasts", write=write)
