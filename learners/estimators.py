@@ -27,9 +27,9 @@ MIN_PROBABILITY = 1e-6
 TRAINING_SET = {"inputs", "shares", "row_weights", "seed"}
 MADE_UP_ROWS = 60  # for each class
 LEAST_ROWS = 200  # Boosted trees want leaves of 20 rows, and cross-validation 5 of each class.
-COPIES = 600  # of a shard's rows, from which a forest finds their direction better than from 200
+COPIES = 400  # of a shard's rows, from which a forest finds their direction better than from 200
 MOST_WEIGHT = 4  # of a row, which binds only with more than two classes
-JITTER = 1.0  # of each feature's standard deviation among the queries
+JITTER = 2.0  # of each feature's standard deviation among the queries
 STEPS = 8  # in such a deviation. With fewer distinct values, boosted trees fit in half the time.
 
 
@@ -76,14 +76,17 @@ class Estimator:
 
         With the student's logits as `offsets`, it learns a correction: rows are resampled so that
         every class is equally likely wherever the student is right (Fithian and Hastie 2014). Unlike
-        weights, that works for any classifier. The teacher's probabilities then stand for its
-        logits, which may be infinite. It abstains, with NaN, if its shard has only one class.
+        weights, that works for any classifier. Its logits may be infinite, so they are stood in for
+        by its probabilities at each query, less those at the query's mirror image. That cancels what
+        all teachers share: a shard's few events are a point, and its other rows a cloud around it.
+        It abstains, with NaN, if its shard has only one class.
         """
         from sklearn import config_context
 
         link, flat = self.architecture.link, inputs.reshape(len(inputs), -1)
         questions, queries = link.questions(targets), queries.reshape(len(queries), -1)
         expected = questions if offsets is None else link.questions(link.probabilities(offsets))
+        asked = queries if offsets is None else np.r_[queries, 2 * queries.mean(axis=0) - queries]
         found = []
         for truth, risks in zip(questions, expected, strict=True):
             if offsets is None:
@@ -96,9 +99,10 @@ class Estimator:
             with config_context(assume_finite=True, skip_parameter_validation=True):
                 model = self._fit(copies, truth[rows].argmax(1), int(generator.integers(2**32)))
                 # A pipeline may scale the queries in place, and other teachers share them.
-                found.append(_risks(model, queries.copy(), truth.shape[1]))
+                found.append(_risks(model, asked.copy(), truth.shape[1]))
         if offsets is None:
             return link.joined(list(map(_logs, found)))
+        found = [np.subtract(*np.split(each, 2)) for each in found]
         varies = any(np.ptp(each, axis=0).any() for each in found)
         return link.joined(found) * (1 if varies else np.nan)
 
@@ -169,9 +173,11 @@ class Estimator:
 
 
 def _case_control(truth: Floats, risks: Floats, generator: np.random.Generator) -> Ints:
-    """Return a systematic sample of rows. Of two classes, a row's weight is |y − p|."""
+    """Return a systematic sample with equal classes. Of two classes, a row's weight is |y − p|."""
     own = (truth * risks).sum(axis=1).clip(MIN_PROBABILITY)
     weights = ((risks * (1 - risks)).mean(axis=1) / own).clip(MIN_PROBABILITY, MOST_WEIGHT)
+    classes = truth.argmax(axis=1)
+    weights /= np.bincount(classes, weights)[classes]
     shares = np.r_[0, weights.cumsum()] / weights.sum()
     edges = np.floor(max(COPIES, 2 * len(truth)) * shares + generator.random())
     return np.repeat(np.arange(len(truth)), np.diff(edges).astype(int))
@@ -180,13 +186,16 @@ def _case_control(truth: Floats, risks: Floats, generator: np.random.Generator) 
 def _among(queries: Floats, rows: Floats, classes: Ints, generator: np.random.Generator) -> Floats:
     """Return the rows jittered, and moved as one so that their classes lie around the queries' mean.
 
-    Without jitter a tree or a nearest neighbour takes no notice of a row's copies. And a shard may
-    have one event, which would leave nearly all the queries on one side of its boundary.
+    Without jitter a tree or a nearest neighbour takes no notice of a row's copies. Every class gets
+    the same draws, so that chance does not tell them apart. And a shard may have one event, which
+    would leave nearly all the queries on one side of its boundary.
     """
     middle = np.mean([rows[classes == each].mean(axis=0) for each in np.unique(classes)], axis=0)
-    spread = queries.std(axis=0) + 1e-9
-    jitter = JITTER * generator.standard_normal(rows.shape, np.float32)
-    scores = ((rows - middle) / spread + jitter) / math.hypot(1, JITTER)
+    spread, shared = queries.std(axis=0), generator.standard_normal(rows.shape, np.float32)
+    jitter = np.empty_like(shared)
+    for own in (classes == each for each in np.unique(classes)):
+        jitter[own] = JITTER * shared[: own.sum()]
+    scores = ((rows - middle) / (spread + 1e-9) + jitter) / math.hypot(1, JITTER)
     return np.asarray(queries.mean(axis=0) + spread * np.rint(scores * STEPS) / STEPS)
 
 

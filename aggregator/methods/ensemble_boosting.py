@@ -30,7 +30,7 @@ from student.graded.repair import Design, Shift
 from student.training.ridge import Ridge, applied
 
 # The gain, as measured on stroke and adult. The sign of a Gaussian would have 0.4.
-LINEAR_GAIN, FIRST_GAIN, LATER_GAIN, SHOWN_GAIN = 0.3, 0.25, 0.15, 0.18
+LINEAR_GAIN, FIRST_GAIN, LATER_GAIN, SHOWN_GAIN = 0.3, 0.25, 0.15, 0.2
 KERNEL_RIDGE = 2  # of the mean curvature, in the kernel that stands for a teacher of any model
 TEACHER_VARIANCE = 0.04  # of the part of such a teacher's vote that owes nothing to the gradient
 MISFIT = (
