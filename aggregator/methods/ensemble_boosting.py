@@ -30,13 +30,13 @@ from student.graded.repair import Design, Shift
 from student.training.ridge import Ridge, applied
 
 # The gain, as measured on stroke and adult. The sign of a Gaussian would have 0.4.
-LINEAR_GAIN, FIRST_GAIN, LATER_GAIN, SHOWN_GAIN = 0.3, 0.25, 0.15, 0.2
+LINEAR_GAIN, FIRST_GAIN, LATER_GAIN, SHOWN_GAIN = 0.3, 0.25, 0.15, 0.18
 KERNEL_RIDGE = 2  # of the mean curvature, in the kernel that stands for a teacher of any model
 TEACHER_VARIANCE = 0.04  # of the part of such a teacher's vote that owes nothing to the gradient
 MISFIT = (
     0.3  # of the votes' signal: what that kernel gets wrong of a teacher that reads every feature
 )
-SHOWN_AXES, MOST_BLENDS = 14, 100
+SHOWN_AXES, MOST_BLENDS = 24, 100
 BASE_RATE_ERROR = 0.03  # in log odds, between the pool's mean risk and the hospitals'
 PRIOR_COUNTS = (2, 3, 1)
 PATIENTS_FOR_A_SPLINE, ADDED_FEATURES = 150, (100, 150)
