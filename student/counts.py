@@ -47,6 +47,8 @@ def matched_to_bands(scores: Floats, edges: Floats, sizes: Floats, deviation: fl
     `sizes` are the noisy rows in each band. A difference is believed as far as it stands clear of
     their noise's `deviation`.
     """
+    if not edges.size:
+        return scores
     sizes = sizes.clip(0) + 1e-9
     seen = (np.cumsum(sizes)[:-1] / sizes.sum()).clip(0.01, 0.99)
     own = (scores[:, None] <= edges).mean(axis=0)

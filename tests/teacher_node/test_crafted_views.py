@@ -259,7 +259,7 @@ class SeededSecret(Entropy):
     seed = 0
 
     def stream(self, *names):
-        return super().stream(*((self.seed,) if names[0] == "faults" else names))
+        return super().stream(*((self.seed,) if names[0] in ("faults", "events") else names))
 
 
 @pytest.fixture(scope="module")
