@@ -36,9 +36,8 @@ def check_records(records: Records, study: Study, *, every_image: bool = False) 
     def cells() -> None:
         encoder = Encoder(study.encoding.model_copy(update={"columns": given}))
         own = encoder.check(records, every_image=every_image)
-        if own.doubts and MIN_TO_COMPARE <= len(cohort) < len(
-            records
-        ):  # The pool may be of either.
+        # The pool may be of the whole file, or of the cohort.
+        if own.doubts and MIN_TO_COMPARE <= len(cohort) < len(records):
             own.doubts = min(own.doubts, encoder.check(cohort).doubts, key=len)
         result.extend(CheckResult([], own.faults + own.doubts) if made else own)
 

@@ -37,7 +37,10 @@ class GradedFit(PoolFit):
             Posterior(start, Prior.of(design, self._encoding, tuning), design.inflation, tuning)
             for start in self._kind.first_logits(self._baseline)
         ]
-        self.expansion = design.expansion
+
+    @property
+    def expansion(self) -> Expansion:
+        return self.design.expansion
 
     @property
     def weights(self) -> Floats:
@@ -100,7 +103,6 @@ class GradedFit(PoolFit):
     def _grow(self, expansion: Expansion) -> None:
         if expansion.size:
             self.design, self._current = self.design.expanded(expansion, self._pool), False
-            self.expansion = expansion
             for head in self.heads:
                 head.grow(Prior.of(self.design, self._encoding, self._tuning))
 

@@ -32,7 +32,6 @@ class PoolFit(ABC):
     """
 
     heads: Sequence[Posterior | SparsePosterior]
-    expansion: Expansion
 
     def __init__(
         self,
@@ -56,6 +55,11 @@ class PoolFit(ABC):
     @abstractmethod
     def _start(self) -> None:
         """Set up the `heads`, which know only the baseline."""
+
+    @property
+    def expansion(self) -> Expansion:
+        """The features that the student has added."""
+        return Expansion()
 
     @property
     @abstractmethod

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from learners.linear.expansion import Expansion
 from learners.linear.fixed_point import snapped_weights
 from protocols.arrays import Floats
 from protocols.study.methods.graded import GradedRequest, GradedVotes, Queries
@@ -41,7 +40,6 @@ class WideFit(PoolFit):
     """Each head's weights are on the axes' scores, and then on the features' remainders."""
 
     heads: list[SparsePosterior]
-    expansion = Expansion()
 
     def _start(self) -> None:
         self._mean = self._pool.mean(axis=0, dtype=float)

@@ -61,7 +61,7 @@ def fit_encoding(
             f"The study has {len(columns):,} columns. They share one budget, so the few that "
             f"matter will be learnt less well. {FEWER_COLUMNS}"
         )
-        # The student has room for hardly more weights than columns, so bends would only cost time.
+        # Bends would double the features that share the budget, and the time.
         columns = [
             c.model_copy(update={"bend": False}) if c.type == "number" else c for c in columns
         ]
